@@ -1,0 +1,38 @@
+"""The terms of the two losses. Rain is transformed, and NaN in a target means "not observed"."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+import verification
+
+
+def ensemble_mean_mse(members: jax.Array, target: jax.Array) -> jax.Array:
+    """The paper's content loss, for `[M, ...]` members. It rewards too little spread, which only the critic resists."""
+    return _observed_mean((members.mean(axis=0) - hide_gaps(target, target)) ** 2, target)
+
+
+def fair_crps(members: jax.Array, target: jax.Array) -> jax.Array:
+    """A content loss that is least when the members come from the distribution of the target."""
+    # Zeros stand in for the gaps so that a NaN member, which `crps` would take for a gap, shows in the loss.
+    return _observed_mean(verification.crps(members, hide_gaps(target, target), fair=True), target)
+
+
+CONTENT_LOSSES = {"ensemble_mean_mse": ensemble_mean_mse, "fair_crps": fair_crps}
+
+
+def hide_gaps(rain: jax.Array, target: jax.Array) -> jax.Array:
+    """Zeroes the cells that were not observed, so that real and fake images look alike there."""
+    return jnp.where(jnp.isnan(target), 0.0, rain)
+
+
+def gradient_norms(judge: Callable[[jax.Array], jax.Array], rain: jax.Array) -> jax.Array:
+    """For each image of `[B, H, W, 1]`, the norm of the gradient of its score."""
+    gradient = jax.grad(lambda rain: judge(rain).sum())(rain)
+    return jnp.sqrt(jnp.sum(gradient**2, axis=(1, 2, 3)) + 1e-12)  # The root has no finite slope at zero.
+
+
+def _observed_mean(values: jax.Array, target: jax.Array) -> jax.Array:
+    observed = ~jnp.isnan(target)
+    return jnp.sum(values, where=observed) / jnp.maximum(observed.sum(), 1)

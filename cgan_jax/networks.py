@@ -1,0 +1,111 @@
+"""The generator and the critic. Arrays are `[batch, y, x, channel]`, and rain is in its transformed form."""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from cgan_jax.blocks import Branches, Conv, ResidualBlock, StaticReducer, join
+from downscaling.family import Layout
+
+BLOCKS = 3  # Of the generator, on each of the two grids.
+
+
+def upsampling_steps(factor: int) -> tuple[int, ...]:
+    """The prime factors, largest first: (5, 2) for 10. A factor of 1 is one step that changes nothing."""
+    smallest = next((prime for prime in range(2, factor) if factor % prime == 0), None)
+    return (factor,) if smallest is None else (*upsampling_steps(factor // smallest), smallest)
+
+
+class Generator(nn.Module):
+    """Predictors, static fields and coarse noise to one member. A call runs `condition`, `perturb` and `refine`."""
+
+    layout: Layout
+    features: int
+    noise_channels: int
+    dtype: DTypeLike = jnp.float32  # Of the arithmetic; parameters and the result stay float32.
+
+    def setup(self) -> None:
+        layout, width, steps = self.layout, self.features, upsampling_steps(self.layout.factor)
+        inputs = layout.predictors + (width if layout.static else 0) + self.noise_channels
+        widths = [2 * width] * (len(steps) - 1) + [width]
+        self.static = StaticReducer(layout.static, width, steps)
+        self.coarse = [ResidualBlock(width if index else inputs, width) for index in range(BLOCKS)]
+        self.upsampling = [ResidualBlock(a, b) for a, b in zip([width, *widths], widths, strict=False)]
+        self.fine = [ResidualBlock(width if index else width + layout.static, width) for index in range(BLOCKS)]
+        self.output = Conv(width, 1)
+
+    def __call__(self, predictors: jax.Array, static: jax.Array, noise: jax.Array) -> jax.Array:
+        return self.refine(self.perturb(self.condition(predictors, static), noise), static)
+
+    def condition(self, predictors: jax.Array, static: jax.Array) -> Branches:
+        """All that does not depend on the noise."""
+        inputs = self.static(predictors.astype(self.dtype), static.astype(self.dtype))
+        return self.coarse[0].begin(inputs, slice(inputs.shape[-1]))
+
+    def perturb(self, condition: Branches, noise: jax.Array) -> jax.Array:
+        """The features of one member on the coarse grid."""
+        first, *others = self.coarse
+        x = first.finish(condition.plus(first.begin(noise.astype(self.dtype), slice(-self.noise_channels, None))))
+        for block in others:
+            x = block(x)
+        return x
+
+    def refine(self, x: jax.Array, static: jax.Array) -> jax.Array:
+        """Coarse features to fine rain, `[B, H, W, 1]`."""
+        for block, step in zip(self.upsampling, upsampling_steps(self.layout.factor), strict=True):
+            x = block.of_upsampled(x, step)
+        x = join(x, static)
+        *others, last = self.fine
+        for block in others:
+            x = block(x)
+        return nn.softplus(last.then(self.output, x))
+
+
+def halos(factor: int) -> tuple[int, int]:
+    """How many coarse cells the generator's `perturb` and `refine` each see to either side."""
+    reach = 2 * BLOCKS
+    for step in reversed(upsampling_steps(factor)):
+        reach = math.ceil((reach + 2 - 0.5) / step + 0.5)  # One block, then the cells that interpolation reads.
+    return 2 * BLOCKS, reach
+
+
+class Critic(nn.Module):
+    """Predictors, static fields and rain to a score that is high for real rain. A call runs `condition` and `judge`."""
+
+    layout: Layout
+    features: int
+    dtype: DTypeLike = jnp.float32
+
+    def setup(self) -> None:
+        layout, width, steps = self.layout, self.features, upsampling_steps(self.layout.factor)
+        widths = [width] * (len(steps) - 1) + [2 * width]
+        inputs = layout.predictors + (width if layout.static else 0)
+        self.static = StaticReducer(layout.static, width, steps)
+        self.coarse = [ResidualBlock(a, b) for a, b in zip([inputs, *widths], widths, strict=False)]
+        self.strided = [Conv(*sizes) for sizes in zip([1 + layout.static, *widths], widths, steps, strict=False)]
+        self.fine = [ResidualBlock(a, a) for a in widths]
+        self.joint = [ResidualBlock(4 * width, width), ResidualBlock(width, width)]
+        self.dense = Conv(width, 64)
+        self.output = Conv(64, 1)
+
+    def __call__(self, predictors: jax.Array, static: jax.Array, rain: jax.Array) -> jax.Array:
+        return self.judge(self.condition(predictors, static), static, rain)
+
+    def condition(self, predictors: jax.Array, static: jax.Array) -> Branches:
+        """All that does not depend on the rain, and so serves real, fake and mixed images alike."""
+        x = self.static(predictors.astype(self.dtype), static.astype(self.dtype))
+        for block in self.coarse:
+            x = block(x)
+        return self.joint[0].begin(x, slice(x.shape[-1]))
+
+    def judge(self, condition: Branches, static: jax.Array, rain: jax.Array) -> jax.Array:
+        """A float32 score for each image, `[B]`."""
+        x = join(rain.astype(self.dtype), static)
+        for strided, block in zip(self.strided, self.fine, strict=True):
+            x = block(nn.relu(strided(x)))
+        first, last = self.joint
+        x = first.finish(condition.plus(first.begin(x, slice(x.shape[-1], None))))
+        return self.output(nn.relu(self.dense(last.spatial_mean(x)))).reshape(-1)

@@ -1,0 +1,46 @@
+"""Members from a trained generator, on a grid of any size."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from cgan_jax.blocks import Branches
+from cgan_jax.networks import Generator, halos
+from cgan_jax.settings import ModelSettings
+from downscaling.family import Layout
+from downscaling.layers import in_tiles
+from downscaling.layers.precision import compute_dtype, matmul_precision
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """The cGAN as a `downscaling.family.Sampler`."""
+
+    layout: Layout
+    precision: str
+    model: ModelSettings
+    tile: int = 512  # In cells of the grid that a stage ends on. It bounds the memory, and does not change the result.
+
+    @property
+    def generator(self) -> Generator:
+        return Generator(self.layout, self.model.features, self.model.noise_channels, compute_dtype(self.precision))
+
+    def condition(self, weights: Any, predictors: jax.Array, static: jax.Array) -> tuple[Any, jax.Array]:
+        with matmul_precision(self.precision):
+            return self.generator.apply(weights, predictors, static, method="condition"), static
+
+    def draw(self, weights: Any, condition: tuple[Branches, jax.Array], keys: jax.Array) -> jax.Array:
+        def stage(method: str, fields: Any, halo: int, tile: int) -> jax.Array:
+            return in_tiles(lambda a: self.generator.apply(weights, *a, method=method), fields, halo=halo, tile=tile)
+
+        branches, static = condition
+        # For the whole grid: noise drawn for a tile would not be a crop of this.
+        noise = jax.vmap(lambda key: jax.random.normal(key, (*branches.skip.shape[1:3], self.model.noise_channels)))(
+            keys
+        )
+        coarse_halo, fine_halo = halos(self.layout.factor)
+        with matmul_precision(self.precision):
+            # Tiled apart, the costly fine stage needs a halo of 2 coarse cells at a factor of 10, in place of 8.
+            features = stage("perturb", (branches, noise), coarse_halo, self.tile)
+            return stage("refine", (features, static), fine_halo, max(1, self.tile // self.layout.factor))[..., 0]

@@ -1,0 +1,29 @@
+"""The cGAN's own sections of the config. The defaults are those of Cooper et al."""
+
+import dataclasses
+
+from downscaling.settings import between, one_of
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSettings:
+    features: int = between(1, 2048, default=128)
+    critic_features: int = between(1, 4096, default=512)
+    noise_channels: int = between(1, 256, default=4)
+
+
+@dataclasses.dataclass(frozen=True)
+class LossSettings:
+    content: str = one_of("ensemble_mean_mse", "fair_crps")
+    content_weight: float = between(0, 1e9, default=1000.0)  # Retune it with the patch size or the content loss.
+    members: int = between(2, 64, default=8)
+    penalty_weight: float = between(0, 1e9, default=10.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerSettings:
+    generator_rate: float = between(1e-12, 1e9, default=1e-5)
+    critic_rate: float = between(1e-12, 1e9, default=1e-5)
+    beta1: float = between(0, 0.9999, default=0.5)
+    beta2: float = between(0, 0.99999, default=0.9)
+    critic_updates: int = between(1, 100, default=5)

@@ -1,0 +1,146 @@
+"""One step of WGAN-GP training: several updates of the critic, then one of the generator."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+
+from cgan_jax import losses
+from cgan_jax.blocks import COSTLY
+from cgan_jax.networks import Critic, Generator
+from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings
+from downscaling.family import Batch, Layout
+from downscaling.layers.precision import compute_dtype, matmul_precision
+from downscaling.mesh import in_turns, spread
+
+Metrics = dict[str, jax.Array]
+
+
+class Learner(NamedTuple):
+    params: Any
+    optimizer: Any
+
+
+class State(NamedTuple):
+    step: jax.Array
+    key: jax.Array  # Never advanced: each step folds in its own number.
+    generator: Learner
+    critic: Learner
+
+
+@dataclasses.dataclass(frozen=True)
+class Trainer:
+    """The cGAN as a `downscaling.family.Trainer`."""
+
+    layout: Layout
+    mesh: Mesh
+    precision: str
+    model: ModelSettings
+    loss: LossSettings
+    optimizer: OptimizerSettings
+
+    @property
+    def generator(self) -> Generator:
+        return Generator(self.layout, self.model.features, self.model.noise_channels, compute_dtype(self.precision))
+
+    @property
+    def critic(self) -> Critic:
+        return Critic(self.layout, self.model.critic_features, compute_dtype(self.precision))
+
+    @property
+    def batches_per_step(self) -> int:
+        return self.optimizer.critic_updates + 1
+
+    def initialize(self, key: jax.Array) -> State:
+        generator_key, critic_key, key = jax.random.split(key, 3)
+        coarse, fine = (1, 2, 2), (1, 2 * self.layout.factor, 2 * self.layout.factor)
+        inputs = jnp.zeros((*coarse, self.layout.predictors)), jnp.zeros((*fine, self.layout.static))
+        generator = self.generator.init(generator_key, *inputs, jnp.zeros((*coarse, self.model.noise_channels)))
+        critic = self.critic.init(critic_key, *inputs, jnp.zeros((*fine, 1)))
+        return State(
+            step=jnp.zeros((), jnp.int32),
+            key=key,
+            generator=Learner(generator, self._adam(self.optimizer.generator_rate).init(generator)),
+            critic=Learner(critic, self._adam(self.optimizer.critic_rate).init(critic)),
+        )
+
+    def weights(self, state: State) -> Any:
+        return state.generator.params
+
+    def step(self, state: State, batches: Batch) -> tuple[State, Metrics]:
+        """Each update takes its own batch, the generator the last one. The caller jits and shards this."""
+        fake_key, mix_key, member_key = jax.random.split(jax.random.fold_in(state.key, state.step), 3)
+        for_critic, for_generator = jax.tree.map(lambda a: a[:-1], batches), jax.tree.map(lambda a: a[-1], batches)
+        with matmul_precision(self.precision):
+            # The generator stands still while the critic learns, so all the fakes can be made at once.
+            examples = jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), for_critic)
+            fakes = self._members(state.generator.params, examples, fake_key, 1).reshape(for_critic.target.shape)
+            mixes = jax.random.uniform(mix_key, (*fakes.shape[:2], 1, 1, 1))
+            critic, critic_metrics = jax.lax.scan(self._update_critic, state.critic, (for_critic, fakes, mixes))
+            generator, metrics = self._update_generator(state.generator, critic.params, for_generator, member_key)
+        return State(state.step + 1, state.key, generator, critic), jax.tree.map(jnp.mean, critic_metrics) | metrics
+
+    def _update_critic(self, critic: Learner, inputs: tuple[Batch, jax.Array, jax.Array]) -> tuple[Learner, Metrics]:
+        def loss(params: Any) -> tuple[jax.Array, Metrics]:
+            gaps, norms = spread(self._critic_terms, self.mesh)(params, inputs)
+            distance, penalty = gaps.mean(), jnp.mean((norms - 1) ** 2)
+            total = self.loss.penalty_weight * penalty - distance
+            return total, {"critic_loss": total, "wasserstein": distance, "gradient_penalty": penalty}
+
+        gradients, metrics = jax.grad(loss, has_aux=True)(critic.params)
+        metrics["critic_gradient_norm"] = optax.tree.norm(gradients)
+        return self._apply(critic, gradients, self.optimizer.critic_rate), metrics
+
+    def _critic_terms(self, params: Any, inputs: tuple[Batch, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        """For each example: the real score less the fake one, and the norm of the gradient at a mix of the two."""
+        batch, fake, mix = inputs
+        critic = self.critic.bind(params)
+        context = critic.condition(batch.predictors, batch.static), batch.static
+        real, fake = losses.hide_gaps(batch.target, batch.target), losses.hide_gaps(fake, batch.target)
+        twice = jax.tree.map(lambda a: jnp.concatenate([a, a]), context)
+        real_scores, fake_scores = critic.judge(*twice, jnp.concatenate([real, fake])).reshape(2, -1)
+        norms = losses.gradient_norms(
+            lambda rain: self.critic.apply(params, *context, losses.hide_gaps(rain, batch.target), method="judge"),
+            mix * real + (1 - mix) * fake,
+        )
+        return real_scores - fake_scores, norms
+
+    def _update_generator(
+        self, generator: Learner, critic_params: Any, batch: Batch, key: jax.Array
+    ) -> tuple[Learner, Metrics]:
+        judge = spread(lambda params, inputs: self.critic.apply(params, *inputs), self.mesh)
+
+        def loss(params: Any) -> tuple[jax.Array, Metrics]:
+            members = self._members(params, batch, key, 1 + self.loss.members)  # The critic gets one of its own.
+            fake = losses.hide_gaps(members[0], batch.target)
+            adversarial = -judge(critic_params, (batch.predictors, batch.static, fake)).mean()
+            content = losses.CONTENT_LOSSES[self.loss.content](members[1:], batch.target)
+            total = adversarial + self.loss.content_weight * content
+            return total, {"generator_loss": total, "adversarial_loss": adversarial, "content_loss": content}
+
+        gradients, metrics = jax.grad(loss, has_aux=True)(generator.params)
+        metrics["generator_gradient_norm"] = optax.tree.norm(gradients)
+        return self._apply(generator, gradients, self.optimizer.generator_rate), metrics
+
+    def _members(self, params: Any, batch: Batch, key: jax.Array, count: int) -> jax.Array:
+        """`[count, B, H, W, 1]`. Each pair of example and member is a row, so a batch of 2 can fill many devices."""
+        predictors, static = (jnp.repeat(a, count, axis=0) for a in (batch.predictors, batch.static))
+        noise = jax.random.normal(key, (*predictors.shape[:3], self.model.noise_channels))
+        generate = jax.checkpoint(
+            lambda params, inputs: self.generator.apply(params, *inputs),
+            policy=jax.checkpoint_policies.save_only_these_names(COSTLY),
+        )
+        row_size = math.prod(static.shape[1:3]) * self.model.features
+        members = spread(in_turns(generate, row_size), self.mesh)(params, (predictors, static, noise))
+        return members.reshape(-1, count, *batch.target.shape[1:]).swapaxes(0, 1)
+
+    def _adam(self, rate: float) -> optax.GradientTransformation:
+        return optax.adam(rate, b1=self.optimizer.beta1, b2=self.optimizer.beta2, eps=1e-7)
+
+    def _apply(self, learner: Learner, gradients: Any, rate: float) -> Learner:
+        updates, optimizer = self._adam(rate).update(gradients, learner.optimizer)
+        return Learner(optax.apply_updates(learner.params, updates), optimizer)

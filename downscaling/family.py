@@ -1,0 +1,72 @@
+"""What a model package gives the shared code, and what it gets in return."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from importlib import metadata
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from downscaling.errors import InputError
+
+if TYPE_CHECKING:
+    import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """What a network must know of its data: the numbers of input channels, and the ratio of the two grids."""
+
+    predictors: int
+    static: int
+    factor: int
+
+
+class Batch(NamedTuple):
+    """Transformed training patches. Each array starts with the axes `[update, example]`."""
+
+    predictors: jax.Array  # [..., h, w, P]
+    static: jax.Array  # [..., H, W, S]
+    target: jax.Array  # [..., H, W, 1], NaN where not observed
+
+
+class Trainer(Protocol):
+    """Pure functions of a state: a pytree that holds all that an exact resume needs."""
+
+    @property
+    def batches_per_step(self) -> int: ...
+
+    def initialize(self, key: jax.Array) -> Any: ...
+
+    def step(self, state: Any, batches: Batch) -> tuple[Any, dict[str, jax.Array]]:
+        """The next state, and scalars for the log. The run stops if one of those is not finite."""
+
+    def weights(self, state: Any) -> Any:
+        """The nested dict of arrays that the sampler takes."""
+
+
+class Sampler(Protocol):
+    """Pure functions from transformed inputs, `[B, h, w, P]` and `[1, H, W, S]`, to transformed rain."""
+
+    def condition(self, weights: Any, predictors: jax.Array, static: jax.Array) -> Any:
+        """All that the members have in common."""
+
+    def draw(self, weights: Any, condition: Any, keys: jax.Array) -> jax.Array:
+        """One member for each of the B inputs, `[B, H, W]`, which depends on its own key and input alone."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """A kind of model. Its package registers it as an entry point of the group `downscaling.families`."""
+
+    name: str
+    sections: dict[str, type]  # Its own sections of the config, as dataclasses. `model` is stored with the weights.
+    trainer: Callable[..., Trainer]  # Of the layout, the mesh, the precision, and each section by its name.
+    sampler: Callable[[Layout, str, Any], Sampler]  # Of the layout, the precision and the `model` section.
+
+
+def find_family(name: str) -> Family:
+    installed = metadata.entry_points(group="downscaling.families")
+    if name not in installed.names:
+        raise InputError(f"No installed package has models of the family {name!r}; there is {sorted(installed.names)}.")
+    return installed[name].load()

@@ -1,0 +1,102 @@
+"""Convolutions, each by the fastest method for the device that it is compiled for.
+
+A 3x3 convolution, its input gradient and its kernel gradient are bilinear, and the derivatives of each are the other
+two. With custom gradients that call one another they stay on the fast path to any order, as a gradient penalty needs.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from downscaling.layers import winograd
+
+Bilinear = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+def conv3x3(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """`[B, H, W, C]` and `[3, 3, C, F]` -> `[B, H, W, F]`, in the type of `x`. Edges are reflected: `b | a b c`.
+
+    It can be differentiated any number of times in reverse mode, but not in forward mode.
+    """
+    if x.ndim != 4 or kernel.shape[:-1] != (3, 3, x.shape[-1]):
+        raise ValueError(f"Expected x [B, H, W, C] and kernel [3, 3, C, F]: got {x.shape} and {kernel.shape}.")
+    kernel = kernel.astype(x.dtype)
+    if kernel.shape[-1] == 1:
+        return _convolve_to_one_channel(x, kernel)
+    return _convolve(x, kernel)
+
+
+def mean_of_conv3x3(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """`conv3x3(x, kernel).mean(axis=(1, 2))` at the cost of one cell: each tap sees the mean of a shifted `x`."""
+
+    def shares(length: int) -> jax.Array:
+        padded = np.pad(np.arange(length), 1, mode="reflect")
+        counts = [np.bincount(padded[tap : tap + length], minlength=length) for tap in range(3)]
+        return jnp.asarray(np.array(counts) / length, x.dtype)
+
+    means = jnp.einsum("byxc,iy,jx->bijc", x, shares(x.shape[1]), shares(x.shape[2]))
+    return means.reshape(len(x), -1) @ kernel.reshape(-1, kernel.shape[-1]).astype(x.dtype)
+
+
+def strided_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """`[B, H, W, C]` and `[s, s, C, F]` -> `[B, H / s, W / s, F]`. Windows do not overlap, so it is a matrix product."""
+    (batch, height, width, channels), size = x.shape, len(kernel)
+    windows = x.reshape(batch, height // size, size, width // size, size * channels).swapaxes(2, 3)
+    product = windows.reshape(-1, size * size * channels) @ kernel.reshape(-1, kernel.shape[-1]).astype(x.dtype)
+    return product.reshape(batch, height // size, width // size, -1)
+
+
+def _reflect(x: jax.Array) -> jax.Array:
+    return jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), mode="reflect")
+
+
+def _convolve_to_one_channel(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Reduces the channels first, so that only nine numbers a cell are padded and shifted."""
+    height, width = x.shape[1:3]
+    taps = _reflect(strided_conv(x, kernel.reshape(9, -1).T[None, None]))
+    shifted = [taps[:, i : i + height, j : j + width, 3 * i + j, None] for i in range(3) for j in range(3)]
+    return functools.reduce(jnp.add, shifted)
+
+
+def _library_convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return jax.lax.conv_general_dilated(
+        _reflect(x), kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+
+
+def _library_input_gradient(cotangent: jax.Array, kernel: jax.Array) -> jax.Array:
+    x = jax.ShapeDtypeStruct((*cotangent.shape[:3], kernel.shape[2]), cotangent.dtype)
+    return jax.linear_transpose(lambda x: _library_convolve(x, kernel), x)(cotangent)[0]
+
+
+def _library_kernel_gradient(x: jax.Array, cotangent: jax.Array) -> jax.Array:
+    kernel = jax.ShapeDtypeStruct((3, 3, x.shape[-1], cotangent.shape[-1]), x.dtype)
+    return jax.linear_transpose(lambda kernel: _library_convolve(x, kernel), kernel)(cotangent)[0]
+
+
+def _by_platform(cpu: Bilinear, default: Bilinear) -> jax.custom_vjp:
+    def in_float32(a: jax.Array, b: jax.Array) -> jax.Array:
+        wide = jnp.promote_types(a.dtype, jnp.float32)  # Winograd's transforms would swamp bfloat16's eight bits.
+        return cpu(a.astype(wide), b.astype(wide)).astype(a.dtype)
+
+    def operation(a: jax.Array, b: jax.Array) -> jax.Array:
+        return jax.lax.platform_dependent(a, b, cpu=in_float32, default=default)
+
+    return jax.custom_vjp(jax.jit(operation))  # With `jit`, layers of one shape are traced once.
+
+
+_convolve = _by_platform(winograd.convolve, _library_convolve)
+_input_gradient = _by_platform(winograd.input_gradient, _library_input_gradient)
+_kernel_gradient = _by_platform(winograd.kernel_gradient, _library_kernel_gradient)
+
+
+def _define_gradients(operation: jax.custom_vjp, gradients: Callable[..., tuple[jax.Array, jax.Array]]) -> None:
+    operation.defvjp(lambda a, b: (operation(a, b), (a, b)), lambda arguments, outer: gradients(*arguments, outer))
+
+
+_define_gradients(_convolve, lambda x, w, dy: (_input_gradient(dy, w), _kernel_gradient(x, dy)))
+_define_gradients(_input_gradient, lambda y, w, dx: (_convolve(dx, w), _kernel_gradient(dx, y)))
+_define_gradients(_kernel_gradient, lambda x, y, dw: (_input_gradient(y, dw), _convolve(x, dw)))

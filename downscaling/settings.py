@@ -1,0 +1,94 @@
+"""The sections of the config that every model family has, as typed values. The defaults are those of Cooper et al."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from downscaling.errors import InputError
+
+Section = TypeVar("Section")
+MOST_MEMBERS = 100_000
+LARGEST_SEED = 2**31 - 1
+
+
+def between(low: float, high: float, *, default: Any) -> Any:
+    """A field for a number, or a tuple of numbers, within inclusive bounds."""
+    return dataclasses.field(default=default, metadata={"bounds": (low, high)})
+
+
+def one_of(*choices: str) -> Any:
+    """A field for one of several words; the first is the default."""
+    return dataclasses.field(default=choices[0], metadata={"choices": choices})
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSettings:
+    paths: str = ""  # Paired datasets, separated by commas.
+    synthetic_times: int = between(0, 100_000, default=0)  # If not 0, that much synthetic weather replaces `paths`.
+    predictors: str = ""  # Names, separated by commas; all of them if empty.
+    train: str = ""  # Date ranges such as "2016/2018". Those left empty share the other times 70/10/20.
+    validation: str = ""
+    test: str = ""
+    scaling: str = one_of("paper", "standard")
+    patch: int = between(1, 10_000, default=200)  # The longest side of a patch, in fine cells.
+    min_observed: float = between(0, 1, default=1.0)  # The share of a patch that must be observed.
+    class_weights: tuple[float, ...] = between(0, 1e9, default=(0.4, 0.3, 0.2, 0.1))  # Driest first; () is natural.
+    cache: str = ""  # Where training examples are kept; in the work directory if empty.
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainSettings:
+    steps: int = between(1, 10**9, default=320_000)
+    batch_size: int = between(1, 65_536, default=2)
+    checkpoints: int = between(1, 100_000, default=100)  # Evenly spaced. Those of the last third are validated.
+    validation_times: int = between(1, 10**7, default=256)
+    validation_members: int = between(1, 1000, default=10)
+
+
+@dataclasses.dataclass(frozen=True)
+class SampleSettings:
+    members: int = between(1, MOST_MEMBERS, default=50)
+    times: int = between(0, 10**7, default=256)  # How many times of the test period to forecast; all of them if 0.
+
+
+@dataclasses.dataclass(frozen=True)
+class EvaluateSettings:
+    variogram_block: int = between(1, 1000, default=10)  # The variogram score is of means over blocks of this side.
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    seed: int = between(0, LARGEST_SEED, default=0)
+    precision: str = one_of("bfloat16", "tf32", "float32")  # On an accelerator; a CPU always computes in float32.
+    data: DataSettings = DataSettings()
+    train: TrainSettings = TrainSettings()
+    sample: SampleSettings = SampleSettings()
+    evaluate: EvaluateSettings = EvaluateSettings()
+
+
+def build(kind: type[Section], values: Mapping[str, Any], prefix: str = "") -> Section:
+    """The dataclass `kind` from the nested `values`, checked. Fields that they lack keep their defaults."""
+    arguments = {}
+    for field in dataclasses.fields(kind):  # type: ignore[arg-type]
+        if field.name not in values:
+            continue
+        name, value = prefix + field.name, values[field.name]
+        if dataclasses.is_dataclass(field.default):
+            arguments[field.name] = build(type(field.default), value, f"{name}.")
+        else:
+            arguments[field.name] = _checked(name, tuple(value) if isinstance(value, list) else value, field.metadata)
+    return kind(**arguments)
+
+
+def _checked(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
+    if "choices" in rules and value not in rules["choices"]:
+        raise InputError(f"config.{name} is {value!r}. Set it to one of: {', '.join(rules['choices'])}.")
+    if "bounds" in rules:
+        low, high = rules["bounds"]
+        if not all(low <= number <= high for number in (value if isinstance(value, tuple) else [value])):
+            raise InputError(f"config.{name} is {value!r}. Set it between {low:,} and {high:,}.")
+    return value
+
+
+def comma_separated(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
