@@ -1,0 +1,1 @@
+"""Experiments, each a few lines over a base config."""

@@ -1,0 +1,162 @@
+"""The command line of a model package. Arguments are checked before anything slow is imported."""
+
+import argparse
+import dataclasses
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from downscaling import config as configs
+from downscaling import files
+from downscaling.config import Config
+from downscaling.errors import Diverged, InputError
+from downscaling.family import Family
+from downscaling.progress import log
+from downscaling.settings import DataSettings, comma_separated
+from downscaling.workdir import Workdir
+
+FORECAST_OVERRIDES = ("sample.members", "seed", "precision")
+
+
+def main(family: Family, program: str, argv: Sequence[str] | None = None) -> int:
+    """Runs the command, and gives its exit status."""
+    arguments, overrides = _parse(program, sys.argv[1:] if argv is None else argv)
+    handler = logging.StreamHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of each checkpoint that is saved with no score.
+    try:
+        (_forecast if arguments.inputs else _experiment)(family, arguments, overrides)
+    except (InputError, Diverged, OSError) as error:
+        print("Error:", *str(error).split(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Stopped. Run the same command to go on.", file=sys.stderr)
+        return 130
+    finally:
+        log.removeHandler(handler)
+    return 0
+
+
+def _parse(program: str, argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
+    parser = argparse.ArgumentParser(
+        prog=program,
+        description="Trains a model, forecasts with it, scores it and reports.",
+        epilog="Any field of the config can be set as --config.NAME=VALUE, such as --config.data.paths=A.nc,B.nc, "
+        "--config.train.steps=1000 or --config.sample.members=100.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", metavar="FILE[:VARIANT]", help="default: the one saved in the work directory")
+    parser.add_argument("--workdir", metavar="DIR", type=_path, help="default: runs/<config>-<data name>")
+    parser.add_argument(
+        "--mode",
+        choices=["all", "train", "sample", "evaluate"],
+        help="train: end with validation scores; sample: forecast the test period, or --inputs; "
+        "evaluate: score the test period and report; all, the default: train, then evaluate",
+    )
+    parser.add_argument("--inputs", metavar="FILE[,FILE...]", help="new inputs to forecast from, with --mode=sample")
+    parser.add_argument("--output", metavar="FILE", type=_path, help="the NetCDF file for that forecast")
+    for flag in dict.fromkeys(word.partition("=")[0] for word in argv if word.startswith("--config.")):
+        parser.add_argument(flag, dest=flag, help=argparse.SUPPRESS)
+    arguments = parser.parse_args(argv)
+    if not (arguments.config or arguments.workdir):
+        parser.error("give --config to start an experiment (try configs/all_regions.py:demo), or --workdir to use one")
+    if (arguments.inputs or arguments.output) and not (
+        comma_separated(arguments.inputs or "") and arguments.output and arguments.mode in ("sample", None)
+    ):
+        parser.error("--inputs and --output go together, with --mode=sample")
+    flags = vars(arguments).items()
+    return arguments, {flag.removeprefix("--config."): text for flag, text in flags if flag.startswith("--config.")}
+
+
+def _experiment(family: Family, arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
+    config, workdir = _resolve(family, arguments, overrides)
+    _require_data(config.settings.data)
+    config, mode = _with_absolute_paths(config), arguments.mode or "all"
+    if mode in ("sample", "evaluate") and not workdir.model.exists():
+        raise InputError(f"There is no trained model in {workdir.root}. Run --mode=train first, or correct --workdir.")
+    with workdir.claim(config):
+        from downscaling import experiment
+
+        experiment.run(config, workdir, mode)
+
+
+def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
+    """Needs `model/` alone, and writes nothing but the output."""
+    config = None
+    if arguments.config or (arguments.workdir / "config.json").exists():
+        config, workdir = _resolve(family, arguments, overrides)
+    else:
+        workdir = Workdir(arguments.workdir)
+    if not arguments.config and (fixed := [name for name in overrides if name not in FORECAST_OVERRIDES]):
+        raise InputError(
+            f"config.{fixed[0]} has no effect on a trained model. Only {', '.join(FORECAST_OVERRIDES)} do."
+        )
+
+    from downscaling import experiment
+    from downscaling.forecasting.storage import load_model
+
+    model = load_model(workdir.root, family)
+    if config is None:
+        trained = {
+            "seed": model.history["seed"],
+            "precision": model.precision,
+            "sample": {"members": model.history["members"]},
+        }
+        config = configs.override(configs.from_dict(family, trained), overrides)
+    model = dataclasses.replace(model, precision=config.settings.precision)
+    inputs = [_path(path) for path in comma_separated(arguments.inputs)]
+    command = files.digest([path.resolve() for path in (workdir.root, *inputs)])
+    experiment.forecast_files(model, inputs, arguments.output, config.settings, command)
+
+
+def _resolve(family: Family, arguments: argparse.Namespace, overrides: dict[str, str]) -> tuple[Config, Workdir]:
+    if not arguments.config:
+        workdir = Workdir(arguments.workdir)
+        return configs.override(workdir.saved_config(family), overrides), workdir
+    config = configs.override(configs.from_dict(family, configs.read_config_file(arguments.config)), overrides)
+    name = f"{configs.split_variant(arguments.config)[0].stem}-{_data_name(config.settings.data)}"
+    return config, Workdir(arguments.workdir or Path("runs", name))
+
+
+def _data_name(data: DataSettings) -> str:
+    stems = [Path(path).stem for path in comma_separated(data.paths)]
+    return "synthetic" if data.synthetic_times else "+".join(stems if len(stems) <= 4 else [stems[0], "more"])
+
+
+def _require_data(data: DataSettings) -> None:
+    paths = comma_separated(data.paths)
+    if data.synthetic_times:
+        if paths:
+            raise InputError(
+                "This config is for synthetic weather, so it takes no data.paths. Use configs/own_region.py."
+            )
+        return
+    missing = [path for path in paths if not _path(path).exists()]
+    if missing or not paths:
+        periods = "; ".join(f"{s} {getattr(data, s)}" for s in ("train", "validation", "test") if getattr(data, s))
+        raise InputError(
+            (f"Cannot find {', '.join(missing)}. " if missing else "This config names no data. ")
+            + "Prepare a paired dataset for each region, as NetCDF or Zarr (see docs/data.md): the observed "
+            "precipitation(time, y, x), any static fields on (y, x), and the predictors "
+            + (f"{', '.join(comma_separated(data.predictors))} " if data.predictors else "")
+            + "on (time, y_coarse, x_coarse)"
+            + (f", for the periods {periods}" if periods else "")
+            + ". Give their paths as --config.data.paths=FILE[,FILE...]. To try the model on synthetic weather, "
+            "use --config=configs/all_regions.py:demo."
+        )
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    """So that the saved config works from any directory."""
+    data = config.settings.data
+    paths = ",".join(str(_path(path).absolute()) for path in comma_separated(data.paths))
+    return configs.override(
+        config, {"data.paths": paths, "data.cache": data.cache and str(_path(data.cache).absolute())}
+    )
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()  # A shell leaves a ~ alone after an equals sign.

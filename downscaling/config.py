@@ -1,0 +1,95 @@
+"""Config files and command-line overrides, and their passage to typed settings."""
+
+import dataclasses
+import difflib
+import importlib.resources
+import runpy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from downscaling import settings
+from downscaling.errors import InputError
+from downscaling.family import Family
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """A checked config: the shared settings, and the family's own sections by name."""
+
+    family: Family
+    settings: settings.Settings
+    sections: dict[str, Any]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self.settings) | {name: dataclasses.asdict(s) for name, s in self.sections.items()}
+
+
+def from_dict(family: Family, values: Mapping[str, Any]) -> Config:
+    """Fields that `values` lacks take their defaults."""
+    sections = {name: settings.build(kind, values.get(name, {}), f"{name}.") for name, kind in family.sections.items()}
+    return Config(family, settings.build(settings.Settings, values), sections)
+
+
+def base_config(family: Family) -> ConfigDict:
+    """The defaults, for a config file to change. It is locked, so a misspelt field is an error."""
+    return ConfigDict(from_dict(family, {}).to_dict()).lock()
+
+
+def require_variant(variant: str, *known: str) -> None:
+    """For a config file's `get_config(variant)`."""
+    if variant not in ("", *known):
+        raise InputError(f"This config has no variant {variant!r}. Use {' or '.join(f':{k}' for k in known)}, or none.")
+
+
+def read_config_file(argument: str) -> dict[str, Any]:
+    """Runs `FILE` or `FILE:VARIANT`. Outside a checkout, `configs/NAME.py` is the installed one."""
+    path, variant = split_variant(argument)
+    if not path.exists() and path.parent == Path("configs"):
+        path = Path(str(importlib.resources.files("configs"))) / path.name
+    if not path.is_file():
+        raise InputError(
+            f"There is no config file {argument}. Try configs/own_region.py or configs/all_regions.py:demo."
+        )
+    try:
+        get_config = runpy.run_path(str(path))["get_config"]
+        return (get_config(variant) if variant else get_config()).to_dict()
+    except Exception as error:  # It is the user's own code.
+        cause = " ".join(str(error).split()) if isinstance(error, InputError) else " ".join(repr(error).split())
+        raise InputError(f"Cannot get a config from get_config() in {path}: {cause}") from error
+
+
+def split_variant(argument: str) -> tuple[Path, str]:
+    stem, separator, variant = argument.rpartition(".py:")
+    return (Path(f"{stem}.py").expanduser(), variant) if separator else (Path(argument).expanduser(), "")
+
+
+def override(config: Config, overrides: Mapping[str, str]) -> Config:
+    """Sets fields by their dotted names, from text as it was typed."""
+    values = config.to_dict()
+    current = flatten(values)
+    for name, text in overrides.items():
+        if name not in current:
+            nearest = difflib.get_close_matches(name, current, n=1, cutoff=0)[0]
+            raise InputError(f"There is no config.{name}. Did you mean --config.{nearest}?")
+        section, _, field = name.rpartition(".")
+        (values[section] if section else values)[field] = _parse(name, text, current[name])
+    return from_dict(config.family, values)
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {name: value for name, value in values.items() if not isinstance(value, Mapping)}
+    return flat | {f"{name}.{f}": v for name, section in values.items() if name not in flat for f, v in section.items()}
+
+
+def _parse(name: str, text: str, like: Any) -> Any:
+    try:
+        if isinstance(like, tuple):
+            return tuple(float(item) for item in settings.comma_separated(text.strip("()[]")))
+        if isinstance(like, int) and float(text).is_integer():
+            return int(float(text))
+        return type(like)(text)
+    except ValueError:
+        raise InputError(f"config.{name} cannot be {text!r}. Give a value of the same kind as {like!r}.") from None

@@ -1,0 +1,1 @@
+"""From paired datasets to batches of training patches."""

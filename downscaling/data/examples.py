@@ -1,0 +1,112 @@
+"""Training examples: patches drawn by rain class from all regions, transformed, batched and prefetched."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import grain
+import numpy as np
+
+from downscaling.data.records import Records, open_records
+from downscaling.data.study import Study
+from downscaling.data.survey import survey
+from downscaling.data.transforms import Moments, Transforms, fit_channels
+from downscaling.errors import InputError
+from downscaling.progress import log
+from downscaling.settings import DataSettings
+
+
+class Example(NamedTuple):
+    predictors: np.ndarray  # [h, w, P]
+    static: np.ndarray  # [H, W, S]
+    target: np.ndarray  # [H, W, 1], NaN where not observed
+    origin: np.ndarray  # The region, the time in its training period, and the corner's y and x in coarse cells.
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    transforms: Transforms
+    patch: tuple[int, int]  # In coarse cells.
+    records: Sequence[Records]  # By region, like `static`.
+    static: Sequence[np.ndarray]
+    classes: Sequence[np.ndarray]  # The origins of each rain class's patches.
+    weights: Sequence[float]
+
+    def batches(self, shape: tuple[int, int], seed: int, first_step: int) -> grain.IterDataset:
+        """For each step, an `Example` of arrays that start with `shape`. It depends on the seed and the step alone."""
+        shuffled = [grain.MapDataset.source(c).shuffle(seed + n).repeat() for n, c in enumerate(self.classes)]
+        weights = np.array(self.weights) / sum(self.weights)
+
+        def draw(index: int) -> Example:
+            rng = np.random.default_rng([seed, index])
+            return self.cut(shuffled[rng.choice(len(weights), p=weights)][index], rng)
+
+        examples = grain.MapDataset.range(2**62).map(draw)
+        steps = examples.batch(shape[1]).batch(shape[0])[first_step:]
+        return steps.to_iter_dataset(grain.ReadOptions(num_threads=2, prefetch_buffer_size=4))
+
+    def cut(self, origin: np.ndarray, rng: np.random.Generator) -> Example:
+        """The patch at `origin`, with the inputs of one of its cases."""
+        region, time, y, x = origin.tolist()
+        cases, target = self.records[region].patch(time, (y, x), self.patch)
+        factor = self.records[region].factor
+        return Example(
+            predictors=self.transforms.forward(self.transforms.predictors, cases[rng.integers(len(cases))]),
+            static=self.static[region][y * factor :, x * factor :][: target.shape[0], : target.shape[1]],
+            target=self.transforms.rain.forward(target)[..., None],
+            origin=origin,
+        )
+
+
+def prepare_examples(study: Study, settings: DataSettings, cache: Path) -> Examples:
+    """Builds what the cache lacks, and fits one set of transforms to the training periods of all regions."""
+    regions = study.period("train")
+    side = max(1, settings.patch // study.layout.factor)
+    height, width = (min(side, *sides) for sides in zip(*(r.grid.coarse_shape for r in regions), strict=True))
+    folders = [cache / "examples" / study.fingerprints[region.name]["train"] for region in regions]
+    records = [open_records(region, study.predictors, folder) for region, folder in zip(regions, folders, strict=True)]
+    surveys = [
+        survey(r, study.predictors, study.rain, (height, width), f) for r, f in zip(regions, folders, strict=True)
+    ]
+    static = [region.first.read_static(study.static) for region in regions]
+
+    source = ", ".join(region.source for region in regions)
+    moments = functools.reduce(Moments.merge, (found.moments for found in surveys))
+    static_moments = functools.reduce(Moments.merge, map(Moments.of, static))
+    transforms = Transforms(
+        study.rain,
+        predictors=fit_channels(study.predictors, moments, settings.scaling, source),
+        static=fit_channels(study.static, static_moments, settings.scaling, source),
+    )
+    usable = [found.patches[found.patches["observed"] >= np.float32(settings.min_observed)] for found in surveys]
+    for region, patches in zip(regions, usable, strict=True):
+        if not len(patches):
+            raise InputError(
+                f"No patch of the training period of {region.source} is observed in {settings.min_observed:.0%} of its "
+                "cells, or at all. Check its target, or lower --config.data.min_observed or --config.data.patch."
+            )
+    classes, weights = _rain_classes(usable, settings.class_weights)
+    transformed_static = [transforms.forward(transforms.static, fields) for fields in static]
+    return Examples(transforms, (height, width), records, transformed_static, classes, weights)
+
+
+def _rain_classes(patches: Sequence[np.ndarray], weights: Sequence[float]) -> tuple[list[np.ndarray], list[float]]:
+    """The origins of the patches in each class that has any, and its weight. Classes cut the wet share evenly."""
+    weights = weights or (1.0,)
+    origins = np.concatenate(
+        [np.c_[np.full(len(p), n, np.int32), p["time"], p["y"], p["x"]] for n, p in enumerate(patches)]
+    )
+    wet = np.concatenate([found["wet"] for found in patches])
+    labels = np.minimum((wet * len(weights)).astype(int), len(weights) - 1)
+    shares = np.bincount(labels, minlength=len(weights)) / len(labels)
+    drawn = [label for label, weight in enumerate(weights) if weight and shares[label]]
+    if not drawn:
+        raise InputError(
+            f"config.data.class_weights is {weights}, but the rain classes hold {shares.round(2)} of the patches, "
+            "driest first. Give some weight to a class that has patches."
+        )
+    if len(weights) > 1:
+        log.info("Rain classes hold %s of the patches, and are drawn with weights %s.", shares.round(2), weights)
+    return [origins[labels == label] for label in drawn], [weights[label] for label in drawn]

@@ -1,0 +1,40 @@
+"""Names data by its values, so that a moved or rewritten file is still recognised, and a changed one is not."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+
+from downscaling import files
+from downscaling.data.paired import Fields
+from downscaling.data.region import Region
+from downscaling.progress import progress
+
+
+def fingerprint(region: Region, predictors: Fields, static: Fields, cache: Path) -> str:
+    """A digest of the region's times, target and given fields. Reading them all also checks their values.
+
+    The answer is remembered for as long as the files keep their paths, sizes and times of change.
+    """
+    labels = region.stamps.tolist(), region.first.case_labels, region.first.period_hours
+    request = files.digest(labels, predictors, static)
+    memo = cache / "fingerprints" / files.digest(request, [_status(Path(file.source)) for file in region.files])
+    if memo.exists() and (remembered := memo.read_text()):
+        return remembered
+    targets, inputs = hashlib.sha256(), hashlib.sha256(_bytes(region.first.read_static(static)))
+    for chunk in progress(list(region.chunks()), f"Checking {region.name}"):
+        targets.update(_bytes(chunk.target()))
+        inputs.update(_bytes(chunk.predictors(predictors)))
+    result = files.digest(request, region.grid.shape, targets.hexdigest(), inputs.hexdigest())
+    memo.parent.mkdir(parents=True, exist_ok=True)
+    memo.write_text(result)  # One small write, with the same bytes from every job that shares the cache.
+    return result
+
+
+def _bytes(values: np.ndarray) -> bytes:
+    return np.where(np.isnan(values), np.float32(np.nan), values).tobytes()  # NaN has many bit patterns.
+
+
+def _status(path: Path) -> list[tuple[Path, int, int, int]]:
+    entries = {entry: entry.stat() for entry in [path.resolve(), *sorted(path.resolve().rglob("*"))]}
+    return [(entry, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for entry, status in entries.items()]

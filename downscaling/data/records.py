@@ -1,0 +1,112 @@
+"""A region's training period as a TensorFlow Datasets cache, from which any patch can be read quickly.
+
+Each field is stored once, in blocks, so that a patch costs a few small reads however large the grid is.
+"""
+
+import contextlib
+import dataclasses
+import io
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+import tensorflow_datasets as tfds
+from tensorflow_datasets.core.utils import gcs_utils
+
+from downscaling import files
+from downscaling.data.paired import Fields
+from downscaling.data.region import Region
+from downscaling.progress import progress
+
+gcs_utils._is_gcs_disabled = True  # Or building a dataset looks for it in a public cloud bucket.
+tfds.disable_progress_bar()
+
+BLOCK_SIDE = 256  # At most, in fine cells.
+
+
+@dataclasses.dataclass(frozen=True)
+class Records:
+    """Physical values, as `Region` reads them. Record numbers run through time, block row and block column."""
+
+    source: Sequence[dict[str, np.ndarray]]
+    blocks: tuple[int, int]  # How many along each axis,
+    block: tuple[int, int]  # and their shape in coarse cells.
+    factor: int
+
+    def patch(self, time: int, corner: Sequence[int], shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The predictors `[case, h, w, P]` and the target `[H, W]`. `corner` and `shape` are in coarse cells."""
+        rows, columns = (range(c // b, (c + s - 1) // b + 1) for c, s, b in zip(corner, shape, self.block, strict=True))
+        grid = [
+            [self.source[(time * self.blocks[0] + row) * self.blocks[1] + column] for column in columns] for row in rows
+        ]
+        y, x = (c % b for c, b in zip(corner, self.block, strict=True))
+        predictors = np.block([[[record["predictors"]] for record in row] for row in grid])
+        target = np.block([[record["target"] for record in row] for row in grid])
+        return _window(predictors, target, (y, x), shape, self.factor)
+
+
+def open_records(region: Region, predictors: Fields, folder: Path) -> Records:
+    """The cache in `folder`, whose name must stand for the content. It is built if it is not there."""
+    grid = region.grid
+    rows, columns = (math.ceil(side / max(1, BLOCK_SIDE // grid.factor)) for side in grid.coarse_shape)
+    block = math.ceil(grid.coarse_shape[0] / rows), math.ceil(grid.coarse_shape[1] / columns)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            with (
+                files.atomically(folder) as partial,
+                contextlib.redirect_stdout(io.StringIO()),
+            ):  # It says "Downloading".
+                builder = _Blocks(region, predictors, block, data_dir=partial, file_format="array_record")
+                builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    source = _Blocks(region, predictors, block, data_dir=folder).as_data_source(split="train")
+    return Records(source, (rows, columns), block, grid.factor)
+
+
+def _window(
+    predictors: np.ndarray, target: np.ndarray, corner: Sequence[int], shape: Sequence[int], factor: int
+) -> tuple[np.ndarray, np.ndarray]:
+    (y, x), (height, width) = corner, shape
+    return (
+        predictors[:, y : y + height, x : x + width],
+        target[y * factor : (y + height) * factor, x * factor : (x + width) * factor],
+    )
+
+
+class _Blocks(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
+    name = "blocks"
+    VERSION = tfds.core.Version("1.0.0")
+
+    def __init__(self, region: Region, predictors: Fields, block: tuple[int, int], **options: Any) -> None:
+        self._region, self._predictors, self._block = region, predictors, block
+        super().__init__(**options)
+
+    def _info(self) -> tfds.core.DatasetInfo:
+        shapes = {
+            "predictors": (len(self._region.first.case_labels), *self._block, len(self._predictors)),
+            "target": tuple(side * self._region.grid.factor for side in self._block),
+        }
+        encodings = {"predictors": "bytes", "target": "zlib"}  # Rain is mostly zeros; the rest would hardly shrink.
+        features = {n: tfds.features.Tensor(shape=shapes[n], dtype=np.float32, encoding=encodings[n]) for n in shapes}
+        return tfds.core.DatasetInfo(
+            builder=self, features=tfds.features.FeaturesDict(features), disable_shuffling=True
+        )
+
+    def _split_generators(self, dl_manager: tfds.download.DownloadManager) -> dict[str, Any]:
+        return {"train": self._generate_examples()}
+
+    def _generate_examples(self) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
+        grid, numbers = self._region.grid, itertools.count()
+        sides = list(zip(grid.coarse_shape, self._block, strict=True))
+        spare = np.array([(0, -side % block) for side, block in sides])  # No patch reaches into it.
+        corners = list(itertools.product(*(range(0, side, block) for side, block in sides)))
+        for chunk in progress(list(self._region.chunks()), f"Caching {self._region.name}"):
+            predictors = np.pad(chunk.predictors(self._predictors), [(0, 0), (0, 0), *spare, (0, 0)])
+            targets = np.pad(chunk.target(), [(0, 0), *(spare * grid.factor)])
+            for time, corner in itertools.product(range(len(chunk)), corners):
+                window = _window(predictors[time], targets[time], corner, self._block, grid.factor)
+                yield next(numbers), dict(zip(("predictors", "target"), window, strict=True))

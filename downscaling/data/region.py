@@ -1,0 +1,146 @@
+"""A region: the paired datasets on one grid, joined in time."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+
+from downscaling.data.grid import Grid
+from downscaling.data.paired import TARGET, Fields, Paired, open_paired
+from downscaling.errors import InputError
+
+CHUNK_VALUES = 2**23  # How much is read at once.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Region:
+    """Some times of a region, in order. Nothing is read until it is asked for."""
+
+    name: str
+    files: tuple[Paired, ...]
+    stamps: np.ndarray  # [time], ISO 8601 text
+    places: np.ndarray  # [time, 2]: the file, and the row in it
+
+    def __len__(self) -> int:
+        return len(self.stamps)
+
+    def __getitem__(self, times: slice | np.ndarray) -> "Region":
+        return dataclasses.replace(self, stamps=self.stamps[times], places=self.places[times])
+
+    @property
+    def first(self) -> Paired:
+        """The file that speaks for all in what they share: grid, cases, period and static fields."""
+        return self.files[0]
+
+    @property
+    def grid(self) -> Grid:
+        return self.first.grid
+
+    @property
+    def source(self) -> str:
+        return self.first.source + (f" and {len(self.files) - 1} more" if len(self.files) > 1 else "")
+
+    @property
+    def rain_units(self) -> str:
+        return self.first.units_of(TARGET)
+
+    def times(self) -> xr.Variable:
+        values = self._read(lambda file, rows: file.dataset["time"].values[rows])
+        return xr.Variable("time", values, {"standard_name": "time"})
+
+    def target(self) -> np.ndarray:
+        """`[time, H, W]` in mm/h, NaN where not observed."""
+        return self._read(Paired.read_target)
+
+    def predictors(self, fields: Fields) -> np.ndarray:
+        """`[time, case, h, w, P]`."""
+        return self._read(lambda file, rows: file.read_predictors(rows, fields))
+
+    def chunks(self) -> Iterator["Region"]:
+        """Consecutive parts that are small enough to read whole."""
+        coarse = np.prod(self.grid.coarse_shape) * len(self.first.predictors) * len(self.first.case_labels)
+        size = max(1, CHUNK_VALUES // int(np.prod(self.grid.shape) + coarse))
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+    def at_most(self, count: int) -> "Region":
+        """A random choice of times. It ignores the config's seed, so that all runs are scored on the same ones."""
+        return self[np.sort(np.random.default_rng(0).permutation(len(self))[:count])]
+
+    def _read(self, read: Callable[[Paired, np.ndarray], np.ndarray]) -> np.ndarray:
+        runs = itertools.groupby(self.places, key=lambda place: place[0])
+        return np.concatenate([read(self.files[file], np.array(list(run))[:, 1]) for file, run in runs])
+
+
+def join(name: str, files: Sequence[Paired]) -> Region:
+    """The files of one grid as a region. They may come in any order, and so may their times."""
+    first = files[0]
+    for file in files[1:]:
+        _check_joinable(first, file)
+    stamps = np.concatenate([file.stamps for file in files])
+    places = np.array([(number, row) for number, file in enumerate(files) for row in range(len(file.stamps))])
+    region = Region(name, tuple(files), stamps, places)[np.argsort(stamps, kind="stable")]
+    if len(repeats := np.flatnonzero(region.stamps[1:] == region.stamps[:-1])):
+        sources = dict.fromkeys(files[number].source for number in region.places[repeats[0] : repeats[0] + 2, 0])
+        raise InputError(
+            f"The time {region.stamps[repeats[0]]} comes twice in {' and '.join(sources)}. Keep one of the two; "
+            "if these are different regions, give each its own lat and lon."
+        )
+    return region
+
+
+def open_regions(paths: Sequence[Path], factor: int | None = None) -> list[Region]:
+    """One region for each grid among the files, named by the attribute `region` or else by its earliest file."""
+    groups: list[list[Paired]] = []
+    for file in (open_paired(path, factor) for path in paths):
+        if group := next((group for group in groups if _same_place(group[0], file)), None):
+            group.append(file)
+        else:
+            groups.append([file])
+    regions: dict[str, Region] = {}
+    for group in groups:
+        group.sort(key=lambda file: min(file.stamps))
+        label = str(group[0].dataset.attrs.get("region", Path(group[0].source).stem))
+        name = (
+            re.sub(r"[^\w.-]+", "_", label).strip("._-")[:100] or "region"
+        )  # Safe as a file name and in a spreadsheet.
+        if name in regions:
+            raise InputError(
+                f"{regions[name].source} and {group[0].source} are on different grids, yet both are called {name!r}. "
+                "Rename one, or give it another attribute 'region'."
+            )
+        regions[name] = join(name, group)
+    return list(regions.values())
+
+
+def _same_place(a: Paired, b: Paired) -> bool:
+    """Grids with no coordinates can still be told apart by their static fields."""
+    matches = a.grid.matches(b.grid)
+    return _same_static(a, b) if matches is None else matches
+
+
+def _same_static(a: Paired, b: Paired) -> bool:
+    shared = {name: units for name, units in a.static.items() if name in b.static}
+    return np.allclose(a.read_static(shared), b.read_static(shared), rtol=1e-3, atol=1e-3, equal_nan=True)
+
+
+def same_period(a: float | None, b: float | None) -> bool:
+    """A period that is not known contradicts none."""
+    return a is None or b is None or bool(np.isclose(a, b, rtol=1e-3))
+
+
+def _check_joinable(first: Paired, other: Paired) -> None:
+    agreements = {
+        "calendars": first.dataset["time"].dt.calendar == other.dataset["time"].dt.calendar,
+        "accumulation periods": same_period(first.period_hours, other.period_hours),
+        "lead times or input members": first.case_labels == other.case_labels,
+        "static fields": _same_static(first, other),
+    }
+    if differences := [what for what, agree in agreements.items() if not agree]:
+        raise InputError(
+            f"{first.source} and {other.source} are on one grid, but have different {' and '.join(differences)}, "
+            "so they cannot be joined in time. Make them agree, or use one of them."
+        )

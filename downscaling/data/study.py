@@ -1,0 +1,69 @@
+"""The data of one experiment: its regions, checked against one another and split in time."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from downscaling.data import units
+from downscaling.data.fingerprint import fingerprint
+from downscaling.data.paired import Fields
+from downscaling.data.region import Region, open_regions, same_period
+from downscaling.data.splits import TENTHS, Span, Splits, split_regions
+from downscaling.data.transforms import RainTransform
+from downscaling.errors import InputError
+from downscaling.family import Layout
+from downscaling.settings import DataSettings, comma_separated
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """Units and the period are those of the first region."""
+
+    regions: dict[str, Splits]
+    predictors: Fields
+    static: Fields
+    fingerprints: dict[str, dict[str, str]]  # By region, of its training and its validation period.
+
+    def period(self, split: str) -> list[Region]:
+        return [splits[split] for splits in self.regions.values()]
+
+    @property
+    def first(self) -> Region:
+        return self.period("train")[0]
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(len(self.predictors), len(self.static), self.first.grid.factor)
+
+    @property
+    def rain(self) -> RainTransform:
+        return RainTransform.for_period(units.nominal_hours(self.first.rain_units, self.first.first.period_hours))
+
+
+def open_study(
+    paths: Sequence[Path], settings: DataSettings, cache: Path, earlier: Mapping[str, Mapping[str, Span]]
+) -> Study:
+    """Opens, checks and splits paired datasets. It reads no value of the test period. For `earlier` see `splits`."""
+    regions = open_regions(paths)
+    first = regions[0].first
+    chosen = sorted(set(comma_separated(settings.predictors)) or first.predictors)
+    predictors = {name: first.predictors.get(name, "") for name in chosen}
+    for file in (file for region in regions for file in region.files):
+        file.require_target()
+        file.require(predictors, first.static)
+        if not chosen:
+            raise InputError(
+                f"{file.source} has no predictors. Add one or more variables on (time, y_coarse, x_coarse)."
+            )
+        if file.grid.factor != first.grid.factor or not same_period(file.period_hours, first.period_hours):
+            raise InputError(
+                f"{file.source} has a factor of {file.grid.factor} and a period of {file.period_hours} hours, but "
+                f"{first.source} has {first.grid.factor} and {first.period_hours}. Train a model for each of them."
+            )
+    all_splits = split_regions(regions, {split: getattr(settings, split) for split in TENTHS}, earlier)
+    splits = {region.name: found for region, found in zip(regions, all_splits, strict=True)}
+    fingerprints = {
+        name: {split: fingerprint(found[split], predictors, first.static, cache) for split in ("train", "validation")}
+        for name, found in splits.items()
+    }
+    return Study(splits, predictors, first.static, fingerprints)

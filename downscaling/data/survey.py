@@ -1,0 +1,63 @@
+"""One pass over a region's training period: the statistics of its predictors, and the patches to draw from."""
+
+import dataclasses
+import functools
+import math
+from pathlib import Path
+
+import filelock
+import numpy as np
+
+from downscaling import files
+from downscaling.data.paired import Fields
+from downscaling.data.region import Region
+from downscaling.data.transforms import Moments, RainTransform
+from downscaling.progress import progress
+
+WET = 0.1  # After the transform, as in the paper's code: 0.259 mm/h for hourly rain.
+FEWEST_PATCHES = 50_000
+PATCH = np.dtype([("time", "i4"), ("y", "i4"), ("x", "i4"), ("wet", "f4"), ("observed", "f4")])
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    moments: Moments
+    patches: np.ndarray  # Of `PATCH`: corners in coarse cells, the share observed, and the wet share of that.
+
+
+def survey(region: Region, predictors: Fields, rain: RainTransform, patch: tuple[int, int], folder: Path) -> Survey:
+    """Kept in `folder`, whose name must stand for the content. `patch` is a shape in coarse cells."""
+    path = folder / f"survey-{files.digest(patch, rain.hours)}.npz"
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not path.exists():
+            result = _survey(region, predictors, rain, patch)
+            with files.atomically(path) as partial, partial.open("wb") as file:
+                np.savez(file, patches=result.patches, **dataclasses.asdict(result.moments))
+    with np.load(path) as stored:
+        return Survey(Moments(**{name: stored[name] for name in stored if name != "patches"}), stored["patches"])
+
+
+def _survey(region: Region, predictors: Fields, rain: RainTransform, patch: tuple[int, int]) -> Survey:
+    grid = region.grid
+    positions = tuple(side - size + 1 for side, size in zip(grid.coarse_shape, patch, strict=True))
+    # As many as would cover an image once, like the paper's 22, or more if there are few images.
+    wanted = max(math.prod(grid.coarse_shape) // math.prod(patch), math.ceil(FEWEST_PATCHES / len(region)))
+    count = min(wanted, math.prod(positions))
+    rng, moments, patches = np.random.default_rng(0), [], np.zeros((len(region), count), PATCH)
+    patches["time"] = np.arange(len(region))[:, None]
+    rows = iter(patches)
+    for chunk in progress(list(region.chunks()), f"Surveying {region.name}"):
+        moments.append(Moments.of(chunk.predictors(predictors)))
+        for target, row in zip(rain.forward(chunk.target()), rows, strict=False):
+            row["y"], row["x"] = np.unravel_index(rng.choice(math.prod(positions), count, replace=False), positions)
+            wet, observed = (_counts(cells, row, patch, grid.factor) for cells in (target > WET, ~np.isnan(target)))
+            row["wet"], row["observed"] = wet / np.maximum(observed, 1), observed / (math.prod(patch) * grid.factor**2)
+    return Survey(functools.reduce(Moments.merge, moments), patches[patches["observed"] > 0])
+
+
+def _counts(cells: np.ndarray, patches: np.ndarray, shape: tuple[int, int], factor: int) -> np.ndarray:
+    """How many fine `cells` are true in each patch, from a table of summed areas."""
+    rows = cells.reshape(-1, factor, cells.shape[1]).sum(axis=1)
+    table = np.pad(rows.reshape(len(rows), -1, factor).sum(axis=2).cumsum(axis=0).cumsum(axis=1), (1, 0))
+    top, left, bottom, right = patches["y"], patches["x"], patches["y"] + shape[0], patches["x"] + shape[1]
+    return table[bottom, right] - table[top, right] - table[bottom, left] + table[top, left]

@@ -1,0 +1,167 @@
+"""From physical values to what the networks see, and from their output back to rain."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from downscaling.data import units
+from downscaling.data.paired import RAIN_FIELDS, Fields
+from downscaling.errors import InputError
+
+LN10 = math.log(10)
+SCALED_BY_MAXIMUM = ("cape", "tclw", "tcwv", "tisr", "u700", "v700")  # In the paper.
+ABSOLUTE_UNITS = ("K", "Pa", "m", "m2 s-2")  # Of fields that stay far from zero, if they were so in training.
+PHYSICAL_LIMITS = {"elevation": ("m", -12_000.0, 9_000.0), "land_fraction": ("1", -0.1, 1.1)}
+
+
+@dataclasses.dataclass(frozen=True)
+class RainTransform:
+    """`log10(1 + depth)`, with the depth in mm over `hours`. For hourly rain that is the paper's transform."""
+
+    hours: float
+
+    @classmethod
+    def for_period(cls, period_hours: float) -> "RainTransform":
+        return cls(max(period_hours, 1.0))  # Rates over shorter periods are much like hourly ones.
+
+    @property
+    def cap(self) -> float:
+        """In mm/h: the paper's 500 for an hour. Record depths grow about as the root of the period."""
+        return 500 / math.sqrt(self.hours)
+
+    def forward(self, rain: np.ndarray) -> np.ndarray:
+        return np.log1p(rain * self.hours) / LN10
+
+    def inverse(self, values: np.ndarray) -> np.ndarray:
+        return np.expm1(np.clip(values, 0, math.log10(1 + self.cap * self.hours)) * LN10) / self.hours
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    """Statistics of each channel of some images, which merge exactly. NaN is left out."""
+
+    count: np.ndarray
+    mean: np.ndarray
+    squares: np.ndarray  # Of deviations from the mean,
+    squares_within: np.ndarray  # and from each image's own mean.
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def of(cls, images: np.ndarray) -> "Moments":
+        """`images` is `[..., y, x, channel]`."""
+        shape = math.prod(images.shape[:-3]), math.prod(images.shape[-3:-1]), images.shape[-1]
+        values = np.ma.masked_invalid(images.reshape(shape).astype(np.float64))
+        mean = values.mean(axis=(0, 1)).filled(0)
+        return cls(
+            count=values.count(axis=(0, 1)),
+            mean=mean,
+            squares=((values - mean) ** 2).filled(0).sum(axis=(0, 1)),
+            squares_within=((values - values.mean(axis=1, keepdims=True)) ** 2).filled(0).sum(axis=(0, 1)),
+            low=values.filled(np.inf).min(axis=(0, 1)),
+            high=values.filled(-np.inf).max(axis=(0, 1)),
+        )
+
+    def merge(self, other: "Moments") -> "Moments":
+        count, gap = self.count + other.count, other.mean - self.mean
+        share = other.count / np.maximum(count, 1)
+        return Moments(
+            count=count,
+            mean=self.mean + share * gap,
+            squares=self.squares + other.squares + self.count * share * gap**2,
+            squares_within=self.squares_within + other.squares_within,
+            low=np.minimum(self.low, other.low),
+            high=np.maximum(self.high, other.high),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Channel:
+    """One input of a model. Rain takes the `RainTransform`, and any other field `(max(x, floor) - offset) / scale`."""
+
+    name: str
+    units: str
+    mean: float  # Of the training period, like `low` and `high`. It fills the gaps.
+    low: float
+    high: float
+    offset: float = 0.0
+    scale: float = 1.0
+    floor: float | None = None
+
+    def forward(self, values: np.ndarray, rain: RainTransform) -> np.ndarray:
+        values = np.where(np.isnan(values), self.mean, values)
+        if self.name in RAIN_FIELDS:
+            return rain.forward(values)
+        return ((values if self.floor is None else np.maximum(values, self.floor)) - self.offset) / self.scale
+
+    def check(self, images: np.ndarray, source: str) -> None:
+        """Refuses `[..., y, x]` values that only a wrong unit or a flag explains. Other climates and terrain pass."""
+        if np.isnan(images).all(axis=(-2, -1)).any():
+            raise InputError(f"{self.name!r} in {source} is missing everywhere in a field. Fill it, or drop that time.")
+        low, high = float(np.nanmin(images)), float(np.nanmax(images))
+        least, most = self._plausible_range()
+        if low < least or high > most or (high < self.low / 30 and self.low > self.high / 10 > 0):
+            raise InputError(
+                f"{self.name!r} in {source} runs from {low:.4g} to {high:.4g} {self.units}, but the model was trained "
+                f"on {self.low:.4g} to {self.high:.4g}. Check its units, and that its gaps are NaN or a _FillValue."
+            )
+
+    def _plausible_range(self) -> np.ndarray:
+        trained = np.array([self.low, self.high])
+        if self.name in PHYSICAL_LIMITS and units.converts(self.units, PHYSICAL_LIMITS[self.name][0]):
+            limit_units, *limits = PHYSICAL_LIMITS[self.name]
+            least, most = units.convert(np.array(limits), limit_units, self.units, self.name)
+            return np.array([min(least, self.low), max(most, self.high)])
+        for absolute in (known for known in ABSOLUTE_UNITS if units.converts(self.units, known)):
+            low, high = units.convert(trained, self.units, absolute, self.name)
+            if low > 0.7 * high > 0:
+                return units.convert(np.array([low / 3, high * 1.7]), absolute, self.units, self.name)
+        # A short training period may have been all but dry.
+        size = 30 * max(*np.abs(trained), 1.0 if self.name in RAIN_FIELDS else 0.0)
+        return np.array([-1, 1]) * (size or math.inf)
+
+
+@dataclasses.dataclass(frozen=True)
+class Transforms:
+    rain: RainTransform
+    predictors: tuple[Channel, ...]
+    static: tuple[Channel, ...]
+
+    def forward(self, channels: Sequence[Channel], values: np.ndarray) -> np.ndarray:
+        """Transforms `[..., channel]` values, where `channels` is `self.predictors` or `self.static`."""
+        result = np.empty(values.shape, np.float32)
+        for index, channel in enumerate(channels):
+            result[..., index] = channel.forward(values[..., index], self.rain)
+        return result
+
+
+def fields_of(channels: Sequence[Channel]) -> Fields:
+    return {channel.name: channel.units for channel in channels}
+
+
+def fit_channels(fields: Fields, moments: Moments, scaling: str, source: str) -> tuple[Channel, ...]:
+    """Standardises each field, unless `scaling` is "paper" and the paper has its own way with it."""
+    channels = []
+    for index, (name, field_units) in enumerate(fields.items()):
+        count, mean, squares, within, low, high = (float(part[index]) for part in dataclasses.astuple(moments))
+        if not count:
+            raise InputError(f"{name!r} in {source} is missing throughout the training period. Fill it or drop it.")
+        offset, scale, floor = mean, math.sqrt(squares / count), None
+        if scaling == "paper":
+            if name in SCALED_BY_MAXIMUM:
+                offset, scale = 0.0, max(abs(low), abs(high))
+            elif name == "sp" and within > 1e-6 * squares:
+                scale = math.sqrt(within / count)
+            elif name == "elevation":
+                floor = float(units.convert(np.array([5.0]), "m", field_units, f"{name!r} in {source}")[0])
+                offset, scale = 0.0, max(high, floor)
+            elif name == "land_fraction":
+                offset, scale = 0.0, float(units.convert(np.ones(1), "1", field_units, f"{name!r} in {source}")[0])
+        if name in RAIN_FIELDS:
+            offset, scale = 0.0, 1.0
+        elif scale <= 1e-7 * abs(mean):  # A constant, to the precision of float32.
+            scale = abs(mean) or 1.0
+        channels.append(Channel(name, field_units, mean, low, high, offset, scale, floor))
+    return tuple(channels)

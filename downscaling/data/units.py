@@ -1,0 +1,61 @@
+"""Units, and rain in particular: a depth, a rate or a mass flux in files, and always mm/h inside."""
+
+import functools
+import re
+
+import cf_units
+import numpy as np
+
+from downscaling.errors import InputError
+
+RAIN_UNITS = "mm/h"
+# What providers write, where UDUNITS does not know it or takes it for something else.
+SPELLINGS = {"(0 - 1)": "1", "mb": "hPa", "gpm": "m", "m of water equivalent": "m"}
+# Of water, 1 kg m-2 is 1 mm.
+RATES, DEPTHS = (RAIN_UNITS, "kg m-2 h-1"), ("mm", "kg m-2")
+
+
+def converts(source: str, target: str) -> bool:
+    return _parse(source).is_convertible(_parse(target))
+
+
+def convert(values: np.ndarray, source: str, target: str, what: str) -> np.ndarray:
+    """`values` from the units `source` to `target`. `what` names them in an error."""
+    if source == target:
+        return values
+    if not converts(source, target):
+        raise InputError(f"{what} is in {source!r}, which cannot be converted to {target!r}. Correct its units.")
+    return _parse(source).convert(values.astype(np.float64), _parse(target)).astype(values.dtype)
+
+
+def rain_scale(units: str, period_hours: float | None, what: str = "Rain") -> float:
+    """The number by which rain in `units` is multiplied to give mm/h."""
+    unit = _parse(units)
+    for known in RATES + DEPTHS:
+        if not unit.is_convertible(known):
+            continue
+        if known in RATES:
+            return unit.convert(1.0, known)
+        if not period_hours:
+            raise InputError(
+                f"{what} is a depth ({units!r}) with no accumulation period. Give it the attribute period_hours, "
+                "or give the time bounds, or use a rate such as 'mm/h'."
+            )
+        return unit.convert(1.0, known) / period_hours
+    raise InputError(f"{what} is in {units!r}, which is no unit of rain. Use one such as 'mm/h', 'mm' or 'kg m-2 s-1'.")
+
+
+def nominal_hours(units: str, period_hours: float | None) -> float:
+    """The accumulation period. Where it is not known, rain per day is taken for daily and any other for hourly."""
+    if period_hours is not None:
+        return period_hours
+    return 24.0 if re.search(r"\b(d|days?)(\b|-?\d)", units) else 1.0
+
+
+@functools.cache
+def _parse(units: str) -> cf_units.Unit:
+    try:
+        with cf_units.suppress_errors():
+            return cf_units.Unit(SPELLINGS.get(units, units))
+    except ValueError:
+        return cf_units.Unit("unknown")  # It converts to nothing, and the caller's error says so.

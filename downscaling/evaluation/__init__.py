@@ -1,0 +1,1 @@
+"""From forecasts and observations to scores and a report."""

@@ -1,0 +1,40 @@
+"""One self-contained page of scores and figures."""
+
+import base64
+import io
+from collections.abc import Sequence
+
+import jinja2
+from matplotlib.figure import Figure
+
+from downscaling.evaluation import figures
+from downscaling.evaluation.scorecard import Scorecard
+from downscaling.forecasting.model import Model
+from downscaling.settings import Settings
+
+METRICS = {
+    "crps": "CRPS",
+    "rmseem": "RMSEEM",
+    "ralsd": "RALSD (dB)",
+    "variogram": "Variogram score",
+    "bias": "Mean bias",
+}
+
+
+def render_report(model: Model, scorecards: Sequence[Scorecard], settings: Settings) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("downscaling.evaluation", "."), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"png": _data_address, "number": _number}
+    page = environment.get_template("report.html")
+    return page.render(model=model, cards=scorecards, settings=settings, metrics=METRICS, figures=figures)
+
+
+def _data_address(figure: Figure) -> str:
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
+    return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
+
+
+def _number(value: float) -> str:
+    return f"{value:#.3g}".rstrip(".").replace("inf", "\N{INFINITY}").replace("nan", "n/a")

@@ -1,0 +1,68 @@
+"""Files that appear whole or not at all, and that say which format they are in."""
+
+import contextlib
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from downscaling.errors import InputError
+
+FORMAT_VERSION = 1  # Of all that users keep: work directories, checkpoints, models and forecasts.
+
+
+@contextlib.contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Gives a place to write a file or folder, which replaces `path` if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")  # A fixed name, so that a killed job's remains are cleared.
+    remove(partial)
+    try:
+        yield partial
+        if partial.is_dir() and path.exists():  # A folder cannot be renamed over another.
+            replaced = path.with_name(f".{path.name}.replaced")
+            remove(replaced)
+            path.rename(replaced)
+            partial.rename(path)
+            remove(replaced)
+        else:
+            partial.replace(path)
+    finally:
+        remove(partial)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomically(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """What `write_json` wrote, in this release or an earlier one."""
+    try:
+        content = json.loads(path.read_bytes())
+        is_newer = content.pop("format_version") > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{path} is damaged, or another program wrote it ({error!r}). Restore it, or use another folder."
+        ) from error
+    if is_newer:
+        raise InputError(f"{path} is in a format that is newer than this release's ({FORMAT_VERSION}). Upgrade.")
+    return content
+
+
+def digest(*parts: Any) -> str:
+    """A short name for some values, which JSON or else `str` must show in full."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:20]

@@ -1,0 +1,142 @@
+"""A trained model: all that turns physical inputs into members of rain."""
+
+import dataclasses
+import functools
+import hashlib
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+
+from downscaling import files
+from downscaling.data import units
+from downscaling.data.grid import FINE, Grid
+from downscaling.data.paired import as_paired
+from downscaling.data.region import Region, join, same_period
+from downscaling.data.transforms import Transforms, fields_of
+from downscaling.errors import Diverged, InputError
+from downscaling.family import Family, Layout, Sampler
+from downscaling.forecasting import output
+from downscaling.forecasting.members import Block, MemberProgram, case_key
+from downscaling.settings import LARGEST_SEED, MOST_MEMBERS
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """A fine grid and its static fields, `[H, W, S]` in the model's units."""
+
+    grid: Grid
+    static: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    family: Family
+    architecture: Any  # The family's `model` settings.
+    precision: str
+    factor: int
+    transforms: Transforms
+    rain_units: str
+    period_hours: float | None
+    sites: dict[str, Site] = dataclasses.field(repr=False)  # The regions that it was trained on.
+    weights: Any = dataclasses.field(repr=False)
+    history: dict[str, Any]  # How it was trained, and on which dates.
+
+    def sample(self, inputs: xr.Dataset, members: int, seed: int = 0) -> xr.Dataset:
+        """An ensemble for each time of `inputs`, as `precipitation(time, member, y, x)`.
+
+        Args:
+            inputs: A paired dataset, which needs no target. On a training grid it needs no static fields either.
+            members: How many to draw. Asking for more gives the same first ones.
+            seed: With the valid time, lead, input member and its number, it settles each member.
+        """
+        for name, value, low, high in ("members", members, 1, MOST_MEMBERS), ("seed", seed, 0, LARGEST_SEED):
+            if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+                raise InputError(f"{name} is {value!r}. Give a whole number between {low} and {high:,}.")
+        region = join("inputs", [as_paired(inputs, "the input dataset", self.factor)])
+        site = self.check(region)
+        frame = self.frame(region, site, members, seed, self.rain_units)
+        return output.to_dataset(frame, self.blocks(region, site, members, seed))
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(len(self.transforms.predictors), len(self.transforms.static), self.factor)
+
+    @property
+    def sampler(self) -> Sampler:
+        return self.family.sampler(self.layout, self.precision, self.architecture)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Tells this model's forecasts from any other's."""
+        weights = [hashlib.sha256(np.asarray(array).tobytes()).hexdigest() for array in jax.tree.leaves(self.weights)]
+        return files.digest(weights, self.transforms, self.precision)
+
+    def check(self, region: Region) -> Site:
+        """Reads through all the inputs, and raises `InputError` unless they suit the model. Gives their site."""
+        site, predictors = self._site(region), self.transforms.predictors
+        for index, channel in enumerate(self.transforms.static):
+            channel.check(site.static[..., index], region.source)
+        for file in region.files:
+            file.require(fields_of(predictors), {})
+            if not same_period(file.period_hours, self.period_hours):
+                raise InputError(
+                    f"The rain of {file.source} has a period of {file.period_hours:g} hours, but the model was trained "
+                    f"on {self.period_hours:g}. Give it inputs of that period, or train a model on this one."
+                )
+        for chunk in region.chunks():
+            values = chunk.predictors(fields_of(predictors))
+            for index, channel in enumerate(predictors):
+                channel.check(values[..., index], region.source)
+        return site
+
+    def blocks(self, region: Region, site: Site, members: int, seed: int, weights: Any = None) -> Iterator[Block]:
+        """Members in mm/h for inputs that have passed `check`. Training gives `weights` that it has not saved yet."""
+        transforms = self.transforms
+
+        def cases() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for chunk in region.chunks():
+                times = transforms.forward(transforms.predictors, chunk.predictors(fields_of(transforms.predictors)))
+                for stamp, time in zip(chunk.stamps.tolist(), times, strict=True):
+                    for label, predictors in zip(region.first.case_labels, time, strict=True):
+                        yield predictors, case_key(int(seed), stamp, *label)
+
+        def to_rain(values: np.ndarray) -> np.ndarray:
+            if not np.isfinite(values).all():
+                raise Diverged(
+                    f"The model's output for {region.source} is not finite. Train it again, at a lower rate."
+                )
+            return transforms.rain.inverse(values)
+
+        static = transforms.forward(transforms.static, site.static)
+        return self._program.blocks(self.weights if weights is None else weights, cases(), static, members, to_rain)
+
+    def frame(self, region: Region, site: Site, members: int, seed: int, rain_units: str) -> output.Frame:
+        """All of a forecast but its values."""
+        period = region.first.period_hours if self.period_hours is None else self.period_hours
+        attributes = {"source": f"{self.family.name} model {self.digest}", "seed": int(seed)}
+        if self.history["synthetic"]:
+            attributes["warning"] = "The model was trained on synthetic weather."
+        scale = 1 / units.rain_scale(rain_units, period)
+        return output.Frame(
+            region.times(), region.first.cases, members, site.grid, rain_units, scale, period, attributes
+        )
+
+    @functools.cached_property
+    def _program(self) -> MemberProgram:
+        return MemberProgram(self.sampler)
+
+    def _site(self, region: Region) -> Site:
+        """What the inputs lack of the fine grid comes from the training region with the same coordinates."""
+        file, static = region.first, fields_of(self.transforms.static)
+        known = next((site for site in self.sites.values() if site.grid.matches(file.grid)), None)
+        given = {name: static[name] for name in static if known is None or name in file.dataset}
+        file.require({}, given)
+        if known is None:
+            return Site(file.grid, file.read_static(given))
+        fields = known.static.copy()
+        fields[..., [name in given for name in static]] = file.read_static(given)
+        return Site(file.grid if FINE[0] in file.dataset.sizes else known.grid, fields)

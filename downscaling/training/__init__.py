@@ -1,0 +1,1 @@
+"""The training loop that every model family runs in."""

@@ -1,0 +1,111 @@
+"""The work directory: where things go, and which experiment it belongs to."""
+
+import contextlib
+import dataclasses
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from downscaling import files
+from downscaling.config import Config, flatten, from_dict
+from downscaling.errors import InputError
+from downscaling.family import Family
+
+LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "xarray", "tensorflow-datasets", "grain")
+# What may differ when an experiment is taken up again. The data is recognised by its values, not by its paths.
+CHANGEABLE = ("train.steps", "sample.", "evaluate.", "data.paths", "data.cache", "data.test")
+
+
+@dataclasses.dataclass(frozen=True)
+class Workdir:
+    root: Path
+
+    @property
+    def record(self) -> Path:
+        return self.root / "config.json"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.root / "checkpoints"
+
+    @property
+    def metrics(self) -> Path:
+        return self.root / "metrics.jsonl"
+
+    @property
+    def model(self) -> Path:
+        return self.root / "model"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    def forecast(self, split: str, region: str) -> Path:
+        return self._results(split) / "forecasts" / f"{region}.nc"
+
+    def scores(self, split: str) -> Path:
+        return self._results(split) / "scores.csv"
+
+    def saved_config(self, family: Family) -> Config:
+        if not self.record.exists():
+            raise InputError(f"{self.root} holds no experiment. Start one with --config=FILE, or correct --workdir.")
+        record = files.read_json(self.record)
+        if record.get("family") != family.name:
+            raise self._taken(f"its model is a {record.get('family')}")
+        return from_dict(family, record["config"])
+
+    def saved_regions(self) -> dict[str, Any]:
+        """By region, the `spans` of its splits and the `fingerprints` of its data; empty for a new experiment."""
+        return files.read_json(self.record)["regions"] if self.record.exists() else {}
+
+    @contextlib.contextmanager
+    def claim(self, config: Config) -> Iterator[None]:
+        """Keeps other jobs out, provided that the directory is free or holds this experiment."""
+        self._check_config(config)  # Before the lock too, so that nothing is left in a directory that is refused.
+        self.root.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.root / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"Another job is using {self.root}. Wait for it, or choose another --workdir.") from None
+        with lock:
+            self._check_config(config)
+            yield
+
+    def register(self, config: Config, regions: dict[str, Any]) -> None:
+        """Writes `config.json`, unless the data to train and validate on is not what the experiment began with."""
+        if saved := self.saved_regions():
+            if list(saved) != list(regions):
+                raise self._taken(f"its regions are {list(saved)}, not {list(regions)}")
+            if changed := [name for name in saved if saved[name]["fingerprints"] != regions[name]["fingerprints"]]:
+                raise self._taken(f"the training or validation data of {changed} has changed")
+        versions = {"python": platform.python_version()} | {name: metadata.version(name) for name in LIBRARIES}
+        record = {"family": config.family.name, "config": config.to_dict(), "regions": regions, "versions": versions}
+        files.write_json(self.record, record)
+
+    def _results(self, split: str) -> Path:
+        return self.root if split == "test" else self.root / split
+
+    def _check_config(self, config: Config) -> None:
+        if not self.record.exists():
+            ours = [self.checkpoints, self.metrics, self.model, self.report, self.scores("test")]
+            ours += [self.forecast("test", "").parent, self._results("validation")]
+            if found := [path.name for path in ours if path.exists()]:
+                raise self._taken(f"it has {', '.join(found)} but no config.json")
+            return
+        old, new = flatten(self.saved_config(config.family).to_dict()), flatten(config.to_dict())
+        changed = [name for name in new if old[name] != new[name] and not name.startswith(CHANGEABLE)]
+        done = max((int(path.name) for path in self.checkpoints.glob("*") if path.name.isdigit()), default=0)
+        if new["train.steps"] < old["train.steps"] and new["train.steps"] <= done:
+            changed.append("train.steps")
+        if changed:
+            raise self._taken("; ".join(f"its {name} is {old[name]!r}, not {new[name]!r}" for name in changed))
+
+    def _taken(self, reason: str) -> InputError:
+        return InputError(
+            f"{self.root} holds a different experiment: {reason}. Nothing there was overwritten. Choose another "
+            "--workdir, or give --workdir with no --config to go on with the one that it holds."
+        )
