@@ -86,7 +86,7 @@ class ResidualBlock(nn.Module):
         return self.finish(Branches(skip, self.conv_in.product(layers.upsample(x, factor))))
 
     def then(self, output: Conv, x: jax.Array) -> jax.Array:
-        """`output(self(x))` in float32. A 1x1 `output` is multiplied into the kernels, which leaves them few filters."""
+        """`output(self(x))` in float32. A 1x1 `output` is multiplied into the kernels, leaving them few filters."""
 
         def fold(weights: jax.Array) -> jax.Array:
             return jnp.matmul(weights, output.kernel[0, 0], precision="highest")

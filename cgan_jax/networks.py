@@ -20,7 +20,7 @@ def upsampling_steps(factor: int) -> tuple[int, ...]:
 
 
 class Generator(nn.Module):
-    """Predictors, static fields and coarse noise to one member. A call runs `condition`, `perturb` and `refine`."""
+    """Predictors, static fields and coarse noise to one member. A call runs `condition`, `add_noise` and `refine`."""
 
     layout: Layout
     features: int
@@ -38,14 +38,14 @@ class Generator(nn.Module):
         self.output = Conv(width, 1)
 
     def __call__(self, predictors: jax.Array, static: jax.Array, noise: jax.Array) -> jax.Array:
-        return self.refine(self.perturb(self.condition(predictors, static), noise), static)
+        return self.refine(self.add_noise(self.condition(predictors, static), noise), static)
 
     def condition(self, predictors: jax.Array, static: jax.Array) -> Branches:
         """All that does not depend on the noise."""
         inputs = self.static(predictors.astype(self.dtype), static.astype(self.dtype))
         return self.coarse[0].begin(inputs, slice(inputs.shape[-1]))
 
-    def perturb(self, condition: Branches, noise: jax.Array) -> jax.Array:
+    def add_noise(self, condition: Branches, noise: jax.Array) -> jax.Array:
         """The features of one member on the coarse grid."""
         first, *others = self.coarse
         x = first.finish(condition.plus(first.begin(noise.astype(self.dtype), slice(-self.noise_channels, None))))
@@ -65,7 +65,7 @@ class Generator(nn.Module):
 
 
 def halos(factor: int) -> tuple[int, int]:
-    """How many coarse cells the generator's `perturb` and `refine` each see to either side."""
+    """How many coarse cells the generator's `add_noise` and `refine` each see to either side."""
     reach = 2 * BLOCKS
     for step in reversed(upsampling_steps(factor)):
         reach = math.ceil((reach + 2 - 0.5) / step + 0.5)  # One block, then the cells that interpolation reads.

@@ -42,5 +42,5 @@ class Sampler:
         coarse_halo, fine_halo = halos(self.layout.factor)
         with matmul_precision(self.precision):
             # Tiled apart, the costly fine stage needs a halo of 2 coarse cells at a factor of 10, in place of 8.
-            features = stage("perturb", (branches, noise), coarse_halo, self.tile)
+            features = stage("add_noise", (branches, noise), coarse_halo, self.tile)
             return stage("refine", (features, static), fine_halo, max(1, self.tile // self.layout.factor))[..., 0]

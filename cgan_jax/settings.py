@@ -27,3 +27,6 @@ class OptimizerSettings:
     beta1: float = between(0, 0.9999, default=0.5)
     beta2: float = between(0, 0.99999, default=0.9)
     critic_updates: int = between(1, 100, default=5)
+    # The paper has neither of these. They make rates safe that are high enough for a short run.
+    warmup_steps: int = between(0, 10**9, default=0)
+    average_steps: int = between(0, 10**9, default=0)  # The model is a running mean of the generator over about these.

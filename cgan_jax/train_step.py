@@ -1,6 +1,7 @@
 """One step of WGAN-GP training: several updates of the critic, then one of the generator."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ class State(NamedTuple):
     key: jax.Array  # Never advanced: each step folds in its own number.
     generator: Learner
     critic: Learner
+    average: Any  # Of the generator's parameters.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,27 +66,39 @@ class Trainer:
         return State(
             step=jnp.zeros((), jnp.int32),
             key=key,
-            generator=Learner(generator, self._adam(self.optimizer.generator_rate).init(generator)),
-            critic=Learner(critic, self._adam(self.optimizer.critic_rate).init(critic)),
+            generator=Learner(generator, self._adam.init(generator)),
+            critic=Learner(critic, self._adam.init(critic)),
+            average=generator,
         )
 
     def weights(self, state: State) -> Any:
-        return state.generator.params
+        return state.average
 
     def step(self, state: State, batches: Batch) -> tuple[State, Metrics]:
         """Each update takes its own batch, the generator the last one. The caller jits and shards this."""
         fake_key, mix_key, member_key = jax.random.split(jax.random.fold_in(state.key, state.step), 3)
         for_critic, for_generator = jax.tree.map(lambda a: a[:-1], batches), jax.tree.map(lambda a: a[-1], batches)
+        warmth = jnp.minimum(1, (state.step + 1) / (self.optimizer.warmup_steps + 1))
         with matmul_precision(self.precision):
             # The generator stands still while the critic learns, so all the fakes can be made at once.
             examples = jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), for_critic)
             fakes = self._members(state.generator.params, examples, fake_key, 1).reshape(for_critic.target.shape)
             mixes = jax.random.uniform(mix_key, (*fakes.shape[:2], 1, 1, 1))
-            critic, critic_metrics = jax.lax.scan(self._update_critic, state.critic, (for_critic, fakes, mixes))
-            generator, metrics = self._update_generator(state.generator, critic.params, for_generator, member_key)
-        return State(state.step + 1, state.key, generator, critic), jax.tree.map(jnp.mean, critic_metrics) | metrics
+            update_critic = functools.partial(self._update_critic, warmth * self.optimizer.critic_rate)
+            critic, critic_metrics = jax.lax.scan(update_critic, state.critic, (for_critic, fakes, mixes))
+            gradients, metrics = self._generator_gradients(
+                state.generator.params, critic.params, for_generator, member_key
+            )
+        generator = self._descend(state.generator, gradients, warmth * self.optimizer.generator_rate)
+        # Early on the mean is over the last tenth of the steps, so that it forgets the random start.
+        memory = jnp.minimum(self.optimizer.average_steps, state.step // 10)
+        average = optax.incremental_update(generator.params, state.average, 1 / (1 + memory))
+        metrics |= jax.tree.map(jnp.mean, critic_metrics)
+        return State(state.step + 1, state.key, generator, critic, average), metrics
 
-    def _update_critic(self, critic: Learner, inputs: tuple[Batch, jax.Array, jax.Array]) -> tuple[Learner, Metrics]:
+    def _update_critic(
+        self, rate: jax.Array, critic: Learner, inputs: tuple[Batch, jax.Array, jax.Array]
+    ) -> tuple[Learner, Metrics]:
         def loss(params: Any) -> tuple[jax.Array, Metrics]:
             gaps, norms = spread(self._critic_terms, self.mesh)(params, inputs)
             distance, penalty = gaps.mean(), jnp.mean((norms - 1) ** 2)
@@ -92,8 +106,7 @@ class Trainer:
             return total, {"critic_loss": total, "wasserstein": distance, "gradient_penalty": penalty}
 
         gradients, metrics = jax.grad(loss, has_aux=True)(critic.params)
-        metrics["critic_gradient_norm"] = optax.tree.norm(gradients)
-        return self._apply(critic, gradients, self.optimizer.critic_rate), metrics
+        return self._descend(critic, gradients, rate), metrics | {"critic_gradient_norm": optax.tree.norm(gradients)}
 
     def _critic_terms(self, params: Any, inputs: tuple[Batch, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         """For each example: the real score less the fake one, and the norm of the gradient at a mix of the two."""
@@ -101,17 +114,17 @@ class Trainer:
         critic = self.critic.bind(params)
         context = critic.condition(batch.predictors, batch.static), batch.static
         real, fake = losses.hide_gaps(batch.target, batch.target), losses.hide_gaps(fake, batch.target)
-        twice = jax.tree.map(lambda a: jnp.concatenate([a, a]), context)
-        real_scores, fake_scores = critic.judge(*twice, jnp.concatenate([real, fake])).reshape(2, -1)
+        both = jax.tree.map(lambda *pair: jnp.concatenate(pair), (*context, real), (*context, fake))
+        real_scores, fake_scores = critic.judge(*both).reshape(2, -1)
         norms = losses.gradient_norms(
-            lambda rain: self.critic.apply(params, *context, losses.hide_gaps(rain, batch.target), method="judge"),
+            lambda rain: self.critic.bind(params).judge(*context, losses.hide_gaps(rain, batch.target)),
             mix * real + (1 - mix) * fake,
         )
         return real_scores - fake_scores, norms
 
-    def _update_generator(
-        self, generator: Learner, critic_params: Any, batch: Batch, key: jax.Array
-    ) -> tuple[Learner, Metrics]:
+    def _generator_gradients(
+        self, params: Any, critic_params: Any, batch: Batch, key: jax.Array
+    ) -> tuple[Any, Metrics]:
         judge = spread(lambda params, inputs: self.critic.apply(params, *inputs), self.mesh)
 
         def loss(params: Any) -> tuple[jax.Array, Metrics]:
@@ -122,9 +135,8 @@ class Trainer:
             total = adversarial + self.loss.content_weight * content
             return total, {"generator_loss": total, "adversarial_loss": adversarial, "content_loss": content}
 
-        gradients, metrics = jax.grad(loss, has_aux=True)(generator.params)
-        metrics["generator_gradient_norm"] = optax.tree.norm(gradients)
-        return self._apply(generator, gradients, self.optimizer.generator_rate), metrics
+        gradients, metrics = jax.grad(loss, has_aux=True)(params)
+        return gradients, metrics | {"generator_gradient_norm": optax.tree.norm(gradients)}
 
     def _members(self, params: Any, batch: Batch, key: jax.Array, count: int) -> jax.Array:
         """`[count, B, H, W, 1]`. Each pair of example and member is a row, so a batch of 2 can fill many devices."""
@@ -138,9 +150,10 @@ class Trainer:
         members = spread(in_turns(generate, row_size), self.mesh)(params, (predictors, static, noise))
         return members.reshape(-1, count, *batch.target.shape[1:]).swapaxes(0, 1)
 
-    def _adam(self, rate: float) -> optax.GradientTransformation:
-        return optax.adam(rate, b1=self.optimizer.beta1, b2=self.optimizer.beta2, eps=1e-7)
+    @property
+    def _adam(self) -> optax.GradientTransformation:
+        return optax.scale_by_adam(self.optimizer.beta1, self.optimizer.beta2, eps=1e-7)
 
-    def _apply(self, learner: Learner, gradients: Any, rate: float) -> Learner:
-        updates, optimizer = self._adam(rate).update(gradients, learner.optimizer)
-        return Learner(optax.apply_updates(learner.params, updates), optimizer)
+    def _descend(self, learner: Learner, gradients: Any, rate: jax.Array) -> Learner:
+        direction, optimizer = self._adam.update(gradients, learner.optimizer)
+        return Learner(optax.tree.add_scale(learner.params, -rate, direction), optimizer)

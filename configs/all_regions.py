@@ -1,4 +1,4 @@
-"""The model of Cooper et al. that is trained on all four regions. Append `:demo` for a small run on synthetic weather."""
+"""The model of Cooper et al. for all four regions. Append `:demo` for a small run on synthetic weather."""
 
 from ml_collections import ConfigDict
 

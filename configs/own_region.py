@@ -10,13 +10,14 @@ def get_config(variant: str = "") -> ConfigDict:
     config = cgan_config.base()
     # Every observed cell is used, and wet patches are not favoured, which would bias the forecasts.
     config.data.update(scaling="standard", min_observed=0.0, class_weights=())
-    config.loss.update(content="fair_crps", content_weight=100.0)
+    config.loss.update(content="fair_crps", content_weight=300.0)
     config.sample.update(members=20, times=0)
     config.evaluate.variogram_block = 1
     if variant != "gpu":
         config.data.patch = 70
         config.model.update(features=24, critic_features=16)
-        config.loss.members = 2
-        config.optimizer.update(generator_rate=5e-4, critic_rate=5e-4, beta1=0.9, beta2=0.99, critic_updates=1)
-        config.train.update(steps=2000, batch_size=8, validation_times=90, validation_members=6)
+        config.loss.members = 3
+        config.optimizer.update(generator_rate=3e-4, critic_rate=3e-4, critic_updates=1)
+        config.optimizer.update(warmup_steps=50, average_steps=200)
+        config.train.update(steps=1400, batch_size=6, validation_times=90, validation_members=6)
     return config

@@ -29,7 +29,9 @@ class Config:
 
 def from_dict(family: Family, values: Mapping[str, Any]) -> Config:
     """Fields that `values` lacks take their defaults."""
-    sections = {name: settings.build(kind, values.get(name, {}), f"{name}.") for name, kind in family.sections.items()}
+    sections: dict[str, Any] = {
+        name: settings.build(kind, values.get(name, {}), f"{name}.") for name, kind in family.sections.items()
+    }
     return Config(family, settings.build(settings.Settings, values), sections)
 
 

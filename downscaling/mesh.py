@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 AXIS = "rows"
-CPU_TURN_SIZE = 2**22  # Numbers in one activation: about what a CPU's last cache holds.
+CPU_TURN_SIZE = 2**20  # Numbers in one activation, so that several fit in the cache.
 
 
 def make_mesh(devices: Sequence[jax.Device] | None = None) -> Mesh:
@@ -59,6 +59,11 @@ def in_turns(function: Callable[[Any, Any], jax.Array], row_size: int) -> Callab
         return jax.lax.collapse(jax.lax.map(lambda turn: function(params, turn), turns), 0, 2)
 
     return call
+
+
+def compile_initializer(initialize: Callable[[jax.Array], Any], mesh: Mesh) -> Any:
+    """Jits `initialize(key) -> state`, with the state on every device. It runs once, so optimising it would not pay."""
+    return jax.jit(initialize, out_shardings=replicated(mesh), compiler_options={"xla_backend_optimization_level": 0})
 
 
 def compile_step(step: Callable[[Any, Any], Any], mesh: Mesh, batch_size: int) -> Any:

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 def as_float(values: ArrayLike) -> jax.Array:
     """`values` in float32 or better, with NaN where a NumPy masked array was masked."""
     if isinstance(values, np.ma.MaskedArray):
-        values = values.astype(np.result_type(values.dtype, np.float32)).filled(np.nan)
+        values = np.ma.filled(values.astype(np.result_type(values.dtype, np.float32)), np.nan)
     array = jnp.asarray(values)
     return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
 

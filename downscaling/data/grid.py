@@ -32,7 +32,7 @@ class Grid:
 
     def restore(self, fields: np.ndarray) -> np.ndarray:
         """Fine `[..., y, x]` arrays from the networks' directions to the file's."""
-        return np.flip(fields, [axis for axis, dim in zip((-2, -1), FINE, strict=True) if dim in self.reversed_dims])
+        return fields[..., *(slice(None, None, -1 if dim in self.reversed_dims else 1) for dim in FINE)]
 
     def matches(self, other: "Grid") -> bool | None:
         """Whether both have the same cells; None if they have one shape, and no coordinates to tell by."""

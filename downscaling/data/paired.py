@@ -17,6 +17,7 @@ RAIN_FIELDS = (TARGET, COARSE_RAIN, "tp", "cp")
 CASE_DIMS = ("lead_time", "input_member")  # Each combination of them is another set of inputs for the same time.
 # In mm/h. Packing leaves small negative values; anything beyond these is a flag or a wrong unit.
 LEAST_RAIN, MOST_RAIN = -0.02, 3000.0
+GAP_MARKS = np.array([-999, -999.9, -9999, -9999.9, -99999, -32767, -32768], np.float32)
 
 Fields = Mapping[str, str]  # Names, and the units to read them in. Rain is always read in mm/h.
 
@@ -97,6 +98,15 @@ class Paired:
             )
         self.read_target(np.array([], int))
 
+    def require_plain_predictors(self) -> None:
+        """Raises `InputError` for a coarse field with further dimensions, which would otherwise be left out unseen."""
+        for name, field in self.dataset.items():
+            if {"time", *COARSE} <= set(field.dims) and name not in self.predictors:
+                raise InputError(
+                    f"{name!r} in {self.source} has the dimensions {field.dims}. Make a variable of each level, or "
+                    "name the predictors to use with --config.data.predictors=A,B."
+                )
+
     def require(self, predictors: Fields, static: Fields) -> None:
         """Raises `InputError` unless all these fields are there, in units that convert."""
         for wanted, found, form in (predictors, self.predictors, ("time", *COARSE)), (static, self.static, FINE):
@@ -140,9 +150,9 @@ class Paired:
     def _in_units(self, name: str, values: np.ndarray, wanted_units: str) -> np.ndarray:
         what, found_units = f"{name!r} in {self.source}", self.units_of(name)
         if name not in RAIN_FIELDS:
-            if (impossible := np.abs(values) > 1e19).any():  # Infinities, and NetCDF's usual fill values.
+            if flag := _undeclared_gap(values):
                 raise InputError(
-                    f"{what} has the value {values[impossible][0]:g}. Declare it as _FillValue, or use NaN."
+                    f"{what} has the value {flag:g}. If it marks a gap, declare it as _FillValue or use NaN."
                 )
             return units.convert(values, found_units, wanted_units, what)
         rain = values * np.float32(units.rain_scale(found_units, self.period_hours, what))
@@ -152,6 +162,14 @@ class Paired:
                 "gap, declare it as _FillValue or replace it with NaN; if not, correct the units."
             )
         return np.maximum(rain, 0)
+
+
+def _undeclared_gap(values: np.ndarray) -> float | None:
+    """An absurd value, or one of the usual marks of a gap that lies far below all the others."""
+    if (absurd := np.abs(values) > 1e19).any():
+        return values[absurd][0]
+    lowest = np.fmin.reduce(values, axis=None, initial=0)
+    return lowest if lowest in GAP_MARKS and not ((values > lowest) & (values < lowest / 2)).any() else None
 
 
 def as_paired(dataset: xr.Dataset, source: str, factor: int | None = None) -> Paired:

@@ -46,6 +46,8 @@ def open_study(
     """Opens, checks and splits paired datasets. It reads no value of the test period. For `earlier` see `splits`."""
     regions = open_regions(paths)
     first = regions[0].first
+    if not settings.predictors:
+        first.require_plain_predictors()
     chosen = sorted(set(comma_separated(settings.predictors)) or first.predictors)
     predictors = {name: first.predictors.get(name, "") for name in chosen}
     for file in (file for region in regions for file in region.files):

@@ -7,6 +7,7 @@ distribution that a model must learn, and their CRPS is the best that any model 
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -73,7 +74,7 @@ def make_region(
     static = _terrain(climate, shape, factor, rng)
     coarse_elevation = static["elevation"].reshape(coarse_shape[0], factor, -1, factor).mean(axis=(1, 3))
     predictors = _predictors(climate, dates, coarse_elevation, rng)
-    coords = {"time": dates}
+    coords: dict[str, Any] = {"time": dates}
     for axis, geographic in enumerate(("lat", "lon")):
         centres = climate.corner[axis] + CELL * (np.arange(shape[axis]) + 0.5)
         attributes = {"units": ("degrees_north", "degrees_east")[axis]}

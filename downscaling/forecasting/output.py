@@ -43,7 +43,7 @@ class Frame:
     def coordinates(self) -> xr.Dataset:
         member = xr.Variable("member", np.arange(self.members, dtype=np.int32), {"standard_name": "realization"})
         dataset = self.grid.coords.drop_dims(COARSE, errors="ignore")
-        dataset = dataset.assign_coords(time=self.times, member=member, **self.cases).drop_encoding().copy()
+        dataset = dataset.assign_coords({"time": self.times, "member": member} | self.cases).drop_encoding().copy()
         for coordinate in dataset.coords.values():
             coordinate.attrs.pop("bounds", None)  # They are not carried over.
         attributes = {"Conventions": "CF-1.8", "format_version": files.FORMAT_VERSION, "comment": INDEPENDENCE}
@@ -54,7 +54,7 @@ class Frame:
         if self.period_hours is not None:
             attributes["period_hours"] = self.period_hours
         mappings = [name for name, coord in self.grid.coords.coords.items() if "grid_mapping_name" in coord.attrs]
-        return attributes | {"grid_mapping": name for name in mappings}
+        return attributes | ({"grid_mapping": mappings[0]} if mappings else {})
 
     def fill(self, rain: Any, blocks: Iterable[Block]) -> None:
         """Writes the blocks into an array of `sizes`, in the units and directions of the target."""

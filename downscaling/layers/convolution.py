@@ -42,7 +42,7 @@ def mean_of_conv3x3(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def strided_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """`[B, H, W, C]` and `[s, s, C, F]` -> `[B, H / s, W / s, F]`. Windows do not overlap, so it is a matrix product."""
+    """`[B, H, W, C]` and `[s, s, C, F]` -> `[B, H / s, W / s, F]`. With stride s, it is one matrix product."""
     (batch, height, width, channels), size = x.shape, len(kernel)
     windows = x.reshape(batch, height // size, size, width // size, size * channels).swapaxes(2, 3)
     product = windows.reshape(-1, size * size * channels) @ kernel.reshape(-1, kernel.shape[-1]).astype(x.dtype)

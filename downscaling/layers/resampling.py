@@ -25,7 +25,7 @@ def _interpolation_matrix(length: int, factor: int) -> np.ndarray:
 
 
 def _sparse_product(matrix: np.ndarray, axis: int, x: jax.Array) -> jax.Array:
-    """Multiplies along `axis` by a matrix with few entries a row. Its gradient gathers too, since scattering is slow."""
+    """Multiplies along `axis` by a matrix with few entries a row. Its gradient gathers too: scattering is slow."""
 
     def gathered(x: jax.Array) -> jax.Array:
         columns = np.argsort(matrix == 0, axis=1, kind="stable")[:, : np.count_nonzero(matrix, axis=1).max()]

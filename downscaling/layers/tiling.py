@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 
-def in_tiles(network: Callable[[Any], jax.Array], fields: Any, *, halo: int, tile: int) -> jax.Array:
+def in_tiles(network: Callable[[Any], Any], fields: Any, *, halo: int, tile: int) -> jax.Array:
     """`network(fields)`, with the working memory of one tile.
 
     Args:
@@ -35,8 +35,8 @@ def in_tiles(network: Callable[[Any], jax.Array], fields: Any, *, halo: int, til
         kept = crop(result, core - window, (core_y, core_x), scale)
         return jax.lax.dynamic_update_slice(whole, kept, (0, *(core * scale), 0)), None
 
-    whole = jax.eval_shape(network, fields)
-    return jax.lax.scan(paste, jnp.zeros(whole.shape, whole.dtype), np.array(list(itertools.product(rows, columns))))[0]
+    whole, corners = jax.eval_shape(network, fields), jnp.asarray(np.array(list(itertools.product(rows, columns))))
+    return jax.lax.scan(paste, jnp.zeros(whole.shape, whole.dtype), corners)[0]
 
 
 def _cut(length: int, halo: int, tile: int) -> tuple[np.ndarray, int, int]:

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from downscaling.data.examples import Examples
 from downscaling.family import Batch, Trainer
-from downscaling.mesh import compile_step, replicated
+from downscaling.mesh import compile_initializer, compile_step
 from downscaling.progress import log, progress
 from downscaling.settings import Settings
 from downscaling.training import checkpoints
@@ -37,7 +37,7 @@ def train(
     steps, batch_size = settings.train.steps, settings.train.batch_size
     saves, log_every = checkpoints.schedule(steps, settings.train.checkpoints), min(max(steps // 200, 1), 100)
     take_step = compile_step(trainer.step, mesh, batch_size)
-    initialize, key = jax.jit(trainer.initialize, out_shardings=replicated(mesh)), jax.random.key(settings.seed)
+    initialize, key = compile_initializer(trainer.initialize, mesh), jax.random.key(settings.seed)
     like = initialize.eval_shape(key)
 
     with checkpoints.open_checkpoints(checkpoint_folder) as manager:

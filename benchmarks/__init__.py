@@ -1,0 +1,1 @@
+"""Timings at the paper's size. They need only jax, flax, optax and numpy."""
