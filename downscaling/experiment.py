@@ -13,7 +13,7 @@ from downscaling.data import splits, synthetic, units
 from downscaling.data.fingerprint import fingerprint
 from downscaling.data.region import Region, open_regions
 from downscaling.data.study import Study, open_study
-from downscaling.data.transforms import Transforms, fields_of
+from downscaling.data.transforms import Transforms
 from downscaling.errors import InputError
 from downscaling.evaluation import scorecard
 from downscaling.evaluation.baselines import fit_baselines
@@ -60,6 +60,7 @@ class Experiment:
             forecasts = ((r, model.blocks(r, site, members, settings.seed, weights)) for r, site in validation)
             return scorecard.mean_crps(forecasts) / units.rain_scale(model.rain_units, model.period_hours)
 
+        self.workdir.register(self.config, self.study.identity)  # Not sooner, or mended data would be refused.
         trainer = self.config.family.trainer(self.study.layout, mesh, settings.precision, **self.config.sections)
         choice = train(
             trainer,
@@ -79,7 +80,7 @@ class Experiment:
         members, seed = self.settings.sample.members, self.settings.seed
         for region in self.times(split):
             path = self.workdir.forecast(split, region.name)
-            data = fingerprint(region, fields_of(model.transforms.predictors), self.study.static, self.cache)
+            data = self.fingerprint(region)
             request = files.digest(model.digest, data, members, seed, region.rain_units, region.grid.reversed_dims)
             if output.read_attribute(path, "request") != request:
                 _write_forecast(path, model, region, self.settings, region.rain_units, {"request": request})
@@ -99,6 +100,9 @@ class Experiment:
 
             files.write_text(self.workdir.report, render_report(model, cards, self.settings))
             log.info("Wrote %s.", self.workdir.report)
+
+    def fingerprint(self, region: Region) -> str:
+        return fingerprint(region, self.study.predictors, self.study.static, self.cache)
 
     def load(self) -> Model:
         return load_model(self.workdir.root, self.config.family)
@@ -144,17 +148,18 @@ def run(config: Config, workdir: Workdir, mode: str) -> None:
     else:
         paths = [Path(path) for path in comma_separated(data.paths)]
     study = open_study(paths, data, cache, {name: saved["spans"] for name, saved in workdir.saved_regions().items()})
-    regions = {
-        n: {"spans": splits.spans(found), "fingerprints": study.fingerprints[n]} for n, found in study.regions.items()
-    }
+    workdir.check_data(study.identity)
     for name, found in study.regions.items():
         log.info("%s: %s.", name, ", ".join(f"{len(times)} {split} times" for split, times in found.items()))
 
     experiment = Experiment(config, workdir, study, cache)
-    workdir.register(config, regions)
+    if mode == "all":  # A fault in the test period should not wait until training is over.
+        for region in experiment.times("test"):
+            experiment.fingerprint(region)
     if mode in ("all", "train"):
         experiment.train()
     model, split = experiment.load(), "validation" if mode == "train" else "test"
+    workdir.register(config, study.identity)
     experiment.sample(model, split)
     if mode != "sample":
         experiment.evaluate(model, split)

@@ -75,13 +75,16 @@ class Workdir:
             self._check_config(config)
             yield
 
-    def register(self, config: Config, regions: dict[str, Any]) -> None:
-        """Writes `config.json`, unless the data to train and validate on is not what the experiment began with."""
+    def check_data(self, regions: dict[str, Any]) -> None:
+        """Raises `InputError` unless the data to train and validate on is what the experiment began with."""
         if saved := self.saved_regions():
             if list(saved) != list(regions):
                 raise self._taken(f"its regions are {list(saved)}, not {list(regions)}")
             if changed := [name for name in saved if saved[name]["fingerprints"] != regions[name]["fingerprints"]]:
                 raise self._taken(f"the training or validation data of {changed} has changed")
+
+    def register(self, config: Config, regions: dict[str, Any]) -> None:
+        """Writes `config.json`. From then on the directory belongs to this experiment."""
         versions = {"python": platform.python_version()} | {name: metadata.version(name) for name in LIBRARIES}
         record = {"family": config.family.name, "config": config.to_dict(), "regions": regions, "versions": versions}
         files.write_json(self.record, record)

@@ -3,12 +3,13 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from downscaling.data import units
 from downscaling.data.fingerprint import fingerprint
 from downscaling.data.paired import Fields
 from downscaling.data.region import Region, open_regions, same_period
-from downscaling.data.splits import TENTHS, Span, Splits, split_regions
+from downscaling.data.splits import TENTHS, Span, Splits, spans, split_regions
 from downscaling.data.transforms import RainTransform
 from downscaling.errors import InputError
 from downscaling.family import Layout
@@ -30,6 +31,13 @@ class Study:
     @property
     def first(self) -> Region:
         return self.period("train")[0]
+
+    @property
+    def identity(self) -> dict[str, dict[str, Any]]:
+        """By region, what a work directory keeps to know this data again."""
+        return {
+            name: {"spans": spans(self.regions[name]), "fingerprints": self.fingerprints[name]} for name in self.regions
+        }
 
     @property
     def layout(self) -> Layout:

@@ -12,7 +12,8 @@ from downscaling.errors import InputError
 
 LN10 = math.log(10)
 SCALED_BY_MAXIMUM = ("cape", "tclw", "tcwv", "tisr", "u700", "v700")  # In the paper.
-ABSOLUTE_UNITS = ("K", "Pa", "m", "m2 s-2")  # Of fields that stay far from zero, if they were so in training.
+# A field in these units stays far from zero if its lowest value in training was above this share of its highest.
+ABSOLUTE_UNITS = {"K": 0.7, "Pa": 0.4, "m": 0.7, "m2 s-2": 0.7}
 PHYSICAL_LIMITS = {"elevation": ("m", -12_000.0, 9_000.0), "land_fraction": ("1", -0.1, 1.1)}
 
 
@@ -102,7 +103,7 @@ class Channel:
             raise InputError(f"{self.name!r} in {source} is missing everywhere in a field. Fill it, or drop that time.")
         low, high = float(np.nanmin(images)), float(np.nanmax(images))
         least, most = self._plausible_range()
-        if low < least or high > most or (high < self.low / 30 and self.low > self.high / 10 > 0):
+        if low < least or high > most:
             raise InputError(
                 f"{self.name!r} in {source} runs from {low:.4g} to {high:.4g} {self.units}, but the model was trained "
                 f"on {self.low:.4g} to {self.high:.4g}. Check its units, and that its gaps are NaN or a _FillValue."
@@ -116,7 +117,7 @@ class Channel:
             return np.array([min(least, self.low), max(most, self.high)])
         for absolute in (known for known in ABSOLUTE_UNITS if units.converts(self.units, known)):
             low, high = units.convert(trained, self.units, absolute, self.name)
-            if low > 0.7 * high > 0:
+            if low > ABSOLUTE_UNITS[absolute] * high > 0:
                 return units.convert(np.array([low / 3, high * 1.7]), absolute, self.units, self.name)
         # A short training period may have been all but dry.
         size = 30 * max(*np.abs(trained), 1.0 if self.name in RAIN_FIELDS else 0.0)

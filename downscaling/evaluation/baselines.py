@@ -33,8 +33,9 @@ class QuantileMap:
         below, not_above = (
             compare(self.forecast, rain[..., None]).sum(axis=-1) for compare in (np.less, np.less_equal)
         )
-        rank = np.minimum((below + not_above) // 2, self.observed.shape[-1] - 1)
-        return np.take_along_axis(self.observed, rank[..., None], axis=-1)[..., 0]
+        # A new value lies between two ranks, and takes the mean of the observations at those.
+        ranks = np.stack([below + not_above - 1, below + not_above], axis=-1) // 2
+        return np.take_along_axis(self.observed, ranks.clip(0, self.observed.shape[-1] - 1), axis=-1).mean(axis=-1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,62 @@
+import os
+import socket
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+from downscaling.data import synthetic
+from tests.helpers import TINY, run
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def offline_with_a_compilation_cache(tmp_path_factory):
+    """Many tests compile the same tiny step, also in subprocesses; and nothing may reach for the network."""
+
+    def refuse(*arguments):
+        pytest.fail(f"A connection was attempted: {arguments}")
+
+    cache = str(tmp_path_factory.mktemp("xla"))
+    jax.config.update("jax_compilation_cache_dir", cache)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", cache)
+        patch.setattr(socket.socket, "connect", refuse)
+        patch.setattr(socket, "getaddrinfo", refuse)
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not (folder := os.environ.get("DOWNSCALING_TEST_DATA")):
+        pytest.skip("DOWNSCALING_TEST_DATA does not name a folder of real data")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def _weather():
+    return synthetic.make_region("coast", 40, coarse_shape=(5, 6), factor=2)
+
+
+@pytest.fixture
+def weather(_weather):
+    """A small paired dataset that a test may change."""
+    return _weather.copy(deep=True)
+
+
+@pytest.fixture(scope="session")
+def weather_file(_weather, tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "coast.nc"
+    _weather.to_netcdf(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def finished(weather_file, tmp_path_factory):
+    """The work directory of a whole run. Tests that would change it take a copy."""
+    workdir = tmp_path_factory.mktemp("finished")
+    assert run(*TINY, f"--config.data.paths={weather_file}", f"--workdir={workdir}") == 0
+    return workdir

@@ -1,0 +1,42 @@
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from cgan_jax.main import main
+
+ROOT = Path(__file__).parents[1]
+TINY = (
+    f"--config={ROOT}/configs/own_region.py",
+    "--config.model.features=4",
+    "--config.model.critic_features=4",
+    "--config.data.patch=8",
+    "--config.train.batch_size=2",
+    "--config.train.steps=24",
+    "--config.train.checkpoints=12",
+    "--config.sample.members=5",
+)
+
+
+def run(*arguments):
+    return main([str(argument) for argument in arguments])
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def random_params(network, *inputs):
+    """Unlike freshly initialised ones, these have biases that a shortcut could get wrong."""
+    rng = np.random.default_rng(0)
+    return jax.tree.map(
+        lambda a: rng.normal(0, 0.1 if a.ndim == 1 else np.prod(a.shape[:-1]) ** -0.5, a.shape).astype(np.float32),
+        jax.eval_shape(network.init, jax.random.key(0), *inputs),
+    )
+
+
+def assert_close(actual, expected, tolerance):
+    """Each array of two pytrees agrees, relative to its own largest value."""
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert np.shape(a) == np.shape(e)
+        np.testing.assert_allclose(a, e, rtol=0, atol=tolerance * np.abs(e).max() + 1e-12)

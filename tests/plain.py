@@ -1,0 +1,62 @@
+"""The published networks and losses, written out with no shortcut and none of the project's code."""
+
+import jax
+import jax.numpy as jnp
+
+
+def conv3x3(x, kernel):
+    padded = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect")
+    return jax.lax.conv_general_dilated(padded, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
+def strided(p, x):
+    strides = p["kernel"].shape[:2]
+    return (
+        jax.lax.conv_general_dilated(x, p["kernel"], strides, "VALID", None, None, ("NHWC", "HWIO", "NHWC")) + p["bias"]
+    )
+
+
+def block(p, x):
+    h = conv3x3(jax.nn.leaky_relu(x, 0.2), p["conv_in"]["kernel"]) + p["conv_in"]["bias"]
+    return strided(p["skip"], x) + conv3x3(jax.nn.leaky_relu(h, 0.2), p["conv_out"]["kernel"]) + p["conv_out"]["bias"]
+
+
+def coarse_inputs(p, predictors, static, steps):
+    if not static.shape[-1]:
+        return predictors
+    for n in range(len(steps)):
+        static = jax.nn.relu(strided(p["static"][f"conv_{n}"], static))
+    return jnp.concatenate([predictors, static], -1)
+
+
+def generator(params, predictors, static, noise, steps):
+    p = params["params"]
+    x = jnp.concatenate([coarse_inputs(p, predictors, static, steps), noise], -1)
+    for n in range(3):
+        x = block(p[f"coarse_{n}"], x)
+    for n, step in enumerate(steps):
+        x = jax.image.resize(x, (len(x), x.shape[1] * step, x.shape[2] * step, x.shape[3]), "bilinear")
+        x = block(p[f"upsampling_{n}"], x)
+    x = jnp.concatenate([x, static], -1)
+    for n in range(3):
+        x = block(p[f"fine_{n}"], x)
+    return jax.nn.softplus(strided(p["output"], x))
+
+
+def critic(params, predictors, static, rain, steps):
+    p = params["params"]
+    coarse, fine = coarse_inputs(p, predictors, static, steps), jnp.concatenate([rain, static], -1)
+    for n in range(len(steps)):
+        coarse = block(p[f"coarse_{n}"], coarse)
+        fine = block(p[f"fine_{n}"], jax.nn.relu(strided(p[f"strided_{n}"], fine)))
+    x = block(p["joint_1"], block(p["joint_0"], jnp.concatenate([coarse, fine], -1)))
+    return strided(p["output"], jax.nn.relu(strided(p["dense"], x.mean((1, 2), keepdims=True)))).reshape(-1)
+
+
+def critic_loss(params, predictors, static, real, fake, mix, steps):
+    def score(rain):
+        return critic(params, predictors, static, rain, steps)
+
+    slopes = jax.grad(lambda rain: score(rain).sum())(mix * real + (1 - mix) * fake)
+    penalty = (jnp.sqrt((slopes**2).sum((1, 2, 3))) - 1) ** 2
+    return score(fake).mean() - score(real).mean() + 10 * penalty.mean()

@@ -1,0 +1,135 @@
+"""Configs, and what the command refuses before it does any work."""
+
+import subprocess
+import sys
+
+import filelock
+import jax
+import numpy as np
+import pytest
+
+from cgan_jax.family import CGAN
+from downscaling import config
+from tests.helpers import ROOT, TINY, run
+
+
+@pytest.fixture
+def refusal(tmp_path, monkeypatch, capsys):
+    """Runs a command that must stop with one paragraph, before anything is compiled, and gives the paragraph."""
+
+    def refuse(*arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr("downscaling.training.loop.train", lambda *_, **__: pytest.fail("Training began"))
+        with jax.no_tracing():
+            assert run(*arguments) == 1
+        *_, message = capsys.readouterr().err.splitlines()
+        assert message.startswith("Error: ")
+        return message
+
+    return refuse
+
+
+def with_value(dataset, name, value):
+    dataset[name][3, 2, 2] = value
+    return dataset
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda d: d.drop_vars("precipitation"), "lacks the target"),
+        (lambda d: d[["precipitation", "lat_coarse", "lon_coarse"]], "no predictors"),
+        (lambda d: d.isel(x=slice(11)), "whole multiple"),
+        (lambda d: d.isel(x=slice(6)), "whole multiple"),
+        (lambda d: d.isel(time=slice(9)), "too few times"),
+        (lambda d: d.isel(time=[0, *range(40)]), "comes twice"),
+        (lambda d: d.assign_coords(time=range(40)), "a date for each"),
+        (lambda d: d.rename(y_coarse="latitude"), "lacks the dimensions"),
+        (lambda d: d.assign_coords(lon_coarse=d["lon_coarse"] + 0.02), "same area"),
+        (lambda d: d.assign(cape=d["cape"].drop_attrs()), "has no units"),
+        (lambda d: d.assign(u700=d["u700"].expand_dims(level=[500, 700])), "level"),
+        (lambda d: d.assign(precipitation=d["precipitation"].assign_attrs(units="K")), "no unit of rain"),
+        (lambda d: d.drop_attrs(deep=False).assign(cp=d["cp"].assign_attrs(units="mm")), "no accumulation period"),
+        (lambda d: d.assign(cp=d["cp"].assign_attrs(period_hours=6)), "one period"),
+        (lambda d: with_value(d, "precipitation", -999), "cannot be rain"),
+        (lambda d: with_value(d, "cape", 9.97e36), "_FillValue"),
+        (lambda d: with_value(d, "tcwv", -999), "_FillValue"),
+        (lambda d: d.assign(precipitation=d["precipitation"] * np.nan), "No patch"),
+        (lambda d: d.assign(precipitation=d["precipitation"].where(d["time"] < d["time"][28])), "Nothing is observed"),
+    ],
+)
+def test_a_bad_dataset_is_named_with_the_cause(refusal, weather, tmp_path, change, words):
+    change(weather).to_netcdf(tmp_path / "bad.nc")
+    message = refusal(*TINY, "--config.data.paths=bad.nc")
+    assert "bad.nc" in message and words in message
+    assert not list(tmp_path.rglob("config.json"))  # So the same command works once the file is mended.
+
+
+def test_a_truncated_file_is_named(refusal, weather_file, tmp_path):
+    (tmp_path / "cut.nc").write_bytes(weather_file.read_bytes()[:5000])
+    assert "Cannot open" in refusal(*TINY, "--config.data.paths=cut.nc")
+
+
+@pytest.mark.parametrize(
+    ("argument", "words"),
+    [
+        ("--config.train.step=3", "Did you mean --config.train.steps?"),
+        ("--config.train.steps=0", "between 1 and"),
+        ("--config.train.steps=1.5", "cannot be '1.5'"),
+        ("--config.loss.content=mse", "ensemble_mean_mse, fair_crps"),
+        ("--config.optimizer.generator_rate=nan", "generator_rate"),
+        ("--config.data.predictors=cape,wind", "lacks ['wind']"),
+        ("--config=configs/own_region.py:big", "no variant 'big'"),
+        ("--config=configs/nothing.py", "no config file"),
+        ("--mode=evaluate", "no trained model"),
+    ],
+)
+def test_a_bad_setting_is_named(refusal, weather_file, argument, words):
+    assert words in refusal(*TINY, f"--config.data.paths={weather_file}", argument)
+
+
+def test_a_directory_with_someone_elses_results_or_a_running_job_is_refused(refusal, weather_file, tmp_path):
+    arguments = *TINY, f"--config.data.paths={weather_file}", f"--workdir={tmp_path}"
+    with filelock.FileLock(tmp_path / ".lock"):
+        assert "Another job" in refusal(*arguments)
+    (tmp_path / "scores.csv").write_text("mine")
+    assert "scores.csv but no config.json" in refusal(*arguments)
+
+
+def test_the_papers_experiment_with_no_data_says_what_to_prepare_without_importing_jax(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "cgan_jax.main", "--config=configs/all_regions.py"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 1 and "data/portland.nc" in result.stderr and "tcwv" in result.stderr
+    assert "jaxlib" not in result.stderr and "Traceback" not in result.stderr and not list(tmp_path.iterdir())
+
+
+def test_the_papers_config_has_the_papers_settings():
+    values = config.flatten(config.read_config_file(f"{ROOT}/configs/all_regions.py"))
+    published = {
+        "train.steps": 320_000,
+        "train.batch_size": 2,
+        "data.patch": 200,
+        "data.class_weights": (0.4, 0.3, 0.2, 0.1),
+        "loss.content": "ensemble_mean_mse",
+        "loss.content_weight": 1000,
+        "loss.members": 8,
+        "optimizer.critic_updates": 5,
+        "optimizer.generator_rate": 1e-5,
+        "optimizer.critic_rate": 1e-5,
+        "sample.members": 50,
+        "sample.times": 256,
+    }
+    assert published.items() <= values.items()
+
+
+@pytest.mark.parametrize("name", ["all_regions.py:demo", "own_region.py", "own_region.py:gpu"])
+def test_configs_are_valid_and_take_overrides_as_they_are_typed(name):
+    loaded = config.from_dict(CGAN, config.read_config_file(f"{ROOT}/configs/{name}"))
+    typed = {"train.steps": "1e3", "data.class_weights": "(1, 2)", "loss.content_weight": "5", "data.test": "2020"}
+    values = config.flatten(config.override(loaded, typed).to_dict())
+    assert [repr(values[field]) for field in typed] == ["1000", "(1.0, 2.0)", "5.0", "'2020'"]
+
+
+def test_every_field_is_documented():
+    page = (ROOT / "docs/configuration.md").read_text()
+    assert not [name for name in config.flatten(config.from_dict(CGAN, {}).to_dict()) if f"`{name}`" not in page]

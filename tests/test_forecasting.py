@@ -1,0 +1,169 @@
+"""Forecasts from a stored model. `fixtures/model-1` is in format 1, and every release must give its forecast."""
+
+import dataclasses
+import json
+import shutil
+import tracemalloc
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import cgan_jax
+from downscaling import InputError
+from downscaling.data.paired import as_paired
+from downscaling.data.region import join
+from downscaling.errors import Diverged
+from downscaling.forecasting import output
+from downscaling.forecasting.storage import load_model
+from tests.helpers import ROOT, run
+
+STORED = ROOT / "tests/fixtures/model-1"
+BACKWARDS = slice(None, None, -1)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return cgan_jax.load(STORED)
+
+
+@pytest.fixture
+def inputs():
+    return xr.load_dataset(STORED / "inputs.nc")
+
+
+@pytest.fixture
+def expected():
+    return xr.load_dataset(STORED / "forecast.nc")["precipitation"]
+
+
+def assert_same_members(forecast, expected):
+    xr.testing.assert_allclose(forecast["precipitation"], expected, rtol=1e-3, atol=1e-5)
+
+
+def test_a_stored_model_gives_its_stored_forecast(inputs, expected):
+    forecast = load_model(STORED / "model").sample(inputs, members=3, seed=7)
+    assert_same_members(forecast, expected)
+    assert forecast["precipitation"].dims == ("time", "member", "y", "x")
+    assert forecast["precipitation"].attrs["units"] == "mm/h" and "too little spread" in forecast.attrs["comment"]
+
+
+def test_a_member_depends_on_its_seed_time_and_number_alone(model, inputs, expected):
+    assert_same_members(model.sample(inputs, 70, 7).isel(member=slice(3)), expected)
+    assert_same_members(model.sample(inputs.isel(time=2), 1, 7), expected.isel(time=[2], member=[0]))
+    later = inputs.assign_coords(time=inputs["time"] + np.timedelta64(1, "m"))
+    for other in model.sample(inputs, 3, 8), model.sample(later, 3, 7), expected.roll(member=1).to_dataset():
+        assert np.abs(other["precipitation"].values / expected.values - 1).mean() > 0.01
+    assert model._program._compiled._cache_size() == 1
+
+
+def test_inputs_are_taken_by_name_unit_and_direction(model, inputs, expected):
+    inputs["sp"] = (inputs["sp"] / 100).assign_attrs(units="hPa")
+    changed = inputs[list(inputs)[::-1]].isel(y=BACKWARDS, x_coarse=BACKWARDS).transpose("x_coarse", ...)
+    assert_same_members(model.sample(changed, 3, 7), expected.isel(y=BACKWARDS))
+
+
+def test_on_a_training_grid_the_model_brings_its_own_static_fields(model, inputs, expected):
+    assert_same_members(model.sample(inputs.drop_dims(["y", "x"]), 3, 7), expected)
+    assert_same_members(model.sample(inputs.drop_vars("elevation"), 3, 7), expected)
+
+
+def test_a_new_region_is_accepted_with_static_fields_and_refused_without(model, inputs):
+    region = inputs.isel(y=slice(6), y_coarse=slice(3))
+    assert model.sample(region, 2, 0)["precipitation"].shape == (4, 2, 6, 12)
+    moved = inputs.assign_coords(lat=inputs["lat"] + 1, lat_coarse=inputs["lat_coarse"] + 1)
+    with pytest.raises(InputError, match="elevation"):
+        model.sample(moved.drop_vars("elevation"), 2, 0)
+
+
+def test_leads_and_input_members_pass_through_each_with_its_own_noise(model, inputs):
+    leads = xr.DataArray([6, 12], dims="lead_time", attrs={"units": "hours"})
+    inputs["cp"] = inputs["cp"].expand_dims(input_member=[1, 2, 3])
+    inputs["cape"] = inputs["cape"].expand_dims(lead_time=2)
+    inputs = inputs.assign_coords(lead_time=leads)
+    rain = model.sample(inputs, 2, 0)["precipitation"]
+    assert rain.dims == ("time", "lead_time", "input_member", "member", "y", "x")
+    assert len(np.unique(rain[0, ..., 0, 0])) == 2 * 3 * 2
+    one = inputs.sel(lead_time=12, input_member=[2]).assign_coords(lead_time=np.timedelta64(720, "m"))
+    np.testing.assert_allclose(model.sample(one, 2, 0)["precipitation"][:, 0], rain[:, 1, 1], rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda d: d.drop_vars("cape"), "lacks.*cape"),
+        (lambda d: d.assign(sp=d["sp"].assign_attrs(units="hPa")), "'sp'.*Check its units"),
+        (lambda d: d.assign(sp=d["sp"].assign_attrs(units="K")), "'sp'.*cannot be converted"),
+        (lambda d: d.assign(tcwv=d["tcwv"].where(d["time"] != d["time"][1])), "'tcwv'.*missing everywhere"),
+        (lambda d: d.assign_attrs(period_hours=24), "period of 24 hours"),
+        (lambda d: d.isel(y=slice(None, None, 2), x=slice(None, None, 2)), "factor of 1"),
+    ],
+)
+def test_unsuitable_inputs_are_refused(model, inputs, change, message):
+    with pytest.raises(InputError, match=message):
+        model.sample(change(inputs), 2, 0)
+
+
+def test_the_command_needs_the_model_folder_alone_and_overwrites_only_its_own_file(inputs, expected, tmp_path, capsys):
+    shutil.copytree(STORED / "model", tmp_path / "model")
+    inputs.convert_calendar("noleap").to_netcdf(tmp_path / "inputs.nc")
+    command = f"--workdir={tmp_path}", "--mode=sample", f"--inputs={tmp_path}/inputs.nc", "--config.seed=7"
+    for members in 5, 3:
+        assert run(*command, f"--output={tmp_path}/new/rain.nc", f"--config.sample.members={members}") == 0
+    assert_same_members(xr.load_dataset(tmp_path / "new/rain.nc"), expected.convert_calendar("noleap"))
+    before = (tmp_path / "inputs.nc").read_bytes()
+    assert run(*command, f"--output={tmp_path}/inputs.nc") == 1
+    assert "exists" in capsys.readouterr().err and (tmp_path / "inputs.nc").read_bytes() == before
+
+
+def test_a_forecast_that_fails_leaves_no_file(model, inputs, tmp_path):
+    region = join("inputs", [as_paired(inputs, "inputs")])
+    site, params = model.check(region), model.weights["params"]
+    broken = {"params": params | {"output": params["output"] | {"bias": np.full(1, np.nan, np.float32)}}}
+    with pytest.raises(Diverged):
+        output.to_file(
+            tmp_path / "rain.nc", model.frame(region, site, 2, 0, "mm/h"), model.blocks(region, site, 2, 0, broken)
+        )
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_file_is_written_as_its_members_are_made(model, inputs, tmp_path):
+    region = join("inputs", [as_paired(inputs, "inputs")])
+    site, peaks = model.check(region), []
+    for members in 32, 320, 3200:  # The first compiles.
+        tracemalloc.start()
+        output.to_file(
+            tmp_path / "rain.nc", model.frame(region, site, members, 0, "mm/h"), model.blocks(region, site, members, 0)
+        )
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] - peaks[1] < 0.25 * 3200 * inputs.sizes["time"] * site.static[..., 0].nbytes
+
+
+def edit_description(folder, **changes):
+    path = folder / "model.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: edit_description(folder, format_version=99), "newer"),
+        (lambda folder: edit_description(folder, family="other"), "other model"),
+        (lambda folder: edit_description(folder, architecture={"features": 10**9}), "model.features"),
+        (lambda folder: (folder / "weights.npz").write_bytes((folder / "weights.npz").read_bytes()[:999]), "damaged"),
+        (lambda folder: np.savez(folder / "weights.npz", pickled=np.array([print])), "damaged"),
+        (lambda folder: np.savez(folder / "weights.npz", other=np.zeros(3)), "damaged"),
+        (lambda folder: (folder / "model.json").unlink(), "no trained model"),
+    ],
+)
+def test_a_damaged_model_is_refused(tmp_path, damage, message):
+    shutil.copytree(STORED / "model", tmp_path / "model")
+    damage(tmp_path / "model")
+    with pytest.raises(InputError, match=message):
+        cgan_jax.load(tmp_path)
+
+
+def test_forecasts_are_in_the_units_of_the_models_target(model, inputs, expected):
+    forecast = dataclasses.replace(model, rain_units="mm/day").sample(inputs, 3, 7)
+    assert_same_members(forecast, expected * 24)

@@ -1,0 +1,139 @@
+"""Reading paired datasets: their forms, units, regions and splits."""
+
+import numpy as np
+import pytest
+import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
+
+from downscaling import InputError
+from downscaling.data import units
+from downscaling.data.paired import as_paired
+from downscaling.data.region import join, open_regions
+from downscaling.data.splits import spans, split_regions
+
+AUTOMATIC = dict.fromkeys(["train", "validation", "test"], "")
+BACKWARDS = slice(None, None, -1)
+
+
+def as_region(dataset, name="region"):
+    return join(name, [as_paired(dataset, f"{name}.nc")])
+
+
+def daily(count, start="2000-01-01", calendar="standard", name="region"):
+    times = xr.date_range(start, periods=count, calendar=calendar)
+    fields = {"a": (("time", "y_coarse", "x_coarse"), np.zeros((count, 1, 1))), "b": (("y", "x"), [[0]])}
+    return as_region(xr.Dataset(fields, {"time": times}), name)
+
+
+def in_units(dataset, name, new_units, scale):
+    return dataset.assign({name: (dataset[name] * scale).assign_attrs(units=new_units)})
+
+
+def with_bounds(dataset, hours):
+    bounds = np.stack([dataset["time"] - np.timedelta64(hours, "h"), dataset["time"]], axis=1)
+    dataset = dataset.assign(time_bounds=(("time", "ends"), bounds)).drop_attrs(deep=False)
+    dataset["time"].attrs["bounds"], dataset["time"].encoding["units"] = "time_bounds", "hours since 2000-01-01"
+    return dataset
+
+
+FORMS = {
+    "as it is": lambda d: d,
+    "transposed": lambda d: d.transpose("x", "x_coarse", "time", ...),
+    "north first": lambda d: d.isel(y=BACKWARDS, y_coarse=BACKWARDS),
+    "only the coarse grid north first": lambda d: d.isel(y_coarse=BACKWARDS),
+    "east first": lambda d: d.isel(x=BACKWARDS),
+    "longitudes to 360": lambda d: d.assign_coords(lon_coarse=d["lon_coarse"] % 360),
+    "2-D coordinates": lambda d: d.assign_coords(lat=d["lat"].variable + 0 * d["lon"].variable).isel(y=BACKWARDS),
+    "coordinates as variables": lambda d: d.reset_coords(),
+    "times out of order": lambda d: d.isel(time=np.random.default_rng(0).permutation(40)),
+    "variables in another order": lambda d: d[list(d)[::-1]],
+    "a level of length one": lambda d: d.assign(u700=d["u700"].expand_dims(level=[700])),
+    "hPa": lambda d: in_units(d, "sp", "hPa", 0.01),
+    "km": lambda d: in_units(d, "elevation", "km", 0.001),
+    "a flux": lambda d: in_units(d, "precipitation", "kg m**-2 s**-1", 1 / 3600),
+    "mm a day": lambda d: in_units(d, "precipitation_coarse", "mm d-1", 24),
+    "metres over time bounds": lambda d: with_bounds(in_units(d, "precipitation", "m", 0.003), 3),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_of_a_file_gives_the_same_values(weather, form, tmp_path):
+    FORMS[form](weather).to_netcdf(tmp_path / "form.nc")
+    (region,) = open_regions([tmp_path / "form.nc"])
+    fields = {"precipitation_coarse": "mm/h", "sp": "Pa", "u700": "m/s"}
+    assert set(region.first.static) == {"elevation", "land_fraction"} and len(region.first.predictors) == 9
+    np.testing.assert_allclose(region.target(), weather["precipitation"], rtol=1e-5)
+    np.testing.assert_allclose(region.predictors(fields)[:, 0], np.stack([weather[n] for n in fields], -1), rtol=1e-5)
+    np.testing.assert_allclose(region.first.read_static({"elevation": "m"})[..., 0], weather["elevation"], rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_files_on_one_grid_join_in_time_and_others_are_other_regions(weather, tmp_path):
+    weather.isel(time=slice(25, None), y=BACKWARDS).to_zarr(tmp_path / "late.zarr")
+    weather.isel(time=slice(25)).to_netcdf(tmp_path / "early.nc")
+    moved = weather.assign_coords(lat=weather["lat"] + 1, lat_coarse=weather["lat_coarse"] + 1)
+    moved.assign_attrs(region="=../<b>north").to_netcdf(tmp_path / "moved.nc")
+    joined, other = open_regions([tmp_path / name for name in ("late.zarr", "moved.nc", "early.nc")])
+    assert (joined.name, other.name) == ("early", "b_north")
+    np.testing.assert_array_equal(joined.target(), weather["precipitation"])
+    np.testing.assert_array_equal(joined.times(), weather["time"])
+
+
+@pytest.mark.parametrize(
+    ("name", "period", "scale"),
+    [("mm/day", None, 1 / 24), ("mm/hr", 24, 1), ("kg m-2 s-1", None, 3600), ("mm", 6, 1 / 6), ("m", 1, 1000)],
+)
+def test_rain_is_converted_to_mm_per_hour(name, period, scale):
+    assert units.rain_scale(name, period) == pytest.approx(scale)
+
+
+def test_an_unknown_period_is_taken_from_the_rate_only_to_scale_the_transform():
+    hours = [units.nominal_hours(name, None) for name in ("mm/day", "mm d-1", "mm/d", "mm/h", "mm/second")]
+    assert hours == [24, 24, 24, 1, 1] and units.nominal_hours("mm/day", 6) == 6
+
+
+@given(st.integers(10, 400), st.sampled_from(["standard", "360_day"]))
+def test_the_automatic_split_is_70_10_20_in_time_order(count, calendar):
+    region = daily(count, calendar=calendar)
+    (splits,) = split_regions([region], AUTOMATIC, {})
+    assert [len(splits[name]) for name in ("train", "validation")] == [count * 7 // 10, count // 10]
+    np.testing.assert_array_equal(np.concatenate([times.stamps for times in splits.values()]), region.stamps)
+
+
+def test_ranges_include_their_ends_and_may_differ_by_region():
+    ranges = {"train": "2000/2000-02,b=2000-01", "validation": "2000-03-01:2000-03-30", "test": "2000-04,2000-06"}
+    a, b = split_regions([daily(200, calendar="360_day", name=name) for name in "ab"], ranges, {})
+    assert [len(times) for times in (*a.values(), b["train"])] == [60, 30, 60, 30]
+    assert a["train"].stamps[-1] == "2000-02-30T00:00:00"
+
+
+def test_splits_with_no_range_share_the_other_times():
+    (splits,) = split_regions([daily(111)], AUTOMATIC | {"test": "2000-01"}, {})
+    assert [len(times) for times in splits.values()] == [70, 10, 31]
+
+
+def test_adding_data_moves_no_split():
+    (before,) = split_regions([daily(50)], AUTOMATIC, {})
+    (after,) = split_regions([daily(90)], AUTOMATIC, {"region": spans(before)})
+    assert spans(after) == spans(before)
+
+
+def test_no_region_is_scored_on_a_time_that_another_trains_on():
+    short, long = split_regions([daily(100, name="short"), daily(105, name="long")], AUTOMATIC, {})
+    assert not set(short["validation"].stamps) & set(long["train"].stamps)
+    assert not set(short["test"].stamps) & set(long["validation"].stamps)
+
+
+@pytest.mark.parametrize(
+    ("ranges", "message"),
+    [
+        ({"train": "2000-01/2000-02", "test": "2000-02"}, "more than one"),
+        ({"test": "1999"}, "none is left for the test"),
+        ({"train": "01/02/2000"}, "START/END"),
+        ({"train": "nowhere=2000"}, "nowhere"),
+    ],
+)
+def test_bad_ranges_are_refused(ranges, message):
+    with pytest.raises(InputError, match=message):
+        split_regions([daily(100)], AUTOMATIC | ranges, {})

@@ -1,0 +1,157 @@
+import dataclasses
+import functools
+import os
+import subprocess
+import sys
+
+import jax
+import jax.flatten_util
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from cgan_jax import losses
+from cgan_jax.sampler import Sampler
+from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings
+from cgan_jax.train_step import Trainer
+from downscaling import mesh as meshes
+from downscaling.family import Batch, Layout
+from downscaling.forecasting.members import MemberProgram, case_key
+from downscaling.mesh import compile_step, make_mesh
+from tests import plain
+from tests.helpers import ROOT, assert_close, normal
+
+LAYOUT, STEPS, MODEL = Layout(2, 1, 2), (2,), ModelSettings(features=3, critic_features=3)
+BATCHES = Batch(normal(3, 2, 3, 4, 2), normal(3, 2, 6, 8, 1), np.abs(normal(3, 2, 6, 8, 1, seed=1)))
+
+
+def make_trainer(devices=None):
+    optimizer = OptimizerSettings(critic_updates=2, generator_rate=1e-4, critic_rate=1e-3)
+    return Trainer(LAYOUT, make_mesh(devices), "float32", MODEL, LossSettings(content_weight=3.0), optimizer)
+
+
+def moments(state):
+    """Adam's first moments are linear in the gradients, while its steps would magnify rounding where those vanish."""
+    return [jax.flatten_util.ravel_pytree(learner.optimizer.mu)[0] for learner in (state.generator, state.critic)]
+
+
+@functools.cache
+def initial_state():
+    return meshes.compile_initializer(make_trainer().initialize, make_mesh(jax.devices()[:1]))(jax.random.key(0))
+
+
+def plain_step(state, batches):
+    """The paper's update. Only the order of the random draws is taken from the project."""
+    fake_key, mix_key, member_key = jax.random.split(jax.random.fold_in(state.key, state.step), 3)
+    fake_noise, mixes = jax.random.normal(fake_key, (2, 2, 3, 4, 4)), jax.random.uniform(mix_key, (2, 2, 1, 1, 1))
+    critic, critic_optimizer = state.critic
+    for predictors, static, real, noise, mix in zip(*batches, fake_noise, mixes, strict=False):
+        fake = plain.generator(state.generator.params, predictors, static, noise, STEPS)
+        gradients = jax.grad(plain.critic_loss)(critic, predictors, static, real, fake, mix, STEPS)
+        updates, critic_optimizer = optax.scale_by_adam(0.5, 0.9, 1e-7).update(gradients, critic_optimizer)
+        critic = jax.tree.map(lambda p, u: p - 1e-3 * u, critic, updates)
+
+    def loss(params, predictors, static, real):
+        noise = jax.random.normal(member_key, (2, 9, 3, 4, 4))
+        members = jax.vmap(lambda z: plain.generator(params, predictors, static, z, STEPS), 1)(noise)
+        return (
+            3 * ((members[1:].mean(0) - real) ** 2).mean()
+            - plain.critic(critic, predictors, static, members[0], STEPS).mean()
+        )
+
+    value, gradients = jax.value_and_grad(loss)(state.generator.params, *(a[-1] for a in batches))
+    _, generator_optimizer = optax.scale_by_adam(0.5, 0.9, 1e-7).update(gradients, state.generator.optimizer)
+    learners = {
+        "generator": state.generator._replace(optimizer=generator_optimizer),
+        "critic": state.critic._replace(optimizer=critic_optimizer),
+    }
+    return state._replace(**learners), value
+
+
+def test_a_step_equals_the_plain_wgan_gp_update_and_donates_its_state(monkeypatch):
+    monkeypatch.setattr(meshes, "CPU_TURN_SIZE", 500)  # So that members go in turns, as they do at full size.
+    trainer = make_trainer()
+    expected, expected_loss = jax.jit(plain_step)(initial_state(), BATCHES)
+    donated = jax.device_put(jax.tree.map(jnp.copy, initial_state()), meshes.replicated(trainer.mesh))
+    state, metrics = compile_step(trainer.step, trainer.mesh, 2)(donated, BATCHES)
+    assert_close(moments(state), moments(expected), 1e-3)
+    assert metrics["generator_loss"] == pytest.approx(float(expected_loss), rel=1e-4)
+    before, after = (s.generator.params["params"]["output"]["kernel"] for s in (initial_state(), state))
+    np.testing.assert_allclose(np.abs(after - before), 1e-4, rtol=1e-2)  # Adam's first step has the size of its rate.
+    assert_close(trainer.weights(state), state.generator.params, 0)
+    assert state.step == 1 and all(a.is_deleted() for a in jax.tree.leaves(donated.critic.params))
+
+
+def test_rates_warm_up_and_the_model_is_the_running_mean():
+    optimizer = OptimizerSettings(generator_rate=1e-2, critic_updates=2, warmup_steps=399, average_steps=3)
+    trainer = dataclasses.replace(make_trainer(), optimizer=optimizer)
+    start = initial_state()._replace(step=jnp.int32(99))
+    state, _ = jax.jit(trainer.step)(start, BATCHES)
+    before, after, mean = (
+        p["params"]["output"]["kernel"] for p in (start.average, state.generator.params, trainer.weights(state))
+    )
+    np.testing.assert_allclose(np.abs(after - before), 1e-2 / 4, rtol=1e-2)
+    np.testing.assert_allclose(mean, 0.75 * before + 0.25 * after, atol=1e-6)
+
+
+def test_the_critic_cannot_tell_real_from_fake_by_the_gaps():
+    batch = jax.tree.map(lambda a: a[0], BATCHES)
+    gaps = normal(*batch.target.shape) > 0.5
+    masked = batch._replace(target=np.where(gaps, np.nan, batch.target))
+    terms = jax.jit(make_trainer()._critic_terms)
+    mix, params = np.full((2, 1, 1, 1), 0.5), initial_state().critic.params
+    gap, norms = terms(params, (masked, np.where(gaps, 50, batch.target), mix))
+    np.testing.assert_allclose(gap, 0, atol=1e-6)
+    _, norms_with_no_gaps = terms(
+        params, (batch._replace(target=np.where(gaps, 0, batch.target)), np.where(gaps, 0, batch.target), mix)
+    )
+    assert (norms < norms_with_no_gaps).all()  # The same image, but the slope in the gaps is left out.
+
+
+@pytest.mark.parametrize(("name", "expected"), [("ensemble_mean_mse", (1 + 16) / 2), ("fair_crps", (0 + 3) / 2)])
+def test_content_losses_are_means_over_observed_cells(name, expected):
+    members, target = jnp.array([[0.0, 7, 0], [4, 9, 2]]), jnp.array([1, np.nan, 5])
+    loss = losses.CONTENT_LOSSES[name]
+    value, gradient = jax.value_and_grad(loss)(members, target)
+    assert value == pytest.approx(expected)
+    assert np.isfinite(gradient).all() and not gradient[:, 1].any()
+    assert loss(members, target * np.nan) == 0
+    assert np.isnan(loss(members.at[0, 0].set(np.nan), target))
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bfloat16", "bf16"), ("tf32", "f32")])
+def test_the_papers_step_lowers_for_cuda_in_the_chosen_type(monkeypatch, precision, dtype):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    trainer = Trainer(Layout(9, 2, 10), make_mesh(), precision, ModelSettings(), LossSettings(), OptimizerSettings())
+    state = jax.eval_shape(trainer.initialize, jax.random.key(0))
+    batches = Batch(
+        *(jax.ShapeDtypeStruct((6, 2, side, side, n), np.float32) for side, n in [(20, 9), (200, 2), (200, 1)])
+    )
+    lowered = jax.jit(trainer.step).trace(state, batches).lower(lowering_platforms=("cuda",))
+    convolutions = [line for line in lowered.as_text().splitlines() if "stablehlo.convolution" in line]
+    assert convolutions and all(line.split(" loc(")[0].endswith(f"x{dtype}>") for line in convolutions)
+    assert {a.dtype for a in jax.tree.leaves(lowered.out_info[0].critic.params)} == {np.dtype("float32")}
+
+
+def test_four_devices_give_the_update_and_the_members_of_one():
+    command = [sys.executable, "-c", f"import {__name__} as tests; tests.compare_one_device_with_four()"]
+    subprocess.run(command, check=True, cwd=ROOT, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"})
+
+
+def compare_one_device_with_four():
+    assert jax.device_count() == 4
+    gappy = BATCHES._replace(target=np.where(normal(*BATCHES.target.shape) > 1, np.nan, BATCHES.target))
+    cases = [(normal(3, 4, 2, seed=n), case_key(n)) for n in range(3)]
+    results, flops = [], []
+    for devices in jax.devices()[:1], jax.devices():
+        trainer = dataclasses.replace(make_trainer(devices), loss=LossSettings(content="fair_crps"))
+        start = jax.device_put(jax.tree.map(jnp.copy, initial_state()), meshes.replicated(trainer.mesh))
+        step = compile_step(trainer.step, trainer.mesh, 2).lower(start, gappy).compile()
+        state, metrics = step(start, gappy)
+        program = MemberProgram(Sampler(LAYOUT, "float32", MODEL), devices)
+        blocks = program.blocks(initial_state().generator.params, cases, BATCHES.static[0, 0], 11)
+        results.append((moments(state), metrics, np.concatenate([block.values for block in blocks], axis=1)))
+        flops.append(step.cost_analysis()["flops"])
+    assert_close(*results, 1e-4)
+    assert flops[1] < 0.4 * flops[0]  # Splitting the batch of 2 alone would leave each device a half.
