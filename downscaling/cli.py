@@ -108,7 +108,7 @@ def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str
         config = configs.override(configs.from_dict(family, trained), overrides)
     model = dataclasses.replace(model, precision=config.settings.precision)
     inputs = [_path(path) for path in comma_separated(arguments.inputs)]
-    command = files.digest([path.resolve() for path in (workdir.root, *inputs)])
+    command = files.digest([path.resolve() for path in (workdir.root, *inputs)], overrides, arguments.config)
     experiment.forecast_files(model, inputs, arguments.output, config.settings, command)
 
 

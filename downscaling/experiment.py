@@ -1,5 +1,6 @@
 """The stages of an experiment: train, sample and evaluate. Each leaves files, and skips what is already done."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
@@ -37,8 +38,23 @@ class Experiment:
     def settings(self) -> Settings:
         return self.config.settings
 
-    def train(self) -> None:
-        """Trains or resumes, and writes the best checkpoint to `model/`."""
+    def run(self, mode: str) -> None:
+        study = self.study
+        self.workdir.check_data(study.identity)
+        for name, found in study.regions.items():
+            log.info("%s: %s.", name, ", ".join(f"{len(times)} {split} times" for split, times in found.items()))
+        log.info("Predictors: %s. Static fields: %s.", ", ".join(study.predictors), ", ".join(study.static) or "none")
+
+        if mode in ("all", "train"):
+            self.train(to_forecast=self.times("test") if mode == "all" else [])
+        model, split = self.load(), "validation" if mode == "train" else "test"
+        self.workdir.register(self.config, study.identity)
+        self.sample(model, split)
+        if mode != "sample":
+            self.evaluate(model, split)
+
+    def train(self, to_forecast: Sequence[Region]) -> None:
+        """Trains or resumes, and writes the best checkpoint to `model/`. `to_forecast` is checked first."""
         if self.workdir.model.exists() and self.load().history["steps"] == self.settings.train.steps:
             log.info("%s is already trained.", self.workdir.model)
             return
@@ -50,6 +66,9 @@ class Experiment:
         examples = prepare_examples(self.study, settings.data, self.cache)
         model = self._untrained_model(examples.transforms)
         validation = [(region, model.check(region)) for region in self.times("validation")]
+        for region in to_forecast:
+            self.fingerprint(region)
+            model.check(region)
         if all(np.isnan(chunk.target()).all() for region, _ in validation for chunk in region.chunks()):
             raise InputError(
                 f"Nothing is observed in the validation period of {self.study.first.source}. Choose another."
@@ -72,6 +91,7 @@ class Experiment:
             log_path=self.workdir.metrics,
         )
         history = model.history | {"chosen_step": choice.step, "validation_crps": choice.score}
+        self.workdir.discard_scores("test")
         save_model(dataclasses.replace(model, weights=choice.weights, history=history), self.workdir.model)
         log.info("Chose step %d, with a validation CRPS of %.4g %s.", choice.step, choice.score, model.rain_units)
 
@@ -83,6 +103,7 @@ class Experiment:
             data = self.fingerprint(region)
             request = files.digest(model.digest, data, members, seed, region.rain_units, region.grid.reversed_dims)
             if output.read_attribute(path, "request") != request:
+                self.workdir.discard_scores(split)
                 _write_forecast(path, model, region, self.settings, region.rain_units, {"request": request})
 
     def evaluate(self, model: Model, split: str) -> None:
@@ -148,28 +169,15 @@ def run(config: Config, workdir: Workdir, mode: str) -> None:
     else:
         paths = [Path(path) for path in comma_separated(data.paths)]
     study = open_study(paths, data, cache, {name: saved["spans"] for name, saved in workdir.saved_regions().items()})
-    workdir.check_data(study.identity)
-    for name, found in study.regions.items():
-        log.info("%s: %s.", name, ", ".join(f"{len(times)} {split} times" for split, times in found.items()))
-
-    experiment = Experiment(config, workdir, study, cache)
-    if mode == "all":  # A fault in the test period should not wait until training is over.
-        for region in experiment.times("test"):
-            experiment.fingerprint(region)
-    if mode in ("all", "train"):
-        experiment.train()
-    model, split = experiment.load(), "validation" if mode == "train" else "test"
-    workdir.register(config, study.identity)
-    experiment.sample(model, split)
-    if mode != "sample":
-        experiment.evaluate(model, split)
+    with contextlib.closing(study):
+        Experiment(config, workdir, study, cache).run(mode)
 
 
 def forecast_files(model: Model, inputs: Sequence[Path], path: Path, settings: Settings, command: str) -> None:
     """Forecasts new inputs. A file at `path` is replaced only if it was written with the same `command`."""
     if path.exists() and output.read_attribute(path, "command") != command:
         raise InputError(
-            f"{path} exists, and is no forecast of this model from these inputs. Remove it, or choose another --output."
+            f"{path} exists, and this same command did not write it. Remove it, or choose another --output."
         )
     region, *others = open_regions(inputs, model.factor)
     if others:

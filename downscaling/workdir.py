@@ -16,7 +16,7 @@ from downscaling.errors import InputError
 from downscaling.family import Family
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "xarray", "tensorflow-datasets", "grain")
-# What may differ when an experiment is taken up again. The data is recognised by its values, not by its paths.
+# What may differ when an experiment is taken up again. The data may move: it is recognised by its values.
 CHANGEABLE = ("train.steps", "sample.", "evaluate.", "data.paths", "data.cache", "data.test")
 
 
@@ -50,6 +50,11 @@ class Workdir:
     def scores(self, split: str) -> Path:
         return self._results(split) / "scores.csv"
 
+    def discard_scores(self, split: str) -> None:
+        """For when their model or forecasts are replaced, so that they cannot pass for those of the new ones."""
+        for path in [self.scores(split), *([self.report] if split == "test" else [])]:
+            path.unlink(missing_ok=True)
+
     def saved_config(self, family: Family) -> Config:
         if not self.record.exists():
             raise InputError(f"{self.root} holds no experiment. Start one with --config=FILE, or correct --workdir.")
@@ -79,12 +84,13 @@ class Workdir:
         """Raises `InputError` unless the data to train and validate on is what the experiment began with."""
         if saved := self.saved_regions():
             if list(saved) != list(regions):
-                raise self._taken(f"its regions are {list(saved)}, not {list(regions)}")
+                raise self._taken(f"its regions, named after their files, are {list(saved)}, not {list(regions)}")
             if changed := [name for name in saved if saved[name]["fingerprints"] != regions[name]["fingerprints"]]:
                 raise self._taken(f"the training or validation data of {changed} has changed")
 
     def register(self, config: Config, regions: dict[str, Any]) -> None:
         """Writes `config.json`. From then on the directory belongs to this experiment."""
+        regions = self.saved_regions() or regions  # Scoring another test period does not replace the first one.
         versions = {"python": platform.python_version()} | {name: metadata.version(name) for name in LIBRARIES}
         record = {"family": config.family.name, "config": config.to_dict(), "regions": regions, "versions": versions}
         files.write_json(self.record, record)
@@ -102,7 +108,7 @@ class Workdir:
         old, new = flatten(self.saved_config(config.family).to_dict()), flatten(config.to_dict())
         changed = [name for name in new if old[name] != new[name] and not name.startswith(CHANGEABLE)]
         done = max((int(path.name) for path in self.checkpoints.glob("*") if path.name.isdigit()), default=0)
-        if new["train.steps"] < old["train.steps"] and new["train.steps"] <= done:
+        if new["train.steps"] < min(done, old["train.steps"]):
             changed.append("train.steps")
         if changed:
             raise self._taken("; ".join(f"its {name} is {old[name]!r}, not {new[name]!r}" for name in changed))

@@ -52,6 +52,14 @@ def with_value(dataset, name, value):
         (lambda d: d.drop_attrs(deep=False).assign(cp=d["cp"].assign_attrs(units="mm")), "no accumulation period"),
         (lambda d: d.assign(cp=d["cp"].assign_attrs(period_hours=6)), "one period"),
         (lambda d: with_value(d, "precipitation", -999), "cannot be rain"),
+        (lambda d: with_value(d.assign_attrs(period_hours=24), "precipitation", 9999 / 24), "cannot be rain"),
+        (lambda d: d.assign(cape=d["cape"].where(d["time"] < d["time"][39])), "missing everywhere at 2016-02-20T09"),
+        (
+            lambda d: d.assign_coords(
+                y=("y", range(10), {"units": "km"}), y_coarse=("y_coarse", range(90, 100, 2), {"units": "km"})
+            ),
+            "same area",
+        ),
         (lambda d: with_value(d, "cape", 9.97e36), "_FillValue"),
         (lambda d: with_value(d, "tcwv", -999), "_FillValue"),
         (lambda d: d.assign(precipitation=d["precipitation"] * np.nan), "No patch"),

@@ -1,5 +1,6 @@
 """From a paired dataset to batches: transforms, the cache, rain classes and synthetic weather."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 import verification
 from downscaling import InputError
-from downscaling.data import records, synthetic
+from downscaling.data import records, synthetic, units
 from downscaling.data.examples import prepare_examples
 from downscaling.data.study import open_study
 from downscaling.data.transforms import Channel, Moments, RainTransform
@@ -23,7 +24,8 @@ from tests.helpers import normal
 
 def prepare(paths, cache, **changes):
     settings = dataclasses.replace(DataSettings(patch=6, min_observed=0.0), **changes)
-    return prepare_examples(open_study(paths, settings, cache, {}), settings, cache)
+    with contextlib.closing(open_study(paths, settings, cache, {})) as study:
+        return prepare_examples(study, settings, cache)
 
 
 def first_batch(examples, size, seed=0, step=0):
@@ -32,15 +34,15 @@ def first_batch(examples, size, seed=0, step=0):
 
 @given(st.floats(0, 100), st.sampled_from([0, 1 / 12, 1, 6, 24]))
 def test_the_rain_transform_comes_back(rain, period):
-    transform = RainTransform.for_period(period)
+    transform = RainTransform(units.nominal_hours("mm/h", period))
     assert transform.inverse(transform.forward(np.float32(rain))) == pytest.approx(rain, rel=1e-5, abs=1e-12)
 
 
 def test_hourly_rain_takes_the_papers_transform_and_cap():
-    hourly = RainTransform.for_period(1)
+    hourly = RainTransform(1)
     np.testing.assert_allclose(hourly.forward(np.array([0, 9, 99])), [0, 1, 2])
     assert hourly.inverse(np.float32(80)) == pytest.approx(500, rel=1e-5)
-    assert RainTransform.for_period(24).forward(np.array(9 / 24)) == pytest.approx(1)
+    assert RainTransform(24).forward(np.array(9 / 24)) == pytest.approx(1)
 
 
 @given(st.integers(1, 5))
@@ -123,8 +125,7 @@ def test_the_cache_is_keyed_by_the_values_of_the_training_period(weather, weathe
     assert caches_after(weather_file) == caches_after(path) == 1
     for time, expected in (39, 1), (0, 2):
         weather["precipitation"][time] += 1
-        weather.to_netcdf(tmp_path / "new.nc")
-        (tmp_path / "new.nc").replace(path)
+        weather.to_netcdf(path)
         assert caches_after(path) == expected
 
 

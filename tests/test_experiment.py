@@ -14,7 +14,7 @@ import xarray as xr
 import cgan_jax
 import verification
 from downscaling.training.checkpoints import schedule
-from tests.helpers import TINY, run
+from tests.helpers import ROOT, TINY, run
 
 
 @pytest.fixture
@@ -89,6 +89,12 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(finished, weather
         assert row | {"seconds_per_step": 0} == expected | {"seconds_per_step": 0}
 
 
+def test_a_work_directory_of_format_1_resumes(tmp_path):
+    workdir = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "run")
+    assert run(f"--workdir={workdir}", f"--config.data.paths={workdir}/coast.nc", "--config.train.steps=26") == 0
+    assert [row["step"] for row in read_log(workdir)] == [25, 26]
+
+
 def test_training_never_reads_the_test_period(finished, weather, tmp_path, capsys):
     for name in "precipitation", "cape":
         weather[name][32:] = -np.inf  # Reading it would be an error.
@@ -107,10 +113,18 @@ def test_a_saved_experiment_goes_on_with_more_members_or_steps(copy):
     written = forecast.stat().st_mtime_ns
     assert run(f"--workdir={copy}", "--mode=evaluate") == 0 and forecast.stat().st_mtime_ns == written
     assert run(f"--workdir={copy}", "--mode=sample", "--config.sample.members", "7") == 0
-    assert xr.load_dataset(forecast).sizes["member"] == 7
+    assert xr.load_dataset(forecast).sizes["member"] == 7 and not (copy / "scores.csv").exists()
     assert run(f"--workdir={copy}", "--config.train.steps=48") == 0
     assert [row["step"] for row in read_log(copy)] == list(range(1, 49))
     assert cgan_jax.load(copy).digest in xr.load_dataset(forecast).attrs["source"]
+
+
+def test_trying_other_settings_does_not_change_what_the_first_command_gives(copy, weather_file):
+    scores = (copy / "scores.csv").read_text()
+    assert run(f"--workdir={copy}", "--mode=evaluate", "--config.data.test=2016-02-20", "--config.train.steps=48") == 0
+    assert (copy / "scores.csv").read_text() != scores
+    assert run(*TINY, f"--config.data.paths={weather_file}", f"--workdir={copy}") == 0
+    assert (copy / "scores.csv").read_text() == scores
 
 
 def test_another_experiment_never_overwrites_a_work_directory(copy, weather, tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""Forecasts from a stored model. `fixtures/model-1` is in format 1, and every release must give its forecast."""
+"""Forecasts from a stored model. `fixtures/format-1` is in format 1, and every release must give its forecast."""
 
 import dataclasses
 import json
@@ -18,7 +18,7 @@ from downscaling.forecasting import output
 from downscaling.forecasting.storage import load_model
 from tests.helpers import ROOT, run
 
-STORED = ROOT / "tests/fixtures/model-1"
+STORED = ROOT / "tests/fixtures/format-1"
 BACKWARDS = slice(None, None, -1)
 
 
@@ -108,8 +108,8 @@ def test_the_command_needs_the_model_folder_alone_and_overwrites_only_its_own_fi
     shutil.copytree(STORED / "model", tmp_path / "model")
     inputs.convert_calendar("noleap").to_netcdf(tmp_path / "inputs.nc")
     command = f"--workdir={tmp_path}", "--mode=sample", f"--inputs={tmp_path}/inputs.nc", "--config.seed=7"
-    for members in 5, 3:
-        assert run(*command, f"--output={tmp_path}/new/rain.nc", f"--config.sample.members={members}") == 0
+    for members, status in (3, 0), (3, 0), (5, 1):
+        assert run(*command, f"--output={tmp_path}/new/rain.nc", f"--config.sample.members={members}") == status
     assert_same_members(xr.load_dataset(tmp_path / "new/rain.nc"), expected.convert_calendar("noleap"))
     before = (tmp_path / "inputs.nc").read_bytes()
     assert run(*command, f"--output={tmp_path}/inputs.nc") == 1
@@ -167,3 +167,14 @@ def test_a_damaged_model_is_refused(tmp_path, damage, message):
 def test_forecasts_are_in_the_units_of_the_models_target(model, inputs, expected):
     forecast = dataclasses.replace(model, rain_units="mm/day").sample(inputs, 3, 7)
     assert_same_members(forecast, expected * 24)
+
+
+def test_a_model_of_rain_per_day_with_no_stated_period_refuses_hourly_inputs(model, inputs):
+    with pytest.raises(InputError, match="trained on 24"):
+        dataclasses.replace(model, rain_units="mm/day", period_hours=None).sample(inputs, 1, 0)
+
+
+def test_a_grid_mapping_is_carried_over(model, inputs):
+    inputs["pole"] = xr.DataArray(np.bytes_(b" "), attrs={"grid_mapping_name": "rotated_latitude_longitude"})
+    forecast = model.sample(inputs, 1, 0)
+    assert forecast[forecast["precipitation"].attrs["grid_mapping"]].attrs == inputs["pole"].attrs

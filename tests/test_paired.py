@@ -46,6 +46,18 @@ FORMS = {
     "longitudes to 360": lambda d: d.assign_coords(lon_coarse=d["lon_coarse"] % 360),
     "2-D coordinates": lambda d: d.assign_coords(lat=d["lat"].variable + 0 * d["lon"].variable).isel(y=BACKWARDS),
     "coordinates as variables": lambda d: d.reset_coords(),
+    "concatenated": lambda d: xr.concat(
+        [d.reset_coords().isel(time=t) for t in (slice(9), slice(9, 40))], "time", "all"
+    ),
+    "elevation as a coordinate": lambda d: d.set_coords("elevation"),
+    "north first, with NaN in lat": lambda d: d.assign_coords(lat=d["lat"].where(d["y"] > 0)).isel(y=BACKWARDS),
+    "north first, with indices and one lat": lambda d: (
+        d.drop_vars("lat_coarse").isel(y=BACKWARDS, y_coarse=BACKWARDS).assign_coords(y=range(10), y_coarse=range(5))
+    ),
+    "projected, in opposite directions": lambda d: (
+        d.assign_coords(y=range(10), y_coarse=range(5)).drop_vars(["lat", "lat_coarse"]).isel(y=BACKWARDS)
+    ),
+    "a lead for each time": lambda d: d.assign_coords(lead_time=("time", range(40))),
     "times out of order": lambda d: d.isel(time=np.random.default_rng(0).permutation(40)),
     "variables in another order": lambda d: d[list(d)[::-1]],
     "a level of length one": lambda d: d.assign(u700=d["u700"].expand_dims(level=[700])),
@@ -63,9 +75,17 @@ def test_every_form_of_a_file_gives_the_same_values(weather, form, tmp_path):
     (region,) = open_regions([tmp_path / "form.nc"])
     fields = {"precipitation_coarse": "mm/h", "sp": "Pa", "u700": "m/s"}
     assert set(region.first.static) == {"elevation", "land_fraction"} and len(region.first.predictors) == 9
+    assert len(region.first.case_labels) == 1
     np.testing.assert_allclose(region.target(), weather["precipitation"], rtol=1e-5)
     np.testing.assert_allclose(region.predictors(fields)[:, 0], np.stack([weather[n] for n in fields], -1), rtol=1e-5)
     np.testing.assert_allclose(region.first.read_static({"elevation": "m"})[..., 0], weather["elevation"], rtol=1e-5)
+
+
+def test_bounds_that_span_the_stamps_of_a_day_are_refused_unless_the_period_is_given(weather):
+    daily_sums = with_bounds(weather, 23)
+    with pytest.raises(InputError, match="23 hours apart"):
+        as_region(daily_sums).target()
+    assert as_region(daily_sums.assign_attrs(period_hours=24)).first.period_hours == 24
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -123,6 +143,11 @@ def test_no_region_is_scored_on_a_time_that_another_trains_on():
     short, long = split_regions([daily(100, name="short"), daily(105, name="long")], AUTOMATIC, {})
     assert not set(short["validation"].stamps) & set(long["train"].stamps)
     assert not set(short["test"].stamps) & set(long["validation"].stamps)
+
+
+def test_a_region_that_lies_within_anothers_training_period_is_refused():
+    with pytest.raises(InputError, match="in other regions"):
+        split_regions([daily(50, name="short"), daily(500, name="long")], AUTOMATIC, {})
 
 
 @pytest.mark.parametrize(

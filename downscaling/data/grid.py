@@ -5,10 +5,9 @@ import dataclasses
 import numpy as np
 import xarray as xr
 
+from downscaling.data.form import COARSE, FINE, GEOGRAPHIC
 from downscaling.errors import InputError
 
-FINE, COARSE = ("y", "x"), ("y_coarse", "x_coarse")
-GEOGRAPHIC = ("lat", "lon", "lat_coarse", "lon_coarse")
 LARGEST_FACTOR = 64
 MOST_CELLS = 10**8
 
@@ -32,7 +31,8 @@ class Grid:
 
     def restore(self, fields: np.ndarray) -> np.ndarray:
         """Fine `[..., y, x]` arrays from the networks' directions to the file's."""
-        return fields[..., *(slice(None, None, -1 if dim in self.reversed_dims else 1) for dim in FINE)]
+        down, across = (-1 if dim in self.reversed_dims else 1 for dim in FINE)
+        return fields[..., ::down, ::across]
 
     def matches(self, other: "Grid") -> bool | None:
         """Whether both have the same cells; None if they have one shape, and no coordinates to tell by."""
@@ -43,7 +43,7 @@ class Grid:
             name for name in FINE + COARSE if name in shared
         ]:
             difference = (self.orient(self.coords[name]).variable - other.orient(other.coords[name]).variable).values
-            if (np.abs(_wrap(difference) if name in GEOGRAPHIC else difference) > 1e-4).any():
+            if (np.abs(_difference(name, difference)) > 1e-4).any():
                 return False
         return bool(shared & {*GEOGRAPHIC, *FINE, *COARSE}) or None
 
@@ -61,10 +61,12 @@ def find_grid(dataset: xr.Dataset, source: str, factor: int | None = None) -> Gr
         raise InputError(f"{source} lacks the dimensions {FINE} of the fine grid; it has {tuple(dataset.sizes)}.")
     _check_shapes(fine, coarse, source, factor)
 
-    spatial = {name: coord.variable for name, coord in dataset.coords.items() if set(coord.dims) <= {*FINE, *COARSE}}
-    coords = {
-        name: v for name, v in spatial.items() if (v.ndim or "grid_mapping_name" in v.attrs) and v.dtype.kind in "iuf"
-    }
+    coords = {}
+    for name, coord in dataset.coords.items():
+        if "grid_mapping_name" in coord.attrs:  # Only its attributes matter, and its type is often `char`.
+            coords[name] = xr.Variable((), np.int32(0), coord.attrs)
+        elif coord.dims and set(coord.dims) <= {*FINE, *COARSE} and coord.dtype.kind in "iuf":
+            coords[name] = coord.variable
     grid = Grid(fine, coarse, _reversed_dims(dataset), xr.Dataset(coords=coords).drop_encoding().load())
     _check_same_area(dataset, grid, source)
     return grid
@@ -85,37 +87,44 @@ def _check_shapes(fine: tuple[int, int], coarse: tuple[int, int], source: str, f
 
 
 def _reversed_dims(dataset: xr.Dataset) -> tuple[str, ...]:
-    def runs_backwards(dim: str, geographic: str) -> bool | None:
-        if geographic in dataset.coords and dim in dataset[geographic].dims:
-            return bool(_wrap(dataset[geographic].astype(float).diff(dim).values).sum() < 0)
-        return bool(dataset[dim][-1] < dataset[dim][0]) if dim in dataset.coords else None
+    def descends(name: str, dim: str) -> bool | None:
+        if name not in dataset.coords or dim not in dataset[name].dims or dataset[name].dtype.kind not in "iuf":
+            return None
+        steps = dataset[name].astype(float).diff(dim).values
+        return bool(np.nansum(_difference(name, steps)) < 0)  # Padding a dataset leaves NaN in its coordinates.
 
-    backwards = {}
+    backwards: dict[str, bool | None] = {}
     for fine_dim, coarse_dim, name in zip(FINE, COARSE, ("lat", "lon"), strict=True):
-        fine, coarse = runs_backwards(fine_dim, name), runs_backwards(coarse_dim, f"{name}_coarse")
-        # A grid with no coordinates of its own runs the way that the other does.
-        backwards[fine_dim] = coarse if fine is None else fine
-        backwards[coarse_dim] = fine if coarse is None else coarse
+        fine, coarse = descends(name, fine_dim), descends(f"{name}_coarse", coarse_dim)
+        # Plain y and x may be mere indices: beside a latitude they tell only whether the two grids run the same way.
+        plain = descends(fine_dim, fine_dim), descends(coarse_dim, coarse_dim)
+        opposed = None not in plain and plain[0] != plain[1]
+        if fine is None:
+            fine = (plain[1] if plain[0] is None else plain[0]) if coarse is None else coarse != opposed
+        backwards |= {fine_dim: fine, coarse_dim: bool(fine) != opposed if coarse is None else coarse}
     return tuple(dim for dim, is_reversed in backwards.items() if is_reversed)
 
 
 def _check_same_area(dataset: xr.Dataset, grid: Grid, source: str) -> None:
-    for name in ("lat", "lon"):
-        if name not in dataset.coords or f"{name}_coarse" not in dataset.coords:
+    for name in ("lat", "lon", *FINE):
+        if name not in grid.coords or f"{name}_coarse" not in grid.coords:
             continue
-        fine = grid.orient(dataset[name]).variable.set_dims(dict(zip(FINE, grid.shape, strict=True))).values
-        coarse = grid.orient(dataset[f"{name}_coarse"]).variable
+        fine, coarse = (grid.orient(dataset[key]).variable.astype(float) for key in (name, f"{name}_coarse"))
+        if name in FINE and ("units" not in fine.attrs or fine.attrs["units"] != coarse.attrs.get("units")):
+            continue  # Mere indices, or numbers that cannot be compared.
+        cells = np.ma.masked_invalid(fine.set_dims(dict(zip(FINE, grid.shape, strict=True))).values)
         centres = coarse.set_dims(dict(zip(COARSE, grid.coarse_shape, strict=True))).values
-        blocks = fine.reshape(grid.coarse_shape[0], grid.factor, grid.coarse_shape[1], grid.factor)
-        shift = np.abs(_wrap(blocks - centres[:, None, :, None]).mean(axis=(1, 3))).max()
-        cell = grid.factor * max(np.abs(_wrap(np.diff(fine, axis=axis))).max(initial=1e-4) for axis in (0, 1))
-        if shift > cell / 2:
+        blocks = cells.reshape(grid.coarse_shape[0], grid.factor, grid.coarse_shape[1], grid.factor)
+        offsets = np.ma.masked_invalid(_difference(name, blocks - centres[:, None, :, None]))
+        shift = np.abs(offsets.mean(axis=(1, 3))).filled(0).max()
+        steps = (np.abs(_difference(name, np.ma.diff(cells, axis=axis))) for axis in (0, 1))
+        if shift > grid.factor * max(np.ma.filled(step, 0).max(initial=1e-4) for step in steps) / 2:
             raise InputError(
-                f"In {source}, {name}_coarse is up to {shift:.3g} degrees from the centres of its blocks of {name}. "
+                f"In {source}, {name}_coarse is up to {shift:.3g} from the centres of its blocks of {name}. "
                 "The two grids must cover the same area: crop or regrid one of them."
             )
 
 
-def _wrap(degrees: np.ndarray) -> np.ndarray:
-    """Differences of angles, so that longitudes from 0 to 360 and from -180 to 180 agree."""
-    return (degrees + 180) % 360 - 180
+def _difference(name: str, values: np.ndarray) -> np.ndarray:
+    """Differences of a coordinate. Those of angles wrap, so that longitudes from 0 to 360 and from -180 agree."""
+    return (values + 180) % 360 - 180 if name in GEOGRAPHIC else values

@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from downscaling.data import units
-from downscaling.data.grid import COARSE, FINE, GEOGRAPHIC, Grid, find_grid
+from downscaling.data.form import CASE_DIMS, COARSE, FINE, RAIN_FIELDS, TARGET, tidy
+from downscaling.data.grid import Grid, find_grid
 from downscaling.errors import InputError
 
-TARGET, COARSE_RAIN = "precipitation", "precipitation_coarse"
-RAIN_FIELDS = (TARGET, COARSE_RAIN, "tp", "cp")
-CASE_DIMS = ("lead_time", "input_member")  # Each combination of them is another set of inputs for the same time.
-# In mm/h. Packing leaves small negative values; anything beyond these is a flag or a wrong unit.
-LEAST_RAIN, MOST_RAIN = -0.02, 3000.0
+LEAST_RAIN = -0.02  # In mm/h. Packing leaves small negative values.
+MOST_RAIN = 3000.0  # In mm over the period. Anything beyond these two marks a gap or has the wrong unit.
+DAY = 86_400  # Seconds.
 GAP_MARKS = np.array([-999, -999.9, -9999, -9999.9, -99999, -32767, -32768], np.float32)
 
 Fields = Mapping[str, str]  # Names, and the units to read them in. Rain is always read in mm/h.
@@ -51,15 +51,19 @@ class Paired:
     @functools.cached_property
     def period_hours(self) -> float | None:
         """The accumulation period of its rain: 0 for snapshots, and None if the file does not say."""
-        attributes = {name: self.dataset[name].attrs for name in RAIN_FIELDS if name in self.dataset}
-        stated = {
-            n: a["period_hours"] for n, a in [*attributes.items(), ("file", self.dataset.attrs)] if "period_hours" in a
-        }
+        owners = {"the file": self.dataset} | {name: self.dataset[name] for name in RAIN_FIELDS if name in self.dataset}
+        stated = {name: owner.attrs["period_hours"] for name, owner in owners.items() if "period_hours" in owner.attrs}
         bounds = self.dataset["time"].encoding.get("bounds", self.dataset["time"].attrs.get("bounds"))
-        if bounds in self.dataset.variables:
-            lengths = np.diff(self.dataset[bounds].transpose(..., "time", missing_dims="ignore").values, axis=0)
-            lengths = lengths.astype("m8[s]")
-            stated |= {f"{bounds} {end.__name__}": end(lengths.astype(float)) / 3600 for end in (np.min, np.max)}
+        if not stated and bounds in self.dataset.variables:
+            ends = self.dataset[bounds].transpose(..., "time", missing_dims="ignore").values
+            lengths = np.diff(ends, axis=0).astype("m8[s]").astype(int)
+            # Tools that sum 24 hourly fields may give the first and last stamps as bounds, 23 hours apart.
+            if (length := lengths.max()) != lengths.min() or (length and max(length, DAY) % min(length, DAY)):
+                raise InputError(
+                    f"The time bounds of {self.source} are {lengths.min() / 3600:g} to {length / 3600:g} hours apart. "
+                    "They must give one period that fits into days. Correct them, or set the attribute period_hours."
+                )
+            return float(length / 3600)
         try:
             hours = [float(value) for value in stated.values()]
         except (TypeError, ValueError):
@@ -71,14 +75,12 @@ class Paired:
     @functools.cached_property
     def case_labels(self) -> list[tuple[int, str]]:
         """The lead in seconds and the input member of each case, also where `.sel` has left no dimension for them."""
-        leads, members = (
-            np.atleast_1d(self.dataset[dim] if dim in self.dataset.sizes or dim in self.dataset.coords else 0)
-            for dim in CASE_DIMS
-        )
+        given = [dim for dim in CASE_DIMS if dim in self.cases or (dim in self.dataset and not self.dataset[dim].dims)]
+        leads, members = (np.atleast_1d(self.dataset[dim] if dim in given else 0) for dim in CASE_DIMS)
         if leads.dtype.kind == "m":
             seconds = leads / np.timedelta64(1, "s")
         else:
-            lead_units = self.dataset["lead_time"].attrs.get("units", "h") if "lead_time" in self.dataset else "h"
+            lead_units = self.dataset["lead_time"].attrs.get("units", "h") if "lead_time" in given else "h"
             seconds = units.convert(leads.astype(float), lead_units, "s", f"'lead_time' in {self.source}")
         names = [f"{member:g}" if members.dtype.kind == "f" else str(member) for member in members.tolist()]
         return [(round(lead), name) for lead in seconds for name in names]
@@ -156,7 +158,8 @@ class Paired:
                 )
             return units.convert(values, found_units, wanted_units, what)
         rain = values * np.float32(units.rain_scale(found_units, self.period_hours, what))
-        if (impossible := (rain < LEAST_RAIN) | (rain > MOST_RAIN)).any():
+        most = MOST_RAIN / units.nominal_hours(found_units, self.period_hours)
+        if (impossible := (rain < LEAST_RAIN) | (rain > most)).any():
             raise InputError(
                 f"{what} has the value {values[impossible][0]:g} {found_units}, which cannot be rain. If it marks a "
                 "gap, declare it as _FillValue or replace it with NaN; if not, correct the units."
@@ -174,22 +177,9 @@ def _undeclared_gap(values: np.ndarray) -> float | None:
 
 def as_paired(dataset: xr.Dataset, source: str, factor: int | None = None) -> Paired:
     """Checks the grids and times of `dataset`. `factor` is that of the model which it is to feed, if there is one."""
-    geographic = [name for name in GEOGRAPHIC if name in dataset]
-    mappings = [name for name, field in dataset.items() if "grid_mapping_name" in field.attrs]
-    dataset = dataset.set_coords(geographic + mappings)
-    known = {"time", *FINE, *COARSE, *CASE_DIMS}
-    dataset = dataset.squeeze([dim for dim, size in dataset.sizes.items() if size == 1 and dim not in known], drop=True)
-    if "time" in dataset.coords and dataset["time"].ndim == 0:  # As `.sel(time=...)` leaves it.
-        varying = [name for name, field in dataset.items() if set(COARSE) <= set(field.dims) or name == TARGET]
-        dataset = dataset.drop_vars([*varying, "time"]).assign(dataset[varying].expand_dims("time"))
+    dataset = tidy(dataset)
     times = dataset.indexes.get("time")
-    if (
-        times is None
-        or not len(times)
-        or not hasattr(times[0], "isoformat")
-        or not hasattr(times, "round")
-        or times.hasnans
-    ):
+    if not isinstance(times, pd.DatetimeIndex | xr.CFTimeIndex) or times.empty or times.hasnans:
         raise InputError(
             f"{source} needs a dimension 'time' with a date for each entry. "
             "Name it so, and give it CF units such as 'hours since 1970-01-01'."
@@ -207,4 +197,6 @@ def open_paired(path: Path, factor: int | None = None) -> Paired:
         )
     except (OSError, ValueError, KeyError) as error:
         raise InputError(f"Cannot open {path} as NetCDF or Zarr ({error}). Copy or write it again.") from error
-    return as_paired(dataset, str(path), factor)
+    paired = as_paired(dataset, str(path), factor)
+    paired.dataset.set_close(dataset.close)
+    return paired

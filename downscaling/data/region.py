@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 
+from downscaling.data.form import TARGET
 from downscaling.data.grid import Grid
-from downscaling.data.paired import TARGET, Fields, Paired, open_paired
+from downscaling.data.paired import Fields, Paired, open_paired
 from downscaling.errors import InputError
 
 CHUNK_VALUES = 2**23  # How much is read at once.

@@ -31,13 +31,18 @@ def split_regions(
     seen = np.array([], "U19")
     for split in TENTHS:
         for region, mask in zip(regions, masks, strict=True):
-            if not asked[split][region.name]:  # One region's share may be another's training period.
-                mask[split] &= ~np.isin(region.stamps, seen)
             if not mask[split].any():
                 raise InputError(
                     f"{region.source} has too few times: of its {len(region)}, from {region.stamps[0]} to "
                     f"{region.stamps[-1]}, none is left for the {split} period. A 70/10/20 split needs 10 or more. "
                     f"Add data, or set --config.data.{split}=START/END to dates that it has."
+                )
+            if not asked[split][region.name]:  # One region's share may be another's training period.
+                mask[split] &= ~np.isin(region.stamps, seen)
+            if not mask[split].any():
+                raise InputError(
+                    f"The model would see all the {split} times of {region.source} in other regions. Give all regions "
+                    "the same periods, with --config.data.train, --config.data.validation and --config.data.test."
                 )
         seen = np.concatenate(
             [seen, *(region.stamps[mask[split]] for region, mask in zip(regions, masks, strict=True))]

@@ -7,6 +7,7 @@ from typing import Any
 
 from downscaling.data import units
 from downscaling.data.fingerprint import fingerprint
+from downscaling.data.form import TARGET
 from downscaling.data.paired import Fields
 from downscaling.data.region import Region, open_regions, same_period
 from downscaling.data.splits import TENTHS, Span, Splits, spans, split_regions
@@ -28,6 +29,11 @@ class Study:
     def period(self, split: str) -> list[Region]:
         return [splits[split] for splits in self.regions.values()]
 
+    def close(self) -> None:
+        """While a file is open, xarray may go on reading it even after another has taken its name."""
+        for file in (file for region in self.period("train") for file in region.files):
+            file.dataset.close()
+
     @property
     def first(self) -> Region:
         return self.period("train")[0]
@@ -45,7 +51,7 @@ class Study:
 
     @property
     def rain(self) -> RainTransform:
-        return RainTransform.for_period(units.nominal_hours(self.first.rain_units, self.first.first.period_hours))
+        return RainTransform(units.nominal_hours(self.first.rain_units, self.first.first.period_hours))
 
 
 def open_study(
@@ -65,10 +71,11 @@ def open_study(
             raise InputError(
                 f"{file.source} has no predictors. Add one or more variables on (time, y_coarse, x_coarse)."
             )
-        if file.grid.factor != first.grid.factor or not same_period(file.period_hours, first.period_hours):
+        periods = [units.implied_period(f.units_of(TARGET), f.period_hours) for f in (file, first)]
+        if file.grid.factor != first.grid.factor or not same_period(*periods):
             raise InputError(
-                f"{file.source} has a factor of {file.grid.factor} and a period of {file.period_hours} hours, but "
-                f"{first.source} has {first.grid.factor} and {first.period_hours}. Train a model for each of them."
+                f"{file.source} has a factor of {file.grid.factor} and a period of {periods[0]} hours, but "
+                f"{first.source} has {first.grid.factor} and {periods[1]}. Train a model for each of them."
             )
     all_splits = split_regions(regions, {split: getattr(settings, split) for split in TENTHS}, earlier)
     splits = {region.name: found for region, found in zip(regions, all_splits, strict=True)}

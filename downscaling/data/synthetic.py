@@ -14,7 +14,7 @@ import xarray as xr
 from scipy import ndimage, special
 
 from downscaling import files
-from downscaling.data.grid import COARSE, FINE
+from downscaling.data.form import COARSE, FINE
 
 CELL = 0.01  # Degrees.
 UNITS = {

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from downscaling.data import units
-from downscaling.data.paired import RAIN_FIELDS, Fields
+from downscaling.data.form import RAIN_FIELDS
+from downscaling.data.paired import Fields
 from downscaling.errors import InputError
 
 LN10 = math.log(10)
@@ -22,10 +23,6 @@ class RainTransform:
     """`log10(1 + depth)`, with the depth in mm over `hours`. For hourly rain that is the paper's transform."""
 
     hours: float
-
-    @classmethod
-    def for_period(cls, period_hours: float) -> "RainTransform":
-        return cls(max(period_hours, 1.0))  # Rates over shorter periods are much like hourly ones.
 
     @property
     def cap(self) -> float:
@@ -99,8 +96,8 @@ class Channel:
 
     def check(self, images: np.ndarray, source: str) -> None:
         """Refuses `[..., y, x]` values that only a wrong unit or a flag explains. Other climates and terrain pass."""
-        if np.isnan(images).all(axis=(-2, -1)).any():
-            raise InputError(f"{self.name!r} in {source} is missing everywhere in a field. Fill it, or drop that time.")
+        if np.isnan(images).all():
+            raise InputError(f"{self.name!r} in {source} is missing everywhere. Fill it.")
         low, high = float(np.nanmin(images)), float(np.nanmax(images))
         least, most = self._plausible_range()
         if low < least or high > most:

@@ -45,11 +45,14 @@ def rain_scale(units: str, period_hours: float | None, what: str = "Rain") -> fl
     raise InputError(f"{what} is in {units!r}, which is no unit of rain. Use one such as 'mm/h', 'mm' or 'kg m-2 s-1'.")
 
 
+def implied_period(units: str, period_hours: float | None) -> float | None:
+    """The accumulation period. Rain that is given per day, with no other period, is taken for daily."""
+    return 24.0 if period_hours is None and re.search(r"\b(d|days?)(\b|-?\d)", units) else period_hours
+
+
 def nominal_hours(units: str, period_hours: float | None) -> float:
-    """The accumulation period. Where it is not known, rain per day is taken for daily and any other for hourly."""
-    if period_hours is not None:
-        return period_hours
-    return 24.0 if re.search(r"\b(d|days?)(\b|-?\d)", units) else 1.0
+    """The period over which rain is measured as a depth. Rates over less than an hour are much like hourly ones."""
+    return max(implied_period(units, period_hours) or 1.0, 1.0)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from scipy import ndimage
 
-from downscaling.data.paired import COARSE_RAIN
+from downscaling.data.form import COARSE_RAIN
 from downscaling.data.region import Region
 from downscaling.data.units import RAIN_UNITS
 from downscaling.errors import InputError

@@ -13,7 +13,8 @@ import xarray as xr
 
 from downscaling import files
 from downscaling.data import units
-from downscaling.data.grid import FINE, Grid
+from downscaling.data.form import FINE
+from downscaling.data.grid import Grid
 from downscaling.data.paired import as_paired
 from downscaling.data.region import Region, join, same_period
 from downscaling.data.transforms import Transforms, fields_of
@@ -70,25 +71,36 @@ class Model:
         return self.family.sampler(self.layout, self.precision, self.architecture)
 
     @functools.cached_property
+    def checksum(self) -> str:
+        """Of the weights."""
+        return hashlib.sha256(b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves(self.weights))).hexdigest()
+
+    @property
     def digest(self) -> str:
         """Tells this model's forecasts from any other's."""
-        weights = [hashlib.sha256(np.asarray(array).tobytes()).hexdigest() for array in jax.tree.leaves(self.weights)]
-        return files.digest(weights, self.transforms, self.precision)
+        return files.digest(self.checksum, self.transforms, self.precision)
 
     def check(self, region: Region) -> Site:
         """Reads through all the inputs, and raises `InputError` unless they suit the model. Gives their site."""
         site, predictors = self._site(region), self.transforms.predictors
         for index, channel in enumerate(self.transforms.static):
             channel.check(site.static[..., index], region.source)
+        period = units.implied_period(self.rain_units, self.period_hours)
         for file in region.files:
             file.require(fields_of(predictors), {})
-            if not same_period(file.period_hours, self.period_hours):
+            if not same_period(file.period_hours, period):
                 raise InputError(
                     f"The rain of {file.source} has a period of {file.period_hours:g} hours, but the model was trained "
-                    f"on {self.period_hours:g}. Give it inputs of that period, or train a model on this one."
+                    f"on {period:g}. Give it inputs of that period, or train a model on this one."
                 )
         for chunk in region.chunks():
             values = chunk.predictors(fields_of(predictors))
+            if len(missing := np.argwhere(np.isnan(values).all(axis=(2, 3)))):
+                time, _, index = missing[0]
+                raise InputError(
+                    f"{predictors[index].name!r} in {region.source} is missing everywhere at {chunk.stamps[time]}. "
+                    "Fill it, or drop that time."
+                )
             for index, channel in enumerate(predictors):
                 channel.check(values[..., index], region.source)
         return site

@@ -11,8 +11,8 @@ import numpy as np
 import xarray as xr
 
 from downscaling import files
-from downscaling.data.grid import COARSE, FINE, Grid
-from downscaling.data.paired import TARGET
+from downscaling.data.form import COARSE, FINE, TARGET
+from downscaling.data.grid import Grid
 from downscaling.forecasting.members import Block
 from downscaling.progress import progress
 

@@ -25,7 +25,7 @@ _AS_THEY_ARE = ("precision", "factor", "rain_units", "period_hours", "history")
 def save_model(model: Model, folder: Path) -> None:
     description = {
         "family": model.family.name,
-        "digest": model.digest,
+        "checksum": model.checksum,
         "architecture": dataclasses.asdict(model.architecture),
         **{name: getattr(model, name) for name in _AS_THEY_ARE},
         "transforms": dataclasses.asdict(model.transforms),
@@ -54,8 +54,8 @@ def load_model(workdir: str | os.PathLike[str], family: Family | None = None) ->
         )
     try:
         model = _assemble(description, folder, family or find_family(description["family"]))
-        if model.digest != description["digest"]:
-            raise ValueError("its weights or transforms have changed")
+        if model.checksum != description["checksum"]:
+            raise ValueError("its weights have changed")
     except InputError:
         raise
     except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:

@@ -62,6 +62,6 @@ def train(
                 bar.update()
         del state
         manager.wait_until_finished()
-        best = manager.best_step()
+        best = manager.best_step() or steps  # None has a score if `train.steps` was lowered to an early checkpoint.
         weights = trainer.weights(checkpoints.restore(manager, best, like))
-        return Choice(best, manager.metrics(best)[checkpoints.SCORE], weights)
+    return Choice(best, validate(weights), weights)

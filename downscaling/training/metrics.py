@@ -40,7 +40,7 @@ class MetricsLog:
             raise Diverged(
                 f"Training diverged at step {step}: {', '.join(broken)} stopped being finite. The checkpoints in "
                 f"{self._path.parent} are from before that, and are untouched. See {self._path.name} for how it "
-                "began, and start a new run with lower learning rates (--config.optimizer)."
+                "began, and try a new --workdir with a lower --config.optimizer.generator_rate or critic_rate."
             )
 
     def write(self, step: int, **extra: Any) -> None:
