@@ -5,28 +5,45 @@ import json
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from benchmarks.cases import CASES
-from benchmarks.timing import COLUMNS, measure
+import jax
+
+from benchmarks import networks, scores
+
+GROUPS = {"networks": networks, "scores": scores}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Times the networks at the paper's size.")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(CASES)}; default: all")
+    names = [*GROUPS, *networks.NAMES, *scores.NAMES]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Times the networks and the scores.")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(names)}; default: all")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows there")
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.names if name not in CASES]:
-        parser.error(f"there is no benchmark {unknown[0]}; choose from {', '.join(CASES)}")
+    if unknown := [name for name in arguments.names if name not in names]:
+        parser.error(f"there is no benchmark {unknown[0]}; choose from {', '.join(names)}")
 
-    print("name".ljust(14), *(column.rjust(18) for column in COLUMNS), " device")
     rows = []
-    for name in arguments.names or CASES:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # For a peak memory of its own.
-            row = {"name": name} | process.submit(measure, CASES[name]).result()
-        rows.append(row)
-        print(name.ljust(14), *(f"{row[column]:18.3f}" for column in COLUMNS), "", row["device"], flush=True)
+    for title, group in GROUPS.items():
+        chosen = [name for name in group.NAMES if not arguments.names or {name, title} & set(arguments.names)]
+        if chosen:
+            _print_row(title, group.COLUMNS, group.COLUMNS)
+        for name in chosen:
+            # For a peak memory and a first call of its own.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                for row in process.submit(group.measure, name).result():
+                    rows.append({"name": name, "efficiency": None} | row)
+                    _print_row(name, [row[column] for column in group.COLUMNS], group.COLUMNS)
+    device = jax.local_devices()[0].device_kind  # Not sooner, or this process would hold the accelerator's memory.
+    print("On", device)
     if arguments.json:
-        arguments.json.write_text(json.dumps(rows, indent=2) + "\n")
+        arguments.json.write_text(json.dumps([row | {"device": device} for row in rows], indent=2) + "\n")
+
+
+def _print_row(name: str, cells: Any, columns: tuple[str, ...]) -> None:
+    texts = (f"{cell:.3f}" if isinstance(cell, float) else cell or "-" for cell in cells)
+    aligned = (text.rjust(max(len(column), 12)) for text, column in zip(texts, columns, strict=True))
+    print(name.ljust(23), *aligned, flush=True)
 
 
 if __name__ == "__main__":

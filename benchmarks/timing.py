@@ -1,6 +1,5 @@
 """How work is timed, and the machine's own rate, which efficiencies are relative to."""
 
-import dataclasses
 import resource
 import statistics
 import sys
@@ -14,23 +13,6 @@ import jax.numpy as jnp
 from downscaling.layers.precision import compute_dtype
 
 Work = Callable[[], Any]
-COLUMNS = ("seconds", "first_call_seconds", "peak_gib", "matmul_gflops", "efficiency")
-
-
-@dataclasses.dataclass(frozen=True)
-class Case:
-    prepare: Callable[[], Work]
-    gflop: float  # Of one unit as published, whatever is really computed.
-    units: int = 1  # In one call of the work.
-
-
-def measure(case: Case) -> dict[str, Any]:
-    rate, work = matmul_gflops(), case.prepare()
-    first_call = seconds(work)
-    each = median_seconds(work) / case.units
-    rate = max(rate, matmul_gflops())  # A slow moment must not flatter the efficiency.
-    figures = each, first_call, peak_gib(), rate, case.gflop / each / rate
-    return dict(zip(COLUMNS, figures, strict=True)) | {"device": jax.local_devices()[0].device_kind}
 
 
 def seconds(work: Work) -> float:

@@ -2,17 +2,16 @@
 
 import argparse
 import dataclasses
-import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from downscaling import config as configs
 from downscaling import files
+from downscaling.command import run_command, user_path
 from downscaling.config import Config
-from downscaling.errors import Diverged, InputError
+from downscaling.errors import InputError
 from downscaling.family import Family
-from downscaling.progress import log
 from downscaling.settings import DataSettings, comma_separated
 from downscaling.workdir import Workdir
 
@@ -22,22 +21,7 @@ FORECAST_OVERRIDES = ("sample.members", "seed", "precision")
 def main(family: Family, program: str, argv: Sequence[str] | None = None) -> int:
     """Runs the command, and gives its exit status."""
     arguments, overrides = _parse(program, sys.argv[1:] if argv is None else argv)
-    handler = logging.StreamHandler()
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False
-    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of each checkpoint that is saved with no score.
-    try:
-        (_forecast if arguments.inputs else _experiment)(family, arguments, overrides)
-    except (InputError, Diverged, OSError) as error:
-        print("Error:", *str(error).split(), file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("Stopped. Run the same command to go on.", file=sys.stderr)
-        return 130
-    finally:
-        log.removeHandler(handler)
-    return 0
+    return run_command(lambda: (_forecast if arguments.inputs else _experiment)(family, arguments, overrides))
 
 
 def _parse(program: str, argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
@@ -49,7 +33,7 @@ def _parse(program: str, argv: Sequence[str]) -> tuple[argparse.Namespace, dict[
         allow_abbrev=False,
     )
     parser.add_argument("--config", metavar="FILE[:VARIANT]", help="default: the one saved in the work directory")
-    parser.add_argument("--workdir", metavar="DIR", type=_path, help="default: runs/<config>-<data name>")
+    parser.add_argument("--workdir", metavar="DIR", type=user_path, help="default: runs/<config>-<data name>")
     parser.add_argument(
         "--mode",
         choices=["all", "train", "sample", "evaluate"],
@@ -57,7 +41,7 @@ def _parse(program: str, argv: Sequence[str]) -> tuple[argparse.Namespace, dict[
         "evaluate: score the test period and report; all, the default: train, then evaluate",
     )
     parser.add_argument("--inputs", metavar="FILE[,FILE...]", help="new inputs to forecast from, with --mode=sample")
-    parser.add_argument("--output", metavar="FILE", type=_path, help="the NetCDF file for that forecast")
+    parser.add_argument("--output", metavar="FILE", type=user_path, help="the NetCDF file for that forecast")
     for flag in dict.fromkeys(word.partition("=")[0] for word in argv if word.startswith("--config.")):
         parser.add_argument(flag, dest=flag, help=argparse.SUPPRESS)
     arguments = parser.parse_args(argv)
@@ -107,7 +91,7 @@ def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str
         }
         config = configs.override(configs.from_dict(family, trained), overrides)
     model = dataclasses.replace(model, precision=config.settings.precision)
-    inputs = [_path(path) for path in comma_separated(arguments.inputs)]
+    inputs = [user_path(path) for path in comma_separated(arguments.inputs)]
     command = files.digest([path.resolve() for path in (workdir.root, *inputs)], overrides, arguments.config)
     experiment.forecast_files(model, inputs, arguments.output, config.settings, command)
 
@@ -134,7 +118,7 @@ def _require_data(data: DataSettings) -> None:
                 "This config is for synthetic weather, so it takes no data.paths. Use configs/own_region.py."
             )
         return
-    missing = [path for path in paths if not _path(path).exists()]
+    missing = [path for path in paths if not user_path(path).exists()]
     if missing or not paths:
         periods = "; ".join(f"{s} {getattr(data, s)}" for s in ("train", "validation", "test") if getattr(data, s))
         raise InputError(
@@ -152,11 +136,7 @@ def _require_data(data: DataSettings) -> None:
 def _with_absolute_paths(config: Config) -> Config:
     """So that the saved config works from any directory."""
     data = config.settings.data
-    paths = ",".join(str(_path(path).absolute()) for path in comma_separated(data.paths))
+    paths = ",".join(str(user_path(path).absolute()) for path in comma_separated(data.paths))
     return configs.override(
-        config, {"data.paths": paths, "data.cache": data.cache and str(_path(data.cache).absolute())}
+        config, {"data.paths": paths, "data.cache": data.cache and str(user_path(data.cache).absolute())}
     )
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()  # A shell leaves a ~ alone after an equals sign.

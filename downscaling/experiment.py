@@ -16,7 +16,7 @@ from downscaling.data.region import Region, open_regions
 from downscaling.data.study import Study, open_study
 from downscaling.data.transforms import Transforms
 from downscaling.errors import InputError
-from downscaling.evaluation import scorecard
+from downscaling.evaluation import scorecard, tables
 from downscaling.evaluation.baselines import fit_baselines
 from downscaling.forecasting import output
 from downscaling.forecasting.model import Model, Site
@@ -114,8 +114,9 @@ class Experiment:
             cards.append(
                 scorecard.score_region(model.family.name, ensembles, fit_baselines(training), region, self.settings)
             )
-        files.write_text(self.workdir.scores(split), scorecard.to_csv(cards))
-        print(f"Scores on the {split} period:", *map(scorecard.to_text, cards), sep="\n\n")
+        files.write_text(self.workdir.scores(split), tables.to_csv({card.region.name: card.scores for card in cards}))
+        texts = (tables.to_text(f"{card.region.name} ({card.region.rain_units})", card.scores) for card in cards)
+        print(f"Scores on the {split} period:", *texts, sep="\n\n")
         if split == "test":
             from downscaling.evaluation.report import render_report  # Matplotlib is slow to import.
 

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -61,6 +62,11 @@ def read_json(path: Path) -> dict[str, Any]:
     if is_newer:
         raise InputError(f"{path} is in a format that is newer than this release's ({FORMAT_VERSION}). Upgrade.")
     return content
+
+
+def safe_name(label: str) -> str:
+    """A user's label as a name that is safe for a file, and in a spreadsheet."""
+    return re.sub(r"[^\w.-]+", "_", label).strip("._-")[:100] or "region"
 
 
 def digest(*parts: Any) -> str:

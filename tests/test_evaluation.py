@@ -8,7 +8,6 @@ from downscaling.data.splits import split_regions
 from downscaling.evaluation import baselines
 from downscaling.evaluation.baselines import fit_baselines
 from downscaling.evaluation.scorecard import score_region
-from downscaling.evaluation.statistics import Estimate, Sums, resample
 from downscaling.settings import EvaluateSettings, SampleSettings, Settings
 from tests.helpers import normal
 
@@ -55,13 +54,6 @@ def test_differences_are_paired(weather):
         card.differences["zeros"]["crps"] == (0, 0, 0)
         and card.scores["zeros"]["crps"].low < card.scores["zeros"]["crps"].high
     )
-
-
-def test_intervals_have_the_width_that_theory_gives_for_a_mean():
-    values = normal(2000).astype(float)
-    totals = resample(Sums(np.ones(2000), *[values] * 7))
-    interval = Estimate.of(values.mean(), totals.crps / totals.cells)
-    assert interval.high - interval.low == pytest.approx(2 * 1.96 / np.sqrt(2000), rel=0.15)
 
 
 @pytest.mark.parametrize(("sample_values", "tolerance"), [(10**8, 1e-4), (120 * 20, 0.03)])

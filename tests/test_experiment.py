@@ -8,11 +8,13 @@ import sys
 import time
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 
 import cgan_jax
 import verification
+from downscaling.__main__ import main as downscaling_main
 from downscaling.training.checkpoints import schedule
 from tests.helpers import ROOT, TINY, run
 
@@ -166,3 +168,11 @@ def test_two_regions_with_leads_other_units_and_no_static_fields(weather, tmp_pa
     assert read_scores(tmp_path / "run/scores.csv")["cgan", "crps"] == pytest.approx(
         expected, rel=1e-4
     )  # The last is b.
+
+
+def test_the_score_command_agrees_with_an_experiments_own_scores(finished, weather_file, tmp_path):
+    files = [str(finished / "forecasts/coast.nc"), str(weather_file)]
+    assert downscaling_main(["score", *files, f"--output={tmp_path}/scores.csv"]) == 0
+    own, other = (pd.read_csv(path / "scores.csv", index_col="metric") for path in (finished, tmp_path))
+    own = own[own["model"] == "cgan"][["value", "low", "high"]]
+    np.testing.assert_allclose(other.loc[own.index, own.columns], own, rtol=1e-4)

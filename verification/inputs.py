@@ -1,23 +1,20 @@
-"""What every score does with its arguments: promote them, check their shapes and set the gaps aside."""
+"""Checks of the arguments that scores share, and arithmetic that is safe at gaps and zeros."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 
-def as_float(values: ArrayLike) -> jax.Array:
-    """`values` in float32 or better, with NaN where a NumPy masked array was masked."""
-    if isinstance(values, np.ma.MaskedArray):
-        values = np.ma.filled(values.astype(np.result_type(values.dtype, np.float32)), np.nan)
+def promote(values: ArrayLike) -> jax.Array:
+    """To float32 or better."""
     array = jnp.asarray(values)
     return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
 
 
-def as_ensemble_and_obs(ensemble: ArrayLike, obs: ArrayLike, axis: int = 0) -> tuple[jax.Array, jax.Array]:
-    """Floating-point `[M, ...]` and `[...]`. Nothing is broadcast, since that would hide a misplaced member axis."""
-    members, truth = as_float(ensemble), as_float(obs)
-    if members.ndim == truth.ndim + 1:
+def members_first(ensemble: ArrayLike, obs: ArrayLike, axis: int = 0) -> tuple[jax.Array, jax.Array]:
+    """`[M, ...]` and `[...]`. Nothing is broadcast, since that would hide a misplaced member axis."""
+    members, truth = jnp.asarray(ensemble), jnp.asarray(obs)
+    if members.ndim == truth.ndim + 1 and -members.ndim <= axis < members.ndim:
         moved = jnp.moveaxis(members, axis, 0)
         if moved.shape[1:] == truth.shape and len(moved) > 0:
             return moved, truth
@@ -27,13 +24,52 @@ def as_ensemble_and_obs(ensemble: ArrayLike, obs: ArrayLike, axis: int = 0) -> t
     )
 
 
-def zero_gaps(ensemble: jax.Array, obs: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The ensemble and obs with 0 wherever either has a NaN, and the mask of the other points.
+def as_weights(weights: ArrayLike | None, valid: jax.Array) -> jax.Array:
+    """The weight of each point: 0 where it is not valid, or where its weight is NaN."""
+    if weights is None:
+        return valid.astype(jnp.float32)
+    weights = promote(weights)
+    # One weight for each latitude would fit the longitudes of a square grid too, so it must have both axes.
+    fits = min(valid.ndim, 2) <= weights.ndim <= valid.ndim and all(
+        size in (1, wanted) for size, wanted in zip(weights.shape[::-1], valid.shape[::-1], strict=False)
+    )
+    if not fits:
+        raise ValueError(
+            f"Expected weights with the last axes of obs, such as [H, W] or [H, 1]: "
+            f"got weights {weights.shape} for obs {valid.shape}."
+        )
+    return jnp.where(valid & ~jnp.isnan(weights), weights, 0.0)
 
-    Masking a result is not enough: a NaN that has entered the arithmetic survives in the gradient.
-    """
-    valid = ~(jnp.isnan(obs) | jnp.isnan(ensemble).any(axis=0))
-    return jnp.where(valid, ensemble, 0.0), jnp.where(valid, obs, 0.0), valid
+
+def require_fields(fields: jax.Array) -> None:
+    if fields.ndim < 2 or 0 in fields.shape[-2:]:
+        raise ValueError(f"Expected fields of shape [..., H, W]: got {fields.shape}.")
+
+
+def require_two_members(ensemble: jax.Array, what: str) -> None:
+    if len(ensemble) < 2:
+        raise ValueError(f"{what} needs at least two members; got one.")
+
+
+def require_count(name: str, value: int) -> None:
+    if not isinstance(value, int) or value < 1:
+        raise ValueError(f"Expected {name} to be a whole number, 1 or more: got {value!r}.")
+
+
+def as_threshold(threshold: ArrayLike) -> jax.Array:
+    if jnp.ndim(threshold):
+        raise ValueError(f"Expected one threshold: got shape {jnp.shape(threshold)}. Use jax.vmap for several.")
+    return promote(threshold)
+
+
+def reaches(values: jax.Array, threshold: ArrayLike) -> jax.Array:
+    """The event `value >= threshold`, in the type of `values`: in another, those on the threshold change sides."""
+    return values >= as_threshold(threshold).astype(values.dtype)
+
+
+def safe_ratio(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
+    """NaN, with a slope of 0, where the denominator is 0."""
+    return jnp.where(denominator == 0, jnp.nan, numerator / jnp.where(denominator == 0, 1, denominator))
 
 
 def safe_power(base: jax.Array, exponent: float) -> jax.Array:

@@ -1,91 +1,100 @@
 """Power spectra, and the distance between a forecast's and the observed one."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from verification.inputs import as_ensemble_and_obs, as_float, safe_power, zero_gaps
+from verification.calls import compiled
+from verification.inputs import members_first, promote, require_fields, safe_power, safe_ratio
+from verification.members import even_share, valid_points
+from verification.tally import Pooled, Tally, tally_of
+
+_TRANSFORMED_AT_ONCE = 2**21  # Values. More would leave the cache, and take memory for nothing.
 
 
+@compiled
 def rapsd(field: ArrayLike) -> jax.Array:
     """Radially averaged power spectral density, binned as in pysteps: `[..., H, W]` -> `[..., ceil(max(H, W) / 2)]`.
 
     Bin r is the mean of `|DFT|^2 / (H W)` over the wavenumbers whose length rounds to r. A NaN in a field makes its
     whole spectrum NaN.
     """
-    return _rapsd(_require_fields(as_float(field)))
+    field = jnp.asarray(field)
+    require_fields(field)
+    fields = field.reshape(-1, *field.shape[-2:])
+    spectra = jax.lax.map(_spectrum, fields, batch_size=_batch_size(fields))
+    return spectra.reshape(*field.shape[:-2], spectra.shape[-1])
 
 
-def mean_spectra(ensemble: ArrayLike, obs: ArrayLike) -> tuple[jax.Array, jax.Array]:
+@Pooled
+def mean_spectra(ensemble: ArrayLike, obs: ArrayLike) -> Tally:
     """The mean `rapsd` of `[M, ..., H, W]` members and of `[..., H, W]` obs, with invalid cells zeroed in both."""
-    ensemble, obs = as_ensemble_and_obs(ensemble, obs)
-    return _mean_spectra(ensemble, _require_fields(obs))
+    return tally_of(_means, *_summed_spectra(ensemble, obs))
 
 
-def spectral_distance(spectrum: ArrayLike, reference: ArrayLike) -> jax.Array:
-    """Root-mean-square difference in dB between two spectra, along their last axis.
-
-    A bin that is empty in both is left out, and one that is empty in only one gives infinity.
-    """
-    spectrum, reference = as_float(spectrum), as_float(reference)
-    if spectrum.shape != reference.shape:
-        raise ValueError(f"Expected spectra of one shape: got {spectrum.shape} and {reference.shape}.")
-    return _spectral_distance(spectrum, reference)
-
-
-def ralsd(ensemble: ArrayLike, obs: ArrayLike) -> jax.Array:
+@Pooled
+def ralsd(ensemble: ArrayLike, obs: ArrayLike) -> Tally:
     """Radially averaged log spectral distance (Cooper et al. 2023, equation 1), in dB. Lower is better.
 
-    Spectra are averaged over members and dates before the logarithm, so the score is not a mean over dates. To go
-    date by date, add up `mean_spectra` and end with `spectral_distance`.
+    It is the `spectral_distance` of the `mean_spectra`: those are averaged over members and dates before the
+    logarithm, so the score is not a mean over dates.
 
     Args:
         ensemble: Members, `[M, ..., H, W]`.
         obs: Observations, `[..., H, W]`, NaN where not observed.
     """
-    return spectral_distance(*mean_spectra(ensemble, obs))
+    return tally_of(spectral_distance, *_summed_spectra(ensemble, obs)[:2])
 
 
-def _require_fields(field: jax.Array) -> jax.Array:
-    if field.ndim < 2 or 0 in field.shape[-2:]:
-        raise ValueError(f"Expected fields of shape [..., H, W]: got {field.shape}.")
-    return field
+@compiled
+def spectral_distance(spectrum: ArrayLike, reference: ArrayLike) -> jax.Array:
+    """Root-mean-square difference in dB between two spectra, along their last axis.
+
+    A bin that is empty in both is left out, and one that is empty in only one gives infinity.
+    """
+    spectrum, reference = promote(spectrum), promote(reference)
+    if spectrum.shape != reference.shape or not spectrum.ndim:
+        raise ValueError(f"Expected spectra of one shape: got {spectrum.shape} and {reference.shape}.")
+    empty, other_empty = spectrum == 0, reference == 0
+    decibels = 10 * jnp.log10(jnp.where(empty, 1.0, spectrum)) - 10 * jnp.log10(jnp.where(other_empty, 1.0, reference))
+    distance = safe_power(safe_ratio(jnp.sum(decibels**2, axis=-1), jnp.sum(~empty, axis=-1)), 0.5)
+    return jnp.where((empty != other_empty).any(axis=-1), jnp.inf, distance)
 
 
-def _power(field: jax.Array) -> jax.Array:
-    transform = jnp.fft.rfft2(field)
-    return (transform.real**2 + transform.imag**2) / (field.shape[-2] * field.shape[-1])
+def _summed_spectra(ensemble: ArrayLike, obs: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Over dates: the members' mean spectrum, the observed one, and the number of dates with a valid cell."""
+    ensemble, obs = members_first(ensemble, obs)
+    require_fields(obs)
+    valid = valid_points(ensemble, obs)
+
+    def summed(fields: jax.Array) -> jax.Array:
+        spectra = rapsd(jnp.where(valid, fields, 0))
+        return spectra.reshape(-1, spectra.shape[-1]).sum(axis=0)
+
+    spectrum = jax.lax.map(summed, ensemble, batch_size=_batch_size(ensemble)).mean(axis=0)
+    return spectrum, summed(obs), valid.any(axis=(-2, -1)).sum()[None]
 
 
-def _ring_means(power: jax.Array, width: int) -> jax.Array:
-    """Averages the half plane that `rfft2` gives for a field of `width` columns over rings of whole wavenumbers."""
-    height, bins = power.shape[-2], (max(power.shape[-2], width) + 1) // 2
+def _means(spectrum: jax.Array, observed: jax.Array, dates: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return safe_ratio(spectrum, dates), safe_ratio(observed, dates)
+
+
+def _batch_size(stack: jax.Array) -> int:
+    return even_share(len(stack), _TRANSFORMED_AT_ONCE // max(math.prod(stack.shape[1:]), 1))
+
+
+def _spectrum(field: jax.Array) -> jax.Array:
+    field = promote(field)
+    (height, width), bins = field.shape, (max(field.shape) + 1) // 2
     rows, columns = np.arange(height), np.arange(width // 2 + 1)
     ring = np.rint(np.hypot(np.minimum(rows, height - rows)[:, None], columns)).astype(np.int32)
-    # Each column also stands for its mirror image, unless it is its own.
-    weight = np.broadcast_to(np.where((columns == 0) | (2 * columns == width), 1, 2), ring.shape)
-    share = weight / np.bincount(ring.ravel(), weight.ravel())[ring]
-    means = jnp.zeros((*power.shape[:-2], bins), power.dtype)
-    return means.at[..., ring].add(power * share.astype(power.dtype), mode="drop")
-
-
-@jax.jit
-def _rapsd(field: jax.Array) -> jax.Array:
-    return _ring_means(_power(field), field.shape[-1])
-
-
-@jax.jit
-def _mean_spectra(ensemble: jax.Array, obs: jax.Array) -> tuple[jax.Array, jax.Array]:
-    def mean_spectrum(fields: jax.Array) -> jax.Array:
-        return _ring_means(_power(fields.reshape(-1, *obs.shape[-2:])).mean(axis=0), obs.shape[-1])
-
-    ensemble, obs, _ = zero_gaps(ensemble, obs)
-    return mean_spectrum(ensemble), mean_spectrum(obs)
-
-
-@jax.jit
-def _spectral_distance(spectrum: jax.Array, reference: jax.Array) -> jax.Array:
-    empty = (spectrum == 0) & (reference == 0)
-    decibels = 10 * (jnp.log10(jnp.where(empty, 1.0, spectrum)) - jnp.log10(jnp.where(empty, 1.0, reference)))
-    return safe_power(jnp.sum(decibels**2, axis=-1) / jnp.sum(~empty, axis=-1), 0.5)
+    # `rfft2` gives half of the plane: each column also stands for its mirror image, unless it is its own.
+    copies = np.where((columns == 0) | (2 * columns == width), 1, 2).astype(field.dtype)
+    ring_sizes = np.bincount(ring.ravel(), np.tile(copies, height))[:bins].astype(field.dtype)
+    # An offset changes bin 0 alone, but its rounding errors would fill the others.
+    transform = jnp.fft.rfft2(field - field[0, 0])
+    power = jnp.zeros(bins, field.dtype).at[ring].add((transform.real**2 + transform.imag**2) * copies, mode="drop")
+    return power.at[0].set(field.sum() ** 2) / (ring_sizes * field.size)

@@ -1,61 +1,90 @@
 """The variogram score: are differences between neighbouring cells as large as the observed ones?"""
 
-import functools
 import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from verification.inputs import as_ensemble_and_obs, safe_power, zero_gaps
+from verification.calls import compiled
+from verification.inputs import members_first, promote, require_fields, safe_power
+from verification.members import even_share, member_sum, on_cpu, valid_points
+from verification.moments import mean
+from verification.tally import Pooled, Tally
+
+_OFFSETS_AT_ONCE = 8
 
 
+@Pooled
 def variogram_score(
-    ensemble: ArrayLike, obs: ArrayLike, *, p: float = 0.5, decay: float = 0.175, max_distance: float = 5.0
-) -> jax.Array:
+    ensemble: ArrayLike,
+    obs: ArrayLike,
+    *,
+    p: float = 0.5,
+    decay: float = 0.175,
+    max_distance: float = 5.0,
+    weights: ArrayLike | None = None,
+) -> Tally:
     """Variogram score (Scheuerer and Hamill 2015), with the weights of Cooper et al. 2023. Lower is better.
 
     Args:
-        ensemble: Members, `[M, H, W]`.
-        obs: Observations, `[H, W]`, NaN where not observed.
+        ensemble: Members, `[M, H, W]`; or with dates to pool, `[M, ..., H, W]`.
+        obs: Observations, `[..., H, W]`, NaN where not observed.
         p: The power to which differences are raised.
         decay: A pair of cells at distance D has weight `exp(-decay * D)`.
         max_distance: In cells. Pairs that are further apart are left out.
+        weights: Of the cells of `variogram_map`, whose mean this is.
 
     Returns:
         The sum over unordered pairs of valid cells, divided by the number of valid cells; NaN if there are none.
     """
-    ensemble, obs = as_ensemble_and_obs(ensemble, obs)
-    if obs.ndim != 2:
-        raise ValueError(f"Expected one field of shape [H, W]: got obs {obs.shape}. Use jax.vmap for several.")
-    if p <= 0 or max_distance < 1:
+    return mean.tally(variogram_map(ensemble, obs, p=p, decay=decay, max_distance=max_distance), weights=weights)
+
+
+@compiled
+def variogram_map(
+    ensemble: ArrayLike, obs: ArrayLike, *, p: float = 0.5, decay: float = 0.175, max_distance: float = 5.0
+) -> jax.Array:
+    """Where the `variogram_score` comes from: each cell has half of each pair that it is in. NaN where not valid."""
+    ensemble, obs = members_first(ensemble, obs)
+    require_fields(obs)
+    if not (p > 0 and max_distance >= 1):
         raise ValueError(f"Expected p > 0 and max_distance >= 1: got {p} and {max_distance}.")
-    return _variogram_score(ensemble, obs, p=p, decay=decay, max_distance=max_distance)
-
-
-@functools.partial(jax.jit, static_argnames=("p", "decay", "max_distance"))
-def _variogram_score(ensemble: jax.Array, obs: jax.Array, *, p: float, decay: float, max_distance: float) -> jax.Array:
-    ensemble, obs, valid = zero_gaps(ensemble, obs)
-    down, across = (int(min(max_distance, side - 1)) for side in obs.shape)
+    valid = valid_points(ensemble, obs)
+    down, across = (int(min(max_distance, side - 1)) for side in obs.shape[-2:])
     offsets = [
         (dy, dx)
         for dy in range(down + 1)
         for dx in range(-across, across + 1)
         if (dy, dx) > (0, 0) and math.hypot(dy, dx) <= max_distance  # Half of the disc: each pair once.
     ]
-    padded = [
-        jnp.pad(field, [(0, 0)] * (field.ndim - 2) + [(0, down), (across, across)]) for field in (ensemble, obs, valid)
-    ]
 
-    def score_at(offset: jax.Array) -> jax.Array:
-        other_members, other_obs, other_valid = (
-            jax.lax.dynamic_slice(field, (0,) * (field.ndim - 2) + (offset[0], offset[1] + across), like.shape)
-            for field, like in zip(padded, (ensemble, obs, valid), strict=True)
-        )
-        forecast = safe_power(jnp.abs(ensemble - other_members), p).mean(axis=0)
-        observed = safe_power(jnp.abs(obs - other_obs), p)
-        weight = jnp.exp(-decay * jnp.hypot(*offset.astype(obs.dtype)))
-        return weight * jnp.sum((observed - forecast) ** 2, where=valid & other_valid)
+    def framed(field: jax.Array) -> jax.Array:
+        return jnp.pad(field, [(0, 0)] * (field.ndim - 2) + [(down, down), (across, across)])
 
-    # One offset at a time, so that memory does not grow with their number.
-    return jax.lax.map(score_at, jnp.array(offsets, dtype=int).reshape(-1, 2)).sum() / valid.sum()
+    def shifted(frame: jax.Array, offset: jax.Array | tuple[int, int]) -> jax.Array:
+        start = (0,) * (frame.ndim - 2) + (offset[0] + down, offset[1] + across)
+        return jax.lax.dynamic_slice(frame, start, obs.shape, allow_negative_indices=False)
+
+    members, truth = (framed(jnp.where(valid, promote(field), 0)) for field in (ensemble, obs))
+    inside = framed(valid)
+
+    def halves_at(offset: jax.Array) -> jax.Array:
+        def difference(frame: jax.Array) -> jax.Array:
+            return safe_power(jnp.abs(shifted(frame, offset) - shifted(frame, (0, 0))), p)
+
+        error = member_sum(difference, members) / len(members) - difference(truth)
+        weight = jnp.exp(-decay * jnp.linalg.norm(offset.astype(error.dtype)))
+        half = jnp.where(valid & shifted(inside, offset), weight / 2 * error**2, 0)
+        return half + shifted(framed(half), -offset)
+
+    @jax.checkpoint  # Or a gradient would keep the differences of every member at every offset.
+    def add_group(total: jax.Array, group: jax.Array) -> tuple[jax.Array, None]:
+        return total + (jax.vmap(halves_at)(group).sum(axis=0) if len(group) > 1 else halves_at(group[0])), None
+
+    # Under `vmap` the shifts become a gather, which would make a CPU five times slower.
+    at_once = even_share(len(offsets), 1 if on_cpu() else _OFFSETS_AT_ONCE)
+    nothing = jnp.zeros_like(shifted(members[0] - truth, (0, 0)))
+    total, _ = jax.lax.scan(add_group, nothing, np.array(offsets, int).reshape(-1, at_once, 2))
+    return jnp.where(valid, total, jnp.nan)

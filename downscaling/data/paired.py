@@ -6,18 +6,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from downscaling.data import units
 from downscaling.data.form import CASE_DIMS, COARSE, FINE, RAIN_FIELDS, TARGET, tidy
 from downscaling.data.grid import Grid, find_grid
+from downscaling.data.reading import (
+    accumulation_period,
+    as_rain_rate,
+    as_stamps,
+    open_dataset,
+    require_dates,
+    require_declared_gaps,
+)
 from downscaling.errors import InputError
-
-LEAST_RAIN = -0.02  # In mm/h. Packing leaves small negative values.
-MOST_RAIN = 3000.0  # In mm over the period. Anything beyond these two marks a gap or has the wrong unit.
-DAY = 86_400  # Seconds.
-GAP_MARKS = np.array([-999, -999.9, -9999, -9999.9, -99999, -32767, -32768], np.float32)
 
 Fields = Mapping[str, str]  # Names, and the units to read them in. Rain is always read in mm/h.
 
@@ -32,8 +34,7 @@ class Paired:
 
     @functools.cached_property
     def stamps(self) -> np.ndarray:
-        """Its times as ISO 8601 text, which sorts and compares alike in every calendar."""
-        return np.array([time.isoformat()[:19] for time in self.dataset.indexes["time"].round("s")], "U19")
+        return as_stamps(self.dataset.indexes["time"])
 
     @functools.cached_property
     def cases(self) -> dict[str, xr.Variable]:
@@ -50,27 +51,7 @@ class Paired:
 
     @functools.cached_property
     def period_hours(self) -> float | None:
-        """The accumulation period of its rain: 0 for snapshots, and None if the file does not say."""
-        owners = {"the file": self.dataset} | {name: self.dataset[name] for name in RAIN_FIELDS if name in self.dataset}
-        stated = {name: owner.attrs["period_hours"] for name, owner in owners.items() if "period_hours" in owner.attrs}
-        bounds = self.dataset["time"].encoding.get("bounds", self.dataset["time"].attrs.get("bounds"))
-        if not stated and bounds in self.dataset.variables:
-            ends = self.dataset[bounds].transpose(..., "time", missing_dims="ignore").values
-            lengths = np.diff(ends, axis=0).astype("m8[s]").astype(int)
-            # Tools that sum 24 hourly fields may give the first and last stamps as bounds, 23 hours apart.
-            if (length := lengths.max()) != lengths.min() or (length and max(length, DAY) % min(length, DAY)):
-                raise InputError(
-                    f"The time bounds of {self.source} are {lengths.min() / 3600:g} to {length / 3600:g} hours apart. "
-                    "They must give one period that fits into days. Correct them, or set the attribute period_hours."
-                )
-            return float(length / 3600)
-        try:
-            hours = [float(value) for value in stated.values()]
-        except (TypeError, ValueError):
-            hours = [np.nan]
-        if hours and not (min(hours) >= 0 and np.allclose(hours, hours[0], rtol=1e-3)):
-            raise InputError(f"The rain of {self.source} needs one period, as a number of hours; it has {stated}.")
-        return hours[0] if hours else None
+        return accumulation_period(self.dataset, RAIN_FIELDS, self.source)
 
     @functools.cached_property
     def case_labels(self) -> list[tuple[int, str]]:
@@ -152,51 +133,21 @@ class Paired:
     def _in_units(self, name: str, values: np.ndarray, wanted_units: str) -> np.ndarray:
         what, found_units = f"{name!r} in {self.source}", self.units_of(name)
         if name not in RAIN_FIELDS:
-            if flag := _undeclared_gap(values):
-                raise InputError(
-                    f"{what} has the value {flag:g}. If it marks a gap, declare it as _FillValue or use NaN."
-                )
+            require_declared_gaps(values, what)
             return units.convert(values, found_units, wanted_units, what)
-        rain = values * np.float32(units.rain_scale(found_units, self.period_hours, what))
-        most = MOST_RAIN / units.nominal_hours(found_units, self.period_hours)
-        if (impossible := (rain < LEAST_RAIN) | (rain > most)).any():
-            raise InputError(
-                f"{what} has the value {values[impossible][0]:g} {found_units}, which cannot be rain. If it marks a "
-                "gap, declare it as _FillValue or replace it with NaN; if not, correct the units."
-            )
-        return np.maximum(rain, 0)
-
-
-def _undeclared_gap(values: np.ndarray) -> float | None:
-    """An absurd value, or one of the usual marks of a gap that lies far below all the others."""
-    if (absurd := np.abs(values) > 1e19).any():
-        return values[absurd][0]
-    lowest = np.fmin.reduce(values, axis=None, initial=0)
-    return lowest if lowest in GAP_MARKS and not ((values > lowest) & (values < lowest / 2)).any() else None
+        return as_rain_rate(values, found_units, self.period_hours, what)
 
 
 def as_paired(dataset: xr.Dataset, source: str, factor: int | None = None) -> Paired:
     """Checks the grids and times of `dataset`. `factor` is that of the model which it is to feed, if there is one."""
     dataset = tidy(dataset)
-    times = dataset.indexes.get("time")
-    if not isinstance(times, pd.DatetimeIndex | xr.CFTimeIndex) or times.empty or times.hasnans:
-        raise InputError(
-            f"{source} needs a dimension 'time' with a date for each entry. "
-            "Name it so, and give it CF units such as 'hours since 1970-01-01'."
-        )
+    require_dates(dataset, source)
     return Paired(dataset, source, find_grid(dataset, source, factor))
 
 
 def open_paired(path: Path, factor: int | None = None) -> Paired:
     """Opens a NetCDF file or a Zarr folder, reading no more than its coordinates."""
-    if not path.exists():
-        raise InputError(f"There is no {path}. Give the path of a NetCDF file or a Zarr folder.")
-    try:
-        dataset = xr.open_dataset(
-            path, engine="zarr" if path.is_dir() else "netcdf4", cache=False, decode_timedelta=False
-        )
-    except (OSError, ValueError, KeyError) as error:
-        raise InputError(f"Cannot open {path} as NetCDF or Zarr ({error}). Copy or write it again.") from error
+    dataset = open_dataset(path)
     paired = as_paired(dataset, str(path), factor)
     paired.dataset.set_close(dataset.close)
     return paired

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -12,7 +11,9 @@ import xarray as xr
 from downscaling.data.form import TARGET
 from downscaling.data.grid import Grid
 from downscaling.data.paired import Fields, Paired, open_paired
+from downscaling.data.reading import same_period
 from downscaling.errors import InputError
+from downscaling.files import safe_name
 
 CHUNK_VALUES = 2**23  # How much is read at once.
 
@@ -105,9 +106,7 @@ def open_regions(paths: Sequence[Path], factor: int | None = None) -> list[Regio
     for group in groups:
         group.sort(key=lambda file: min(file.stamps))
         label = str(group[0].dataset.attrs.get("region", Path(group[0].source).stem))
-        name = (
-            re.sub(r"[^\w.-]+", "_", label).strip("._-")[:100] or "region"
-        )  # Safe as a file name and in a spreadsheet.
+        name = safe_name(label)
         if name in regions:
             raise InputError(
                 f"{regions[name].source} and {group[0].source} are on different grids, yet both are called {name!r}. "
@@ -126,11 +125,6 @@ def _same_place(a: Paired, b: Paired) -> bool:
 def _same_static(a: Paired, b: Paired) -> bool:
     shared = {name: units for name, units in a.static.items() if name in b.static}
     return np.allclose(a.read_static(shared), b.read_static(shared), rtol=1e-3, atol=1e-3, equal_nan=True)
-
-
-def same_period(a: float | None, b: float | None) -> bool:
-    """A period that is not known contradicts none."""
-    return a is None or b is None or bool(np.isclose(a, b, rtol=1e-3))
 
 
 def _check_joinable(first: Paired, other: Paired) -> None:

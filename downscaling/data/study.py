@@ -9,7 +9,8 @@ from downscaling.data import units
 from downscaling.data.fingerprint import fingerprint
 from downscaling.data.form import TARGET
 from downscaling.data.paired import Fields
-from downscaling.data.region import Region, open_regions, same_period
+from downscaling.data.reading import same_period
+from downscaling.data.region import Region, open_regions
 from downscaling.data.splits import TENTHS, Span, Splits, spans, split_regions
 from downscaling.data.transforms import RainTransform
 from downscaling.errors import InputError

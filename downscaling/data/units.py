@@ -28,6 +28,12 @@ def convert(values: np.ndarray, source: str, target: str, what: str) -> np.ndarr
     return _parse(source).convert(values.astype(np.float64), _parse(target)).astype(values.dtype)
 
 
+def rain_kind(units: str) -> str | None:
+    """Either "rate" or "depth"; None for what is no unit of rain."""
+    kinds = {"rate": RATES, "depth": DEPTHS}
+    return next((kind for kind, known in kinds.items() if any(converts(units, one) for one in known)), None)
+
+
 def rain_scale(units: str, period_hours: float | None, what: str = "Rain") -> float:
     """The number by which rain in `units` is multiplied to give mm/h."""
     unit = _parse(units)

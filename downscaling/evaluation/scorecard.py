@@ -1,23 +1,28 @@
 """Scores a model and the baselines on the same times and cells."""
 
-import csv
+import collections
 import dataclasses
-import io
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
+import jax
 import numpy as np
 
 import verification
 from downscaling.data import units
 from downscaling.data.region import Region
 from downscaling.evaluation.baselines import Baselines
-from downscaling.evaluation.statistics import Estimate, Sums, case_sums, resample
 from downscaling.forecasting.members import Block
 from downscaling.progress import progress
 from downscaling.settings import Settings
+from verification import Interval, Tally
+from verification.calls import compiled
 
 EXAMPLE_MEMBERS = 3
+METRICS = ("crps", "rmseem", "ralsd", "variogram", "bias")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +38,8 @@ class Scorecard:
     """One region's results, in the units of its target. Dictionaries are by forecast, the model first."""
 
     region: Region
-    scores: dict[str, dict[str, Estimate]]
-    differences: dict[str, dict[str, Estimate]]  # The model's score less each baseline's, on the same resamples.
+    scores: dict[str, dict[str, Interval]]
+    differences: dict[str, dict[str, Interval]]  # The model's score less each baseline's, on the same resamples.
     spectra: dict[str, np.ndarray]  # With "observed".
     showcase: Showcase
 
@@ -51,59 +56,40 @@ def score_region(
         baselines.forecasts(region, settings.sample.members, settings.seed),
         strict=True,
     )
-    rows: dict[str, list[Sums]] = {}
+    by_time: dict[str, list[Any]] = collections.defaultdict(lambda: [0] * len(region))
     most_rain = -1.0
     for case, (obs, ensemble, others) in enumerate(progress(streams, "Scoring", total=len(region) * cases)):
         obs, forecasts = obs * scale, {name: ensemble} | {other: rain * scale for other, rain in others.items()}
-        sums = {key: case_sums(rain, obs, block=settings.evaluate.variogram_block) for key, rain in forecasts.items()}
-        for key, row in sums.items():
-            rows.setdefault(key, []).append(Sums(*(np.array(part, float) for part in row)))
+        for key, rain in forecasts.items():
+            # The cases of one time share its observation, so they are resampled together.
+            by_time[key][case // cases] += _tally(rain, obs, block=settings.evaluate.variogram_block)
         if (total := float(np.nansum(obs))) > most_rain:
-            most_rain, showcase = (
-                total,
-                _showcase(region.stamps[case // cases], obs, ensemble, forecasts.get("bilinear")),
-            )
+            most_rain = total
+            showcase = _showcase(region.stamps[case // cases], obs, ensemble, forecasts.get("bilinear"))
 
-    by_time = {key: Sums(*(_by_time(part, cases) for part in zip(*found, strict=True))) for key, found in rows.items()}
-    values = {key: sums.total().scores() for key, sums in by_time.items()}
-    draws = {key: resample(sums).scores() for key, sums in by_time.items()}
-    scores = {key: {m: Estimate.of(values[key][m], draws[key][m]) for m in values[key]} for key in rows}
-    with np.errstate(invalid="ignore"):  # Two infinite scores have no difference.
-        differences = {
-            key: {m: Estimate.of(values[name][m] - values[key][m], draws[name][m] - draws[key][m]) for m in values[key]}
-            for key in others
-        }
-    spectra = {"observed": by_time[name].observed_spectrum} | {key: sums.spectrum for key, sums in by_time.items()}
-    return Scorecard(region, scores, differences, {k: s.mean(axis=0) / cases for k, s in spectra.items()}, showcase)
+    stacks = {key: Tally.stack(tallies) for key, tallies in by_time.items()}
+    scores = {key: verification.bootstrap(stack["scores"]) for key, stack in stacks.items()}
+    differences = {key: verification.bootstrap(stacks[name]["scores"], stacks[key]["scores"]) for key in others}
+    pairs = {key: np.asarray(stack["spectra"].sum().result()) for key, stack in stacks.items()}
+    spectra = {"observed": pairs[name][1]} | {key: pair[0] for key, pair in pairs.items()}
+    return Scorecard(region, scores, differences, spectra, showcase)
 
 
 def mean_crps(forecasts: Iterable[tuple[Region, Iterable[Block]]]) -> float:
     """In mm/h, over the observed cells of all the regions."""
-    total = np.zeros(2)
-    for region, blocks in forecasts:
-        for obs, ensemble in zip(_observations(region), _ensembles(blocks), strict=True):
-            scores = np.asarray(verification.crps(ensemble, obs))
-            total += np.nansum(scores, dtype=float), np.count_nonzero(~np.isnan(scores))
-    return float(total[0] / total[1])
+    tallies = [
+        verification.mean.tally(verification.crps(ensemble, obs))
+        for region, blocks in forecasts
+        for obs, ensemble in zip(_observations(region), _ensembles(blocks), strict=True)
+    ]
+    return float(functools.reduce(operator.add, tallies).result())
 
 
-def to_csv(scorecards: Sequence[Scorecard]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["model", "region", "metric", "value", "low", "high"])
-    for card in scorecards:
-        for model, scores in card.scores.items():
-            writer.writerows([model, card.region.name, m, *(f"{n:.6g}" for n in score)] for m, score in scores.items())
-    return text.getvalue()
-
-
-def to_text(card: Scorecard) -> str:
-    """A table for a terminal."""
-    metrics = next(iter(card.scores.values()))
-    rows = [[f"{card.region.name} ({card.region.rain_units})", *metrics]]
-    rows += [[model, *(f"{score.value:.4g}" for score in scores.values())] for model, scores in card.scores.items()]
-    width = max(len(row[0]) for row in rows)
-    return "\n".join(row[0].ljust(width) + "".join(cell.rjust(12) for cell in row[1:]) for row in rows)
+@compiled
+def _tally(ensemble: jax.Array, obs: jax.Array, *, block: int) -> Tally:
+    card = verification.scorecard.tally(ensemble, obs, block=block)
+    scores = Tally.of({metric: card[metric] for metric in METRICS})
+    return Tally.of({"scores": scores, "spectra": verification.mean_spectra.tally(ensemble, obs)})
 
 
 def _observations(region: Region) -> Iterator[np.ndarray]:
@@ -113,11 +99,6 @@ def _observations(region: Region) -> Iterator[np.ndarray]:
 def _ensembles(blocks: Iterable[Block]) -> Iterator[np.ndarray]:
     for _, same_cases in itertools.groupby(blocks, key=lambda block: block.first_case):
         yield from np.concatenate([block.values for block in same_cases], axis=1)
-
-
-def _by_time(by_case: Sequence[np.ndarray], cases: int) -> np.ndarray:
-    """The cases of one time share its observation, so they are resampled together."""
-    return np.reshape(by_case, (-1, cases, *by_case[0].shape)).sum(axis=1)
 
 
 def _showcase(stamp: str, obs: np.ndarray, ensemble: np.ndarray, bilinear: np.ndarray | None) -> Showcase:

@@ -16,7 +16,8 @@ from downscaling.data import units
 from downscaling.data.form import FINE
 from downscaling.data.grid import Grid
 from downscaling.data.paired import as_paired
-from downscaling.data.region import Region, join, same_period
+from downscaling.data.reading import same_period
+from downscaling.data.region import Region, join
 from downscaling.data.transforms import Transforms, fields_of
 from downscaling.errors import Diverged, InputError
 from downscaling.family import Family, Layout, Sampler

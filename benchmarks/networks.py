@@ -1,13 +1,15 @@
-"""The work that is timed, on one device and random inputs, through the code that the commands run."""
+"""The networks at the paper's size, on one device and random inputs, through the code that the commands run."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
 import numpy as np
 
-from benchmarks.timing import Case, Work
+from benchmarks.timing import Work, matmul_gflops, median_seconds, peak_gib, seconds
 from cgan_jax.sampler import Sampler
 from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings
 from cgan_jax.train_step import State, Trainer
@@ -17,10 +19,28 @@ from downscaling.layers import conv3x3
 from downscaling.layers.precision import compute_dtype
 from downscaling.mesh import compile_initializer, compile_step, make_mesh
 
+COLUMNS = ("seconds", "first_call_seconds", "peak_gib", "matmul_gflops", "efficiency")
 PAPER = Layout(predictors=9, static=2, factor=10)
 MEMBERS = 4
 CONV_SHAPE = (2, 200, 200, 128)  # The generator's fine layers, on a training batch.
 CONV_GFLOP = 3 * 2 * 9 * np.prod(CONV_SHAPE).item() * CONV_SHAPE[-1] / 1e9
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    prepare: Callable[[], Work]
+    gflop: float  # Of one unit as published, whatever is really computed.
+    units: int = 1  # In one call of the work.
+
+
+def measure(name: str) -> list[dict[str, Any]]:
+    case = CASES[name]
+    rate, work = matmul_gflops(), case.prepare()
+    first_call = seconds(work)
+    each = median_seconds(work) / case.units
+    rate = max(rate, matmul_gflops())  # A slow moment must not flatter the efficiency.
+    figures = each, first_call, peak_gib(), rate, case.gflop / each / rate
+    return [dict(zip(COLUMNS, figures, strict=True))]
 
 
 def _random(*shape: int) -> np.ndarray:
@@ -73,3 +93,4 @@ CASES = {
     "cgan_member": Case(_member, 2918.5, MEMBERS),
     "cgan_step": Case(_step, 15_930),
 }
+NAMES = tuple(CASES)

@@ -1,0 +1,135 @@
+"""Each score as other libraries compute it, from NumPy's `[M, H, W]` and `[H, W]`. One that is not installed is skipped."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+THRESHOLD, WINDOW, BLOCK = 1.0, 15, 10
+Peer = Callable[[np.ndarray, np.ndarray], Any]
+
+
+class TooLarge(Exception):
+    """The peer would take minutes, or more memory than there is."""
+
+
+def _of(module: str) -> Any:
+    return importlib.import_module(module)
+
+
+def _labelled(fields: np.ndarray) -> Any:
+    return _of("xarray").DataArray(fields, dims=("member", "y", "x")[-fields.ndim :])
+
+
+def _probability(ensemble: np.ndarray) -> np.ndarray:
+    return np.mean(ensemble >= THRESHOLD, axis=0, dtype=np.float32)
+
+
+def _block_means(fields: np.ndarray, size: int) -> np.ndarray:
+    height, width = (side // size for side in fields.shape[-2:])
+    blocks = fields[..., : height * size, : width * size].reshape(*fields.shape[:-2], height, size, width, size)
+    return blocks.sum(axis=-3).sum(axis=-1) / size**2
+
+
+def _numba_crps(ensemble: np.ndarray, obs: np.ndarray, estimator: str = "qd") -> Any:
+    _of("numba")
+    return _of("scoringrules").crps_ensemble(obs, ensemble, 0, estimator=estimator, backend="numba")
+
+
+def _energy(backend: str) -> Peer:
+    def score(ensemble: np.ndarray, obs: np.ndarray) -> Any:
+        if len(ensemble) * ensemble.size > (1e10 if backend == "numba" else 3e8):
+            raise TooLarge
+        _of(backend)
+        return _of("scoringrules").es_ensemble(obs.ravel(), ensemble.reshape(len(ensemble), -1), backend=backend)
+
+    return score
+
+
+@jax.jit
+def _jitted_variogram(ensemble: Any, obs: Any) -> Any:
+    return _of("scoringrules").vs_ensemble(obs.ravel(), ensemble.reshape(len(ensemble), -1), p=0.5, backend="jax")
+
+
+def _variogram(ensemble: np.ndarray, obs: np.ndarray) -> Any:
+    """It takes all pairs, near or far. Leaving out their weights can only speed it up."""
+    if ensemble.size * obs.size > 4e9:
+        raise TooLarge
+    return jax.block_until_ready(_jitted_variogram(ensemble, obs))
+
+
+def _spectra(fields: np.ndarray, obs: np.ndarray) -> Any:
+    return [_of("pysteps.utils.spectral").rapsd(field, fft_method=np.fft) for field in fields]
+
+
+def _fss(ensemble: np.ndarray, obs: np.ndarray) -> Any:
+    return [_of("pysteps.verification.spatialscores").fss(member, obs, THRESHOLD, WINDOW) for member in ensemble]
+
+
+def _roc(ensemble: np.ndarray, obs: np.ndarray) -> Any:
+    return _of("pysteps.verification.probscores").ROC_curve(_probability(ensemble), obs, THRESHOLD, compute_area=True)
+
+
+def _spread_skill_ratio(ensemble: np.ndarray, obs: np.ndarray) -> Any:
+    return np.sqrt(ensemble.var(axis=0, ddof=1).mean() / np.mean((ensemble.mean(axis=0) - obs) ** 2))
+
+
+def _scorecard(ensemble: np.ndarray, obs: np.ndarray) -> Any:
+    """The peers that are fastest at 50x940x940. pysteps has no FSS of probabilities, so it scores one member."""
+    fastest = {"crps": "properscoring", "rmseem": "scores", "brier": "scoringrules", "rank_histogram": "scores"}
+    return (
+        [PEERS[score][peer](ensemble, obs) for score, peer in fastest.items()],
+        _spread_skill_ratio(ensemble, obs),
+        _spectra(ensemble, obs) + _spectra(obs[None], obs),
+        _variogram(_block_means(ensemble, BLOCK), _block_means(obs, BLOCK)),
+        _fss(ensemble[:1], obs),
+    )
+
+
+PEERS: dict[str, dict[str, Peer]] = {
+    "crps": {
+        "scoringrules": _numba_crps,
+        "scoringrules pwm": lambda x, y: _numba_crps(x, y, "pwm"),
+        "properscoring": lambda x, y: _of("properscoring").crps_ensemble(y, x, axis=0),
+    },
+    "log_crps": {"properscoring": lambda x, y: PEERS["crps"]["properscoring"](np.log(x + 0.01), np.log(y + 0.01))},
+    "threshold_weighted_crps": {
+        "scoringrules": lambda x, y: _of("scoringrules").twcrps_ensemble(y, x, THRESHOLD, m_axis=0),
+        "properscoring": lambda x, y: PEERS["crps"]["properscoring"](*(np.maximum(a, THRESHOLD) for a in (x, y))),
+    },
+    "pooled_crps": {
+        "properscoring": lambda x, y: PEERS["crps"]["properscoring"](*(_block_means(a, 4) for a in (x, y)))
+    },
+    "brier": {
+        "scoringrules": lambda x, y: _of("scoringrules").brier_score(y >= THRESHOLD, _probability(x), backend="numpy"),
+        "properscoring": lambda x, y: _of("properscoring").threshold_brier_score(y, x, THRESHOLD, axis=0),
+        "scores": lambda x, y: _of("scores.probability").brier_score_for_ensemble(
+            _labelled(x), _labelled(y), "member", THRESHOLD, fair_correction=False
+        ),
+    },
+    "rmseem": {
+        "scores": lambda x, y: _of("scores.continuous").rmse(_labelled(x.mean(axis=0)), _labelled(y)),
+        "xskillscore": lambda x, y: _of("xskillscore").rmse(_labelled(x.mean(axis=0)), _labelled(y), skipna=True),
+    },
+    "spread_skill_ratio": {"numpy": _spread_skill_ratio},
+    "rank_histogram": {
+        "scores": lambda x, y: _of("scores.probability").rank_histogram(_labelled(x), _labelled(y), "member"),
+        "pysteps": lambda x, y: _of("pysteps.verification.ensscores").rankhist(x, y),
+    },
+    "reliability": {
+        "pysteps": lambda x, y: _of("pysteps.verification.probscores").reldiag(_probability(x), y, THRESHOLD),
+    },
+    "roc": {
+        "pysteps": _roc,
+        "scikit-learn": lambda x, y: _of("sklearn.metrics").roc_curve(y.ravel() >= THRESHOLD, _probability(x).ravel()),
+    },
+    "energy_score": {"scoringrules": _energy("numba"), "scoringrules numpy": _energy("numpy")},
+    "variogram_score": {"scoringrules jax": _variogram},
+    "rapsd": {"pysteps": _spectra},
+    "fss": {"pysteps": lambda x, y: _fss(x[:1], y)},
+    "ensemble_fss": {"pysteps": _fss},
+    "quantiles": {"numpy": lambda x, y: np.nanquantile(x, _of("verification").CENTILES)},
+    "scorecard": {"all together": _scorecard},
+}

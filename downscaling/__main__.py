@@ -1,0 +1,65 @@
+"""`python -m downscaling COMMAND`: the commands that belong to no model."""
+
+import argparse
+import math
+import sys
+from collections.abc import Sequence
+
+from downscaling.command import run_command, user_path
+from downscaling.settings import comma_separated
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command, and gives its exit status."""
+    parser = argparse.ArgumentParser(prog="python -m downscaling", allow_abbrev=False)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    about = "Scores anybody's ensemble file against observations, with 95 percent intervals."
+    score = commands.add_parser("score", help=about, description=about, allow_abbrev=False)
+    score.set_defaults(command=_score)
+    add = score.add_argument
+    add("forecast", metavar="FORECAST", type=user_path, help="NetCDF or Zarr")
+    add("observations", metavar="OBSERVATIONS", type=user_path, help="at the same points; it may be the same file")
+    add("--variable", metavar="NAME", help="of the forecast, if there is more than one that could be meant")
+    add("--observed-variable", metavar="NAME", help="the same for the observations")
+    add("--member-dim", metavar="NAME", help="if it is none of member, number, realization and ensemble_member")
+    add("--thresholds", metavar="A,B", type=_numbers, default=(), help="for Brier scores, in the observations' units")
+    add("--windows", metavar="A,B", type=_widths, default=(), help="in cells, for the FSS at each threshold")
+    add("--block", metavar="N", type=_width, default=1, help="the variogram score is of NxN means; default: 1")
+    add("--fair", action="store_true", help="correct the CRPS and the Brier scores for the number of members")
+    add("--area-weights", action="store_true", help="weight the cells of a latitude-longitude grid by their area")
+    add("--output", metavar="FILE", type=user_path, help="also write the scores to this new CSV file")
+    arguments = parser.parse_args(argv)
+    if arguments.windows and not arguments.thresholds:
+        score.error("--windows needs --thresholds")
+    return run_command(lambda: arguments.command(arguments))
+
+
+def _score(arguments: argparse.Namespace) -> None:
+    from downscaling.evaluation.outside import ScoreOptions, score_files  # JAX and xarray are slow to import.
+
+    options = {name: value for name, value in vars(arguments).items() if name in ScoreOptions.__dataclass_fields__}
+    score_files(arguments.forecast, arguments.observations, ScoreOptions(**options), arguments.output)
+
+
+def _numbers(text: str) -> tuple[float, ...]:
+    try:
+        numbers = tuple(map(float, comma_separated(text)))
+    except ValueError:
+        numbers = ()
+    if not numbers or not all(map(math.isfinite, numbers)):
+        raise argparse.ArgumentTypeError(f"expected numbers such as 0.5,10: got {text!r}")
+    return numbers
+
+
+def _widths(text: str) -> tuple[int, ...]:
+    return tuple(map(_width, comma_separated(text)))
+
+
+def _width(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of cells, 1 or more: got {text!r}")
+    return int(text)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

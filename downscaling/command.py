@@ -1,0 +1,33 @@
+"""What every command does: it logs to the terminal, and shows a failure that the user can mend as one paragraph."""
+
+import logging
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from downscaling.errors import Diverged, InputError
+from downscaling.progress import log
+
+
+def run_command(command: Callable[[], None]) -> int:
+    """Gives the exit status."""
+    handler = logging.StreamHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of each checkpoint that is saved with no score.
+    try:
+        command()
+    except (InputError, Diverged, OSError) as error:
+        print("Error:", *str(error).split(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Stopped. Run the same command to go on.", file=sys.stderr)
+        return 130
+    finally:
+        log.removeHandler(handler)
+    return 0
+
+
+def user_path(text: str) -> Path:
+    return Path(text).expanduser()  # A shell leaves a ~ alone after an equals sign.

@@ -1,0 +1,132 @@
+"""`python -m downscaling score`: anybody's ensemble file against observations, a few times at once."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import verification
+import verification.xarray as named
+from downscaling import files
+from downscaling.data import outside, reading, units
+from downscaling.data.outside import Variable
+from downscaling.data.region import CHUNK_VALUES
+from downscaling.errors import InputError
+from downscaling.evaluation import tables
+from downscaling.progress import log, progress
+from verification import Interval, Tally
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoreOptions:
+    variable: str | None
+    observed_variable: str | None
+    member_dim: str | None
+    thresholds: tuple[float, ...]
+    windows: tuple[int, ...]
+    block: int
+    fair: bool
+    area_weights: bool
+
+
+def score_files(forecast_path: Path, observed_path: Path, options: ScoreOptions, output: Path | None) -> None:
+    """Prints the scores, for each lead time or the like apart, and writes them to `output` if there is one."""
+    if output and output.exists():
+        raise InputError(f"{output} exists. Remove it, or choose another --output.")
+    with contextlib.ExitStack() as stack:
+        datasets = [stack.enter_context(reading.open_dataset(path)) for path in (forecast_path, observed_path)]
+        forecast = outside.find_forecast(datasets[0], forecast_path, options.variable, options.member_dim)
+        if forecast_path.samefile(observed_path):
+            datasets[1] = datasets[1].drop_vars([forecast.array.name])
+        observed = outside.find_observations(datasets[1], observed_path, options.observed_variable, forecast.array.name)
+        results = {}
+        for labels, case in forecast.cases(_case_dims(forecast, observed)):
+            name = files.safe_name(forecast_path.stem) + "".join(
+                f" {files.safe_name(str(dim))}={label}" for dim, label in labels.items()
+            )
+            results[name] = _score(case, observed, options)
+            title = f"{name} ({observed.units})" if observed.units else name
+            print(tables.intervals_to_text(title, results[name]), end="\n\n", flush=True)
+    if output:
+        files.write_text(output, tables.to_csv({files.safe_name(observed_path.stem): results}))
+
+
+def _case_dims(forecast: Variable, observed: Variable) -> list[Any]:
+    """The dimensions whose labels are scored apart. Any other that the observations lack is most likely a mistake."""
+    array, times = forecast.array, forecast.array.coords.get("valid_time")
+    series = times.dims if times is not None and times.ndim == 1 else ("time",)
+    extra = [dim for dim in array.dims if dim not in (*observed.array.dims, "member", *series)]
+    if set(extra) - {*outside.LEAD_NAMES, "input_member"} or set(observed.array.dims) - {*array.dims, "time"}:
+        raise InputError(
+            f"{forecast.source} has the dimensions {dict(array.sizes)}, and {observed.source} has "
+            f"{dict(observed.array.sizes)}. Give the same points the same names in both, and name the members' "
+            "dimension with --member-dim."
+        )
+    return extra
+
+
+def _score(forecast: Variable, observed: Variable, options: ScoreOptions) -> dict[str, Interval]:
+    scale, offset = outside.conversion(forecast, observed)
+    rows, observed_rows = _shared_times(forecast, observed)
+    settings = _scorecard_settings(forecast, options)
+    at_once = max(CHUNK_VALUES * forecast.array.sizes["time"] // forecast.array.size, 1)
+    stacks = []
+    for start in progress(range(0, len(rows), at_once), "Scoring"):
+        ensemble, obs = forecast.read(rows[start : start + at_once]), observed.read(observed_rows[start:][:at_once])
+        if kind := units.rain_kind(observed.units):  # For its check of the values. A forecast may well be negative.
+            hours = observed.period_hours or (24.0 if kind == "depth" else None)
+            reading.as_rain_rate(obs.values, observed.units, hours, observed.source)
+        ensemble = ensemble if (scale, offset) == (1, 0) else ensemble.astype(float) * scale + offset
+        try:
+            tally = named.scorecard.tally(*(a.drop_vars("time").drop_attrs() for a in (ensemble, obs)), **settings)
+        except ValueError as error:
+            raise InputError(f"Cannot score {forecast.source} against {observed.source}. {error}") from error
+        stacks.append(jax.device_get(tally))
+    by_time: Tally = jax.tree.map(lambda *leaves: np.concatenate(leaves), *stacks)
+    if not by_time["rank_histogram"].result().any():
+        raise InputError(
+            f"{forecast.source} and {observed.source} have no point with values in both. Check their gaps."
+        )
+    scores = verification.bootstrap(by_time)
+    return {metric: interval for metric, interval in scores.items() if not np.ndim(interval.value)}
+
+
+def _shared_times(forecast: Variable, observed: Variable) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of each, in the order of time."""
+    calendars = [str(variable.array["time"].dt.calendar) for variable in (forecast, observed)]
+    if len({"standard" if "gregorian" in calendar else calendar for calendar in calendars}) > 1:
+        raise InputError(
+            f"{forecast.source} has the calendar {calendars[0]!r} and {observed.source} has {calendars[1]!r}, "
+            "so their dates do not pair up. Convert one."
+        )
+    stamps = [reading.as_stamps(variable.array.indexes["time"]) for variable in (forecast, observed)]
+    shared, rows, observed_rows = np.intersect1d(stamps[0], stamps[1], return_indices=True)
+    if not len(shared):
+        spans = [f"{min(found)} to {max(found)}" for found in stamps]
+        raise InputError(
+            f"{forecast.source} ({spans[0]}) and {observed.source} ({spans[1]}) have no time in common. "
+            "Check that both are stamped at the same end of their period, in the same time zone."
+        )
+    counts = forecast.array.sizes["member"], len(shared), len(stamps[0])
+    log.info("Members: %d. Observations were found for %d of the forecast's %d times.", *counts)
+    return rows, observed_rows
+
+
+def _scorecard_settings(forecast: Variable, options: ScoreOptions) -> dict[str, Any]:
+    array = forecast.array
+    spatial = any(set(pair) <= set(array.dims) for pair in named.GRID_DIMS)
+    if not spatial and (options.windows or options.block > 1):
+        raise InputError(
+            f"{forecast.source} has the dimensions {array.dims}, and --windows and --block need a grid. "
+            "Leave them out, or name the grid's dimensions y and x."
+        )
+    weights = None
+    if options.area_weights:
+        if not (latitudes := [name for name in ("lat", "rlat", "grid_latitude") if name in array.indexes]):
+            raise InputError(f"{forecast.source} is on no latitude-longitude grid. Leave out --area-weights.")
+        weights = np.cos(np.deg2rad(array[latitudes[0]].reset_coords(drop=True).astype(float)))
+    chosen = {name: getattr(options, name) for name in ("thresholds", "windows", "block", "fair")}
+    return chosen | {"member_dim": "member", "keep": "time", "spatial": spatial, "weights": weights}

@@ -1,0 +1,36 @@
+"""Scores as CSV, and as text for a terminal."""
+
+import csv
+import io
+from collections.abc import Mapping, Sequence
+
+from verification import Interval
+
+Scores = Mapping[str, Mapping[str, Interval]]  # By forecast, then by metric.
+COLUMNS = ("model", "region", "metric", "value", "low", "high")
+
+
+def to_csv(regions: Mapping[str, Scores]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(COLUMNS)
+    for region, forecasts in regions.items():
+        for model, scores in forecasts.items():
+            writer.writerows([model, region, m, *(f"{n:.6g}" for n in score)] for m, score in scores.items())
+    return text.getvalue()
+
+
+def to_text(title: str, forecasts: Scores) -> str:
+    """A row for each forecast."""
+    rows = [[model, *(f"{score.value:.4g}" for score in scores.values())] for model, scores in forecasts.items()]
+    return _aligned([[title, *next(iter(forecasts.values()))], *rows])
+
+
+def intervals_to_text(title: str, scores: Mapping[str, Interval]) -> str:
+    """A row for each metric of one forecast."""
+    return _aligned([[title, *COLUMNS[3:]], *([m, *(f"{n:.4g}" for n in score)] for m, score in scores.items())])
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> str:
+    width = max(len(row[0]) for row in rows)
+    return "\n".join(row[0].ljust(width) + "".join(cell.rjust(12) for cell in row[1:]) for row in rows)

@@ -1,0 +1,119 @@
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import verification as v
+from downscaling.__main__ import main
+from downscaling.evaluation import outside
+from tests.verification.samples import case
+
+ENSEMBLE, OBS = case(0, 4, (6, 4, 5))
+COORDS = {"time": xr.date_range("2020", periods=6), "lat": 40.0 + 10 * np.arange(4), "lon": np.arange(5) / 10 - 0.2}
+FORECAST = xr.Dataset({"rain": (("member", *COORDS), ENSEMBLE, {"units": "mm/day"})}, COORDS)
+OBSERVED = xr.Dataset({"rr": (tuple(COORDS), OBS, {"units": "mm/day"})}, COORDS)
+DAY = np.timedelta64(1, "D")
+
+
+@pytest.fixture
+def score(tmp_path):
+    def run(forecast, observed, *options):
+        paths = [tmp_path / name for name in ("=model.nc", "radar.nc", "scores.csv")]
+        forecast.to_netcdf(paths[0]), observed.to_netcdf(paths[1])
+        status = main(["score", str(paths[0]), str(paths[1]), f"--output={paths[2]}", *options])
+        assert paths[2].exists() == (status == 0)
+        return None if status else pd.read_csv(paths[2], index_col="metric")
+
+    return run
+
+
+def in_units(dataset, units, scale=1, **attributes):
+    return dataset.map(lambda rain: (rain.astype(float) * scale).assign_attrs(units=units, **attributes))
+
+
+def as_grib(dataset):
+    """Times are when the forecasts start, as cfgrib has them."""
+    renamed = dataset.rename(member="number", lat="latitude", lon="longitude").sortby("latitude", ascending=False)
+    return renamed.assign_coords(time=dataset.time - DAY, step=DAY, valid_time=("time", dataset.time.values))
+
+
+def on_indices(dataset):
+    return dataset.swap_dims(lat="y", lon="x").reset_coords()
+
+
+@pytest.mark.parametrize(
+    ("forecast", "observed"),
+    [
+        (FORECAST, OBSERVED),
+        (FORECAST.rename(member="realization").transpose("lon", "time", ...), OBSERVED.isel(time=[3, 0, 5, 1, 2, 4])),
+        (FORECAST.rename(member="ensemble_member", time="valid_time").expand_dims(height=[2]), on_indices(OBSERVED)),
+        (as_grib(FORECAST), OBSERVED.assign_coords(lon=OBSERVED.lon % 360).sortby("lon")),
+        (in_units(FORECAST, "kg m-2 s-1", 1 / 86_400), OBSERVED.reindex(time=xr.date_range("2019-12-30", periods=10))),
+        (in_units(FORECAST, "m", 1e-3, period_hours=24), OBSERVED.assign(height=OBSERVED.rr.isel(time=0, drop=True))),
+        (in_units(FORECAST, "m", 1e-3), in_units(OBSERVED, "mm")),
+    ],
+)
+def test_files_as_people_write_them_give_the_same_scores(score, forecast, observed, monkeypatch):
+    monkeypatch.setattr(outside, "CHUNK_VALUES", 4 * 4 * 5 * 3)
+    table = score(forecast, observed, "--thresholds=1", "--windows=3")
+    expected = v.scorecard(ENSEMBLE, OBS, thresholds=[1], windows=[3])
+    del expected["rank_histogram"]
+    assert table["value"].to_dict() == pytest.approx(expected, rel=2e-5)
+    assert (table["low"] < table["value"]).all() and (table["value"] < table["high"]).all()
+    assert set(table["model"]) == {"model"} and set(table["region"]) == {"radar"}
+
+
+def test_options(score):
+    forecast = FORECAST.rename(member="run").assign(other=FORECAST.rain.rename(member="run") * 2)
+    table = score(forecast, OBSERVED, "--member-dim=run", "--variable=rain", "--fair", "--area-weights", "--block=2")
+    expected = v.scorecard(ENSEMBLE, OBS, fair=True, block=2, weights=np.cos(np.deg2rad(COORDS["lat"]))[:, None])
+    for metric in ("crps", "variogram"):
+        assert table["value"][metric] == pytest.approx(expected[metric], rel=2e-5)
+
+
+def test_each_lead_is_scored_at_its_own_valid_times(score):
+    leads = xr.concat([OBSERVED, OBSERVED.shift(time=-1) + 1], pd.Index([0, 24], name="step")).assign_attrs()
+    leads = leads.assign_coords(valid_time=leads.time + leads.step.astype("m8[h]")).map(
+        lambda rain: rain.assign_attrs(units="mm/day")
+    )
+    table = score(leads, OBSERVED).loc["crps"]
+    assert table.set_index("model")["value"].to_dict() == {"model step=0": 0, "model step=24": 1}
+
+
+@pytest.mark.parametrize(
+    ("forecast", "observed", "message"),
+    [
+        (FORECAST.rename(member="run"), OBSERVED, "--member-dim"),
+        (FORECAST.assign(snow=FORECAST.rain), OBSERVED, "--variable"),
+        (FORECAST, OBSERVED.assign(snow=OBSERVED.rr), "--observed-variable"),
+        (FORECAST, OBSERVED.assign_coords(lat=OBSERVED.lat + 1), "different 'lat'"),
+        (FORECAST, OBSERVED.isel(lon=slice(3)), "on the ensemble's dimensions"),
+        (FORECAST, OBSERVED.assign_coords(time=OBSERVED.time + np.timedelta64(9, "h")), "no time in common"),
+        (FORECAST, OBSERVED.isel(time=[0, 1, 1]), "comes twice"),
+        (FORECAST, OBSERVED.convert_calendar("noleap"), "calendar"),
+        (as_grib(FORECAST).drop_vars("valid_time"), OBSERVED, "Add the coordinate 'valid_time'"),
+        (FORECAST, in_units(OBSERVED, "mm/h", period_hours=1), "over 24 hours"),
+        (in_units(FORECAST, "mm"), OBSERVED, "no accumulation period"),
+        (FORECAST.drop_attrs(), OBSERVED, "no units"),
+        (in_units(FORECAST, "K"), OBSERVED, "cannot be converted"),
+        (FORECAST.fillna(-999), OBSERVED, "_FillValue"),
+        (FORECAST, OBSERVED.fillna(-1), "_FillValue"),
+        (FORECAST, OBSERVED.where(False), "no point with values in both"),
+    ],
+)
+def test_ambiguous_files_get_one_paragraph_that_names_them(score, forecast, observed, message, capsys):
+    assert score(forecast, observed) is None
+    error = capsys.readouterr().err.splitlines()[-1]
+    assert error.startswith("Error:") and message in error and ".nc" in error
+
+
+def test_an_existing_output_is_left_alone(tmp_path, capsys):
+    (path := tmp_path / "notes.csv").write_text("mine")
+    assert main(["score", "a.nc", "b.nc", f"--output={path}"]) == 1
+    assert path.read_text() == "mine" and "exists" in capsys.readouterr().err
+
+
+def test_a_real_ensemble_at_a_point_with_its_observations_in_the_same_file(real_data, tmp_path):
+    path = str(real_data / "real/frankfurt_ifs_ens.nc")
+    assert main(["score", path, path, f"--output={tmp_path}/scores.csv"]) == 0
+    assert pd.read_csv(tmp_path / "scores.csv", index_col="metric")["value"]["crps"] == pytest.approx(0.9146, abs=5e-5)

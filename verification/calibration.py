@@ -1,0 +1,155 @@
+"""Do events happen as often as the ensemble says, and does it tell them from non-events?
+
+An event is `value >= threshold`, and its forecast probability is the share of members that have it.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from verification.calls import compiled
+from verification.inputs import (
+    as_weights,
+    members_first,
+    promote,
+    reaches,
+    require_count,
+    require_two_members,
+    safe_ratio,
+)
+from verification.members import count_events, count_members
+from verification.tally import Pooled, Tally, tally_of
+
+_ADDED_IN_A_ROW = 2**10  # More weights than this in one float32 sum would lose digits.
+
+
+class Reliability(NamedTuple):
+    """A reliability diagram. A bin that was never forecast has a weight of 0, and NaN otherwise."""
+
+    probability: jax.Array
+    frequency: jax.Array
+    weight: jax.Array
+    area: jax.Array  # Between the curve and the diagonal, weighted by the bins' use. 0 is best.
+
+
+class Roc(NamedTuple):
+    """M + 2 points from (0, 0) to (1, 1): a warning is given for more than M members, for M, and so on down to 0."""
+
+    false_alarm_rate: jax.Array
+    hit_rate: jax.Array
+    area: jax.Array  # By trapezoids. 1 is best, and 0.5 is no skill.
+
+
+class PrecisionRecall(NamedTuple):
+    """At the same M + 2 points as `Roc`. Precision is NaN where no warning is given."""
+
+    recall: jax.Array
+    precision: jax.Array
+    area: jax.Array  # The average precision: by steps, since straight lines would flatter it. 1 is best.
+
+
+@compiled
+def brier(ensemble: ArrayLike, obs: ArrayLike, *, threshold: ArrayLike, axis: int = 0, fair: bool = False) -> jax.Array:
+    """Brier score (Brier 1950) of the event `value >= threshold`. Lower is better.
+
+    Args:
+        ensemble: Members along `axis`; otherwise the shape of `obs`.
+        obs: Observations, NaN where not observed.
+        threshold: In the units of `obs`.
+        axis: The member axis.
+        fair: Take away the part that is due to the finite number of members.
+
+    Returns:
+        A score in [0, 1] at each point; NaN where `obs` or a member is NaN.
+    """
+    ensemble, obs = members_first(ensemble, obs, axis)
+    size, count = len(ensemble), count_events(ensemble, obs, threshold)
+    wrong = jnp.where(reaches(obs, threshold), size - count, count)
+    if fair:
+        require_two_members(ensemble, "The fair Brier score")
+        return wrong * jnp.maximum(wrong - 1, 0) / (size * (size - 1))
+    return (wrong / size) ** 2
+
+
+@Pooled
+def rank_histogram(ensemble: ArrayLike, obs: ArrayLike, *, weights: ArrayLike | None = None) -> Tally:
+    """M + 1 counts of the observation's rank among `[M, ...]` members. A tie is shared evenly among its ranks."""
+    ensemble, obs = members_first(ensemble, obs)
+    # In the narrower of the two types, so that what was equal before one side was rounded is still a tie.
+    dtype = min(ensemble.dtype, obs.dtype, key=lambda dtype: jnp.finfo(dtype).nmant)
+    first = count_members(ensemble, obs, lambda member: member.astype(dtype) < obs.astype(dtype))
+    last = count_members(ensemble, obs, lambda member: member.astype(dtype) <= obs.astype(dtype))
+    share = as_weights(weights, ~jnp.isnan(first)) / (last - first + 1)
+    ranks = jnp.arange(len(ensemble) + 1, dtype=first.dtype)
+    return tally_of(_same, jax.lax.map(lambda rank: jnp.where((first <= rank) & (rank <= last), share, 0).sum(), ranks))
+
+
+@Pooled
+def reliability(
+    ensemble: ArrayLike,
+    obs: ArrayLike,
+    *,
+    threshold: ArrayLike,
+    bins: int | None = None,
+    weights: ArrayLike | None = None,
+) -> Tally:
+    """How often the event happened at each of the M + 1 probabilities, or in `bins` of equal width: `Reliability`."""
+    non_events, events = _outcomes(ensemble, obs, threshold, weights)
+    counts = np.arange(len(events))
+    size, bins = counts[-1], len(counts) if bins is None else bins
+    require_count("bins", bins)
+    sums = (events + non_events) * promote(counts / size), events, events + non_events
+    places = np.minimum(counts * bins // size, bins - 1)
+    return tally_of(_reliability, *(jax.ops.segment_sum(part, places, bins) for part in sums))
+
+
+@Pooled
+def roc(ensemble: ArrayLike, obs: ArrayLike, *, threshold: ArrayLike, weights: ArrayLike | None = None) -> Tally:
+    """The receiver operating characteristic and its area: `Roc`. The area is NaN without both outcomes."""
+    return tally_of(_roc, *_outcomes(ensemble, obs, threshold, weights))
+
+
+@Pooled
+def precision_recall(
+    ensemble: ArrayLike, obs: ArrayLike, *, threshold: ArrayLike, weights: ArrayLike | None = None
+) -> Tally:
+    """The curve that suits rare events, and its area: `PrecisionRecall`. The area is NaN without an event."""
+    return tally_of(_precision_recall, *_outcomes(ensemble, obs, threshold, weights))
+
+
+def _outcomes(ensemble: ArrayLike, obs: ArrayLike, threshold: ArrayLike, weights: ArrayLike | None) -> jax.Array:
+    """`[2, M + 1]`: the weight of the non-events and the events, by the number of members that had the event."""
+    ensemble, obs = members_first(ensemble, obs)
+    count, levels = count_events(ensemble, obs, threshold), len(ensemble) + 1
+    weights = as_weights(weights, ~jnp.isnan(count)).ravel()
+    cell = (jnp.nan_to_num(count).astype(int) + levels * reaches(obs, threshold)).ravel()
+    table = jnp.zeros((cell.size // _ADDED_IN_A_ROW + 1, 2 * levels), weights.dtype)
+    return table.at[jnp.arange(cell.size) // _ADDED_IN_A_ROW, cell].add(weights).sum(axis=0).reshape(2, levels)
+
+
+def _same(counts: jax.Array) -> jax.Array:
+    return counts
+
+
+def _reliability(probabilities: jax.Array, events: jax.Array, weight: jax.Array) -> Reliability:
+    area = safe_ratio(jnp.abs(events - probabilities).sum(axis=-1), weight.sum(axis=-1))
+    return Reliability(safe_ratio(probabilities, weight), safe_ratio(events, weight), weight, area)
+
+
+def _roc(non_events: jax.Array, events: jax.Array) -> Roc:
+    false_alarm_rate, hit_rate = (safe_ratio(n, n[..., -1:]) for n in (_warned(non_events), _warned(events)))
+    return Roc(false_alarm_rate, hit_rate, jnp.trapezoid(hit_rate, false_alarm_rate))
+
+
+def _precision_recall(non_events: jax.Array, events: jax.Array) -> PrecisionRecall:
+    hits = _warned(events)
+    recall, precision = safe_ratio(hits, hits[..., -1:]), safe_ratio(hits, hits + _warned(non_events))
+    return PrecisionRecall(recall, precision, jnp.sum(jnp.diff(recall) * jnp.nan_to_num(precision[..., 1:]), axis=-1))
+
+
+def _warned(outcomes: jax.Array) -> jax.Array:
+    """How many of the outcomes get a warning, as fewer and fewer members are asked for."""
+    return jnp.cumulative_sum(outcomes[..., ::-1], axis=-1, include_initial=True)

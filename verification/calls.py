@@ -1,0 +1,97 @@
+"""What happens between a caller and a score: arguments are converted, and the score is compiled."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_ALIGNMENT = 64  # In bytes. On a CPU, JAX uses an array in place if it starts at a multiple of this.
+_LARGE = 2**22  # In bytes. From this size on, NumPy asks for huge pages.
+
+
+def compiled(score: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Jits a score. Positional parameters and `weights` are arrays, `threshold` is traced, and the rest is static."""
+    signature = inspect.signature(score)
+    arrays = {name for name, p in signature.parameters.items() if p.kind != p.KEYWORD_ONLY} | {"weights"}
+
+    def run(values: dict[str, Any], options: tuple[tuple[str, Any], ...]) -> Any:
+        return _on_any_sharding(functools.partial(score, **dict(options)), values)
+
+    run.__name__ = score.__name__  # For profiles.
+    jitted = jax.jit(run, static_argnums=1)
+
+    @functools.wraps(score)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        values = {name: as_array(value) for name, value in given.items() if name in arrays and value is not None}
+        is_from_host = any(isinstance(value, np.ndarray) for value in values.values())
+        if "threshold" in given:
+            values["threshold"] = as_array(given["threshold"])
+        result = jitted(values, tuple((name, as_option(value)) for name, value in given.items() if name not in values))
+        # JAX reads NumPy's memory later and in place. A caller that went on could refill it, or queue up many dates.
+        return jax.block_until_ready(result) if is_from_host else result
+
+    return call
+
+
+def _on_any_sharding(score: Callable[..., Any], values: dict[str, Any]) -> Any:
+    """On a mesh with explicit axes, slices and reshapes would each need a layout: leave those to the compiler."""
+    shardings = [jax.typeof(value).sharding for value in values.values()]
+    mesh = next((sharding.mesh for sharding in shardings if sharding.mesh.explicit_axes), None)
+    if mesh is None:
+        return score(**values)
+    obs = jax.typeof(values["obs"]) if "obs" in values else None
+
+    def layout(result: jax.ShapeDtypeStruct) -> jax.sharding.PartitionSpec:
+        return obs.sharding.spec if obs is not None and result.shape == obs.shape else jax.P()
+
+    unsharded = {name: jax.ShapeDtypeStruct(value.shape, value.dtype) for name, value in values.items()}
+    layouts = jax.tree.map(layout, jax.eval_shape(score, **unsharded))
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(lambda values: score(**values), out_sharding=layouts)(values)
+
+
+def as_option(value: Any) -> Any:
+    """A setting as plain Python, which can be hashed and compared."""
+    plain = value.tolist() if hasattr(value, "tolist") else value
+    return tuple(map(as_option, plain)) if isinstance(plain, list | tuple | range) else plain
+
+
+def as_array(values: Any) -> Any:
+    """Anything array-like, in a floating-point type that JAX takes, with NaN where it was masked.
+
+    Half precision is kept, since a threshold must be compared in the data's own type.
+    """
+    if isinstance(values, int | float):
+        values = np.asarray(values)
+    elif not isinstance(values, jax.Array | np.ndarray):
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+        values = jnp.asarray(values) if is_traced else np.ma.asarray(values)
+    if jnp.issubdtype(values.dtype, jnp.complexfloating) or values.dtype.kind in "mMSU":
+        raise TypeError(f"Expected real numbers: got an array of {values.dtype}.")
+    is_float = jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.itemsize <= 8
+    dtype = jax.dtypes.canonicalize_dtype(values.dtype.type if is_float else float)
+    if isinstance(values, jax.Array):
+        return values if is_float else values.astype(dtype)
+    if np.ma.is_masked(values):
+        values = values.astype(dtype).filled(np.nan)
+    values = np.asarray(values)
+    return values.astype(dtype, copy=False) if values.nbytes < _LARGE else _aligned(values, dtype)
+
+
+def _aligned(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """JAX would copy a large array into small pages, whose faults cost more than most scores do."""
+    if values.dtype == dtype and values.flags.c_contiguous and values.ctypes.data % _ALIGNMENT == 0:
+        return values
+    size = values.size * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    copy = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(values.shape)
+    copy[...] = values
+    return copy

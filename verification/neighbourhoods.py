@@ -1,0 +1,141 @@
+"""Windows over fields: pooling, and the fractions skill score."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from verification.calls import compiled
+from verification.inputs import as_weights, members_first, promote, reaches, require_count, require_fields, safe_ratio
+from verification.members import count_events, on_cpu, valid_points
+from verification.tally import Pooled, Tally, tally_of
+
+
+@compiled
+def pool(
+    ensemble: ArrayLike, obs: ArrayLike, *, size: int, stride: int | None = None, pooling: str = "mean"
+) -> tuple[jax.Array, jax.Array]:
+    """Coarsens `[M, ..., H, W]` members and `[..., H, W]` observations alike.
+
+    Args:
+        size: The side of a window, in cells.
+        stride: The step between windows; by default `size`, which gives blocks. They start at index 0 and go on until
+            the field is covered, so the last ones may be cut short.
+        pooling: "mean" or "max", over the valid cells of a window. One with none is NaN.
+    """
+    ensemble, obs = members_first(ensemble, obs)
+    require_fields(obs)
+    stride = size if stride is None else stride
+    require_count("size", size)
+    require_count("stride", stride)
+    if pooling not in ("mean", "max"):
+        raise ValueError(f"Expected pooling to be 'mean' or 'max': got {pooling!r}.")
+    valid = valid_points(ensemble, obs)
+
+    def windows(field: jax.Array, combine: Callable[..., jax.Array], neutral: float) -> jax.Array:
+        field = jnp.where(valid, promote(field), neutral)
+        for axis in (-2, -1):
+            field = _reduce_windows(field, combine, neutral, axis, size, stride)
+        return field
+
+    cells = windows(valid, jax.lax.add, 0.0)
+
+    def pooled(field: jax.Array) -> jax.Array:
+        if pooling == "mean":
+            return safe_ratio(windows(field, jax.lax.add, 0.0), cells)
+        return jnp.where(cells > 0, windows(field, jax.lax.max, -jnp.inf), jnp.nan)
+
+    return jax.lax.map(pooled, ensemble), pooled(obs)
+
+
+@Pooled
+def fss(
+    forecast: ArrayLike, obs: ArrayLike, *, threshold: ArrayLike, window: int, weights: ArrayLike | None = None
+) -> Tally:
+    """Fractions skill score (Roberts and Lean 2008), from 0 to 1. Higher is better.
+
+    Args:
+        forecast: One field, `[H, W]`, or several dates to pool, `[..., H, W]`.
+        obs: Of the same shape, NaN where not observed.
+        threshold: An event is `value >= threshold`. Invalid cells and those beyond the edge are non-events.
+        window: The full width of the square, in cells. An even one leans towards index 0.
+        weights: Of each window's centre.
+
+    Returns:
+        A scalar; NaN if neither field has an event.
+    """
+    forecast, obs = jnp.asarray(forecast), jnp.asarray(obs)
+    if forecast.shape != obs.shape:
+        raise ValueError(
+            f"Expected a forecast with the shape of obs: got {forecast.shape} for obs {obs.shape}. "
+            "For an ensemble, use ensemble_fss."
+        )
+    return ensemble_fss.tally(forecast[None], obs, threshold=threshold, window=window, weights=weights)
+
+
+@Pooled
+def ensemble_fss(
+    ensemble: ArrayLike,
+    obs: ArrayLike,
+    *,
+    threshold: ArrayLike,
+    window: int,
+    method: str = "probability",
+    weights: ArrayLike | None = None,
+) -> Tally:
+    """The `fss` of `[M, ..., H, W]` members.
+
+    By the method "probability", a fraction is over the window and the members together, which rewards a good spread.
+    By "members", each member is scored alone and the sums are pooled, which gives the skill of a typical member.
+    """
+    ensemble, obs = members_first(ensemble, obs)
+    require_fields(obs)
+    require_count("window", window)
+    if method not in ("probability", "members"):
+        raise ValueError(f"Expected method to be 'probability' or 'members': got {method!r}.")
+    if len(ensemble) * math.prod(min(window, side) for side in obs.shape[-2:]) >= 2**32:
+        raise ValueError(f"A window of {window} holds 2**32 or more cells of these members. Coarsen them with `pool`.")
+    count = count_events(ensemble, obs, threshold)
+    valid = ~jnp.isnan(count)
+    weights = as_weights(weights, valid)
+
+    def in_window(events: jax.Array) -> jax.Array:
+        return _box_sums(jnp.where(valid, events, 0), window)
+
+    observed = in_window(reaches(obs, threshold))
+
+    def sums(forecast: jax.Array) -> jax.Array:
+        return jnp.stack([jnp.sum(weights * 2 * forecast * observed), jnp.sum(weights * (forecast**2 + observed**2))])
+
+    if method == "probability":
+        return tally_of(safe_ratio, *sums(in_window(count) / len(ensemble)))
+    return tally_of(safe_ratio, *jax.lax.map(lambda m: sums(in_window(reaches(m, threshold))), ensemble).mean(axis=0))
+
+
+def _reduce_windows(
+    field: jax.Array, combine: Callable[..., jax.Array], neutral: float, axis: int, size: int, stride: int
+) -> jax.Array:
+    length = field.shape[axis]
+    size = min(size, length)
+    last = min(-((size - length) // stride), (length - 1) // stride) * stride
+    sizes, strides, padding = [1] * field.ndim, [1] * field.ndim, [(0, 0)] * field.ndim
+    sizes[axis], strides[axis], padding[axis] = size, stride, (0, max(last + size - length, 0))
+    return jax.lax.reduce_window(field, neutral, combine, sizes, strides, padding)
+
+
+def _box_sums(counts: jax.Array, window: int) -> jax.Array:
+    """Over the rows and the columns from `i - window // 2` to `i + (window - 1) // 2`, by running sums."""
+
+    def row_by_row(rows: jax.Array) -> jax.Array:  # Twice as fast on a CPU as `cumsum`.
+        return jax.lax.scan(lambda total, row: (total + row,) * 2, jnp.zeros_like(rows[0]), rows)[1]
+
+    sums = counts.astype(jnp.uint32)  # A running sum may wrap round: its differences are exact all the same.
+    for axis in (-2, -1):
+        rows, length = jnp.moveaxis(sums, axis, 0), sums.shape[axis]
+        before, after = min(window // 2, length - 1), min((window - 1) // 2, length - 1)
+        rows = jnp.pad(rows, [(before + 1, after)] + [(0, 0)] * (rows.ndim - 1))
+        running = row_by_row(rows) if on_cpu() else jnp.cumsum(rows, axis=0)
+        sums = jnp.moveaxis(running[-length:] - running[:length], 0, axis)
+    return sums.astype(float)

@@ -1,0 +1,153 @@
+"""The continuous ranked probability score and its variants."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from verification.calls import compiled
+from verification.inputs import as_threshold, members_first, promote, require_two_members
+from verification.members import MOST_UNROLLED, member_sum, on_cpu, sort_few, sort_many
+from verification.neighbourhoods import pool
+
+Errors = jax.Array | list[jax.Array]
+_SORTED_AT_ONCE = 2**18  # Values: they should stay in a CPU's cache.
+
+
+@compiled
+def crps(ensemble: ArrayLike, obs: ArrayLike, *, axis: int = 0, fair: bool = False) -> jax.Array:
+    """Continuous ranked probability score (Gneiting and Raftery 2007), in the units of `obs`. Lower is better.
+
+    Args:
+        ensemble: Members along `axis`; otherwise the shape of `obs`.
+        obs: Observations, NaN where not observed.
+        axis: The member axis.
+        fair: Score the distribution that the members were drawn from, so that their number does not matter.
+
+    Returns:
+        A score at each point; NaN where `obs` or a member is NaN. For one member it is the absolute error.
+    """
+    return _crps(*members_first(ensemble, obs, axis), float(fair), promote)
+
+
+@compiled
+def almost_fair_crps(ensemble: ArrayLike, obs: ArrayLike, *, axis: int = 0, alpha: float = 0.95) -> jax.Array:
+    """`alpha` times the fair CRPS plus `1 - alpha` times the plain one: a loss that constrains every member."""
+    if not 0 <= alpha <= 1:
+        raise ValueError(f"Expected alpha from 0 to 1: got {alpha}.")
+    return _crps(*members_first(ensemble, obs, axis), alpha, promote)
+
+
+@compiled
+def log_crps(
+    ensemble: ArrayLike, obs: ArrayLike, *, axis: int = 0, fair: bool = False, offset: float = 0.01
+) -> jax.Array:
+    """The CRPS of the natural `log(rain + offset)`. The default offset is for mm/h. Negative rain counts as none."""
+    if not offset > 0:
+        raise ValueError(f"Expected an offset above 0: got {offset}.")
+
+    def logarithm(rain: jax.Array) -> jax.Array:
+        return jnp.where(jnp.isnan(rain), jnp.nan, jnp.log(jnp.where(rain >= 0, promote(rain), 0) + offset))
+
+    return _crps(*members_first(ensemble, obs, axis), float(fair), logarithm)
+
+
+@compiled
+def threshold_weighted_crps(
+    ensemble: ArrayLike, obs: ArrayLike, *, threshold: ArrayLike, axis: int = 0, fair: bool = False
+) -> jax.Array:
+    """The part of the CRPS that comes from values above `threshold`: a proper score for heavy rain alone."""
+    floor = as_threshold(threshold)
+
+    def raised(values: jax.Array) -> jax.Array:
+        return jnp.where(promote(values) < floor, floor, promote(values))
+
+    return _crps(*members_first(ensemble, obs, axis), float(fair), raised)
+
+
+@compiled
+def pooled_crps(
+    ensemble: ArrayLike,
+    obs: ArrayLike,
+    *,
+    size: int,
+    stride: int | None = None,
+    pooling: str = "mean",
+    fair: bool = False,
+) -> jax.Array:
+    """The CRPS of the "mean" or the "max" of each window that `pool` takes from `[M, ..., H, W]` and `[..., H, W]`."""
+    return crps(*pool(ensemble, obs, size=size, stride=stride, pooling=pooling), fair=fair)
+
+
+def _crps(
+    ensemble: jax.Array, obs: jax.Array, fairness: float, transform: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    if fairness:
+        require_two_members(ensemble, "The fair CRPS")
+    size = len(ensemble)
+    pair_weight = (1 - fairness) / size**2 + fairness / max(size * (size - 1), 1)
+    truth = transform(obs)  # It is subtracted first, or large values would cancel.
+    if size <= MOST_UNROLLED:  # Member by member, the errors never reach memory.
+        return _crps_of_errors([transform(member) - truth for member in ensemble], pair_weight)
+    return _crps_of_errors(transform(ensemble) - truth, pair_weight)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _crps_of_errors(errors: Errors, pair_weight: float) -> jax.Array:
+    """`mean |e|`, less `pair_weight` times the sum of `|e - e'|` over unordered pairs."""
+    size = len(errors)
+    pull = pair_weight * np.arange(1 - size, size, 2)  # Of the others, on the error of each rank.
+    over, under = (np.maximum(1 / size + sign * pull, 0).astype(errors[0].dtype) for sign in (-1, 1))
+
+    def pinball(error: jax.Array, over: np.ndarray, under: np.ndarray) -> jax.Array:  # Never negative: nothing cancels.
+        return error * jnp.where(error > 0, over, -under)
+
+    def total(ordered: jax.Array) -> jax.Array:
+        return jnp.matmul(jnp.ones(size), pinball(ordered, over[:, None], under[:, None]), precision="highest")
+
+    if isinstance(errors, list):
+        score, magnitude = sum(map(pinball, sort_few(errors), over, under)), sum(map(jnp.abs, errors))
+    else:
+        columns = errors.reshape(size, -1)
+        score = _by_columns(lambda c: total(sort_many(c)), columns) if on_cpu() else total(jnp.sort(columns, axis=0))
+        score = score.reshape(errors.shape[1:])
+        magnitude = member_sum(jnp.abs, errors)
+    return jnp.where(jnp.isfinite(magnitude), score, magnitude)
+
+
+@_crps_of_errors.defjvp
+def _crps_slope(pair_weight: float, primals: tuple[Errors], tangents: tuple[Errors]) -> tuple[jax.Array, jax.Array]:
+    """At a tie it takes the middle of the two slopes, so equal members move alike and a perfect dry forecast rests."""
+    score = _crps_of_errors(*primals, pair_weight)
+    errors, change = jnp.asarray(primals[0]), jnp.asarray(tangents[0])
+    errors = jax.lax.stop_gradient(jnp.where(jnp.isfinite(score), errors, 0))
+    slopes = jnp.sign(errors) / len(errors) - pair_weight * _more_below_than_above(errors)
+    return score, jnp.where(jnp.isfinite(score), jnp.sum(slopes * change, axis=0), 0)
+
+
+def _more_below_than_above(values: jax.Array) -> jax.Array:
+    if len(values) <= MOST_UNROLLED:
+        return jax.lax.map(
+            lambda value: member_sum(lambda other: promote(value > other) - (value < other), values), values
+        )
+
+    def of_point(members: jax.Array) -> jax.Array:
+        ordered = jnp.sort(members)
+        return ordered.searchsorted(members, "left") + ordered.searchsorted(members, "right") - len(members)
+
+    return jnp.apply_along_axis(of_point, 0, values).astype(values.dtype)
+
+
+def _by_columns(reduce: Callable[[jax.Array], jax.Array], values: jax.Array) -> jax.Array:
+    """`reduce` on blocks of the columns of `[M, points]`. The last block overlaps the one before it."""
+    size, points = values.shape
+    width = min(points, max(_SORTED_AT_ONCE // size, 64))
+
+    def add_block(block: jax.Array, result: jax.Array) -> jax.Array:
+        columns = jax.lax.dynamic_slice_in_dim(values, block * width, width, axis=1)
+        return jax.lax.dynamic_update_slice_in_dim(result, reduce(columns), block * width, axis=0)
+
+    return jax.lax.fori_loop(0, -(-points // max(width, 1)), add_block, jnp.zeros_like(values[0]))

@@ -1,0 +1,193 @@
+"""Is a difference between two forecasts real? Intervals and tests over dates, in float64 on the host."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from verification.inputs import require_count
+from verification.tally import Tally
+
+Series = ArrayLike | Tally | Sequence[Tally]
+_MOST_CORRELATION = 0.95
+
+
+class Interval(NamedTuple):
+    value: Any
+    low: Any
+    high: Any
+
+
+class Comparison(NamedTuple):
+    """The mean of one forecast's scores less the other's, its t statistic, and the two-sided p-value."""
+
+    difference: float
+    statistic: float
+    p_value: float
+
+
+def bootstrap(
+    scores: Series,
+    reference: Series | None = None,
+    *,
+    level: float = 0.95,
+    block: int | None = None,
+    resamples: int = 1000,
+    seed: int = 0,
+) -> Any:
+    """A circular block-bootstrap `Interval` for a score, or for its difference from a reference on the same dates.
+
+    The percentile interval is too narrow on autocorrelated scores, so it is widened for the correlation that blocks
+    cut off and for their small number.
+
+    Args:
+        scores: For consecutive dates: an array `[T, ...]` of scores to average, with NaN for a date that has none;
+            or a list or stack of tallies, which are pooled anew in each resample.
+        reference: The same for another forecast. Both get the same draws, and a NaN in one array drops both.
+        level: The share of intervals that should cover the truth.
+        block: The dates that are drawn together; by default `sqrt(T)`.
+        resamples: How many to draw.
+        seed: Of the draws.
+
+    Returns:
+        An `Interval`, or one for each part of the score's result. Its ends are NaN if there is only one date.
+    """
+    if not 0 < level < 1:
+        raise ValueError(f"Expected a level between 0 and 1, such as 0.95: got {level}.")
+    require_count("resamples", resamples)
+    sums, score = _as_sums([scores] if reference is None else [scores, reference])
+    dates = len(jax.tree.leaves(sums)[0])
+    block = _block_length(dates, block)
+    starts = np.random.default_rng(seed).integers(dates, size=(-(-dates // block), resamples))
+
+    def interval(value: np.ndarray, drawn: np.ndarray, nudged: np.ndarray) -> Interval:
+        if dates < 2:
+            return Interval(value[()], value * np.nan, value * np.nan)
+        from scipy import special  # JAX requires it, but does not load it.
+
+        tail, kept = (1 - level) / 2, np.sum(~np.isnan(drawn), axis=0) - 1
+        places = np.rint(np.multiply.outer([tail, 1 - tail], kept)).astype(int)
+        ends = np.take_along_axis(np.sort(drawn, axis=0), places, axis=0)
+        widening = special.stdtrit(_degrees_of_freedom(dates, block), tail) / special.ndtri(tail)
+        widening = widening * np.sqrt(_variance_shortfall(nudged, block))
+        return Interval(value[()], *np.where(np.isfinite(value), value + widening * (ends - value), ends))
+
+    with np.errstate(invalid="ignore", divide="ignore"):  # Scores may be infinite or undefined.
+        value = score(jax.tree.map(lambda part: part.sum(axis=0), sums))
+        drawn = score(jax.tree.map(lambda part: _resample(part, starts, block), sums))
+        # How each date moves the score, which need not be a mean.
+        nudged = score(jax.tree.map(lambda part: part.sum(axis=0) + part * dates / 10, sums))
+        intervals = jax.tree.map(interval, value, drawn, nudged)
+    first = scores[0] if isinstance(scores, list | tuple) else scores
+    if isinstance(first, Tally) and first.kind.parts:  # JAX has sorted their names.
+        return {name: intervals[name] for name, _ in first.kind.parts}
+    return intervals
+
+
+def diebold_mariano(scores: ArrayLike, reference: ArrayLike, *, horizon: int | None = None) -> Comparison:
+    """Tests whether two forecasts have the same mean score (Diebold and Mariano 1995).
+
+    Args:
+        scores: `[T]`, for consecutive dates. A date that is NaN in either series is dropped.
+        reference: `[T]`, for the other forecast.
+        horizon: By default the variance is estimated as in `bootstrap`, for any short-lived correlation. With a
+            horizon it is that of Harvey, Leybourne and Newbold (1997), who allow none from that many dates apart.
+    """
+    from scipy import special
+
+    first, second = _paired([scores, reference])
+    if first.ndim != 1:
+        raise ValueError(f"Expected one score for each date: got shape {first.shape}. Average over the cells first.")
+    differences = (first - second)[~np.isnan(first)]
+    dates = len(differences)
+    if dates < 2:
+        raise ValueError(f"Expected two or more dates with both scores: got {dates}.")
+    anomalies = differences - differences.mean()
+    if horizon is None:
+        block = _block_length(dates, None)
+        variance = np.mean(_block_sums(anomalies, block) ** 2) / block * _variance_shortfall(anomalies, block)
+        freedom = _degrees_of_freedom(dates, block)
+    else:
+        if not isinstance(horizon, int | np.integer) or not 1 <= horizon < dates:
+            raise ValueError(f"Expected a whole horizon from 1 to {dates - 1}: got {horizon}.")
+        products = [anomalies[lag:] @ anomalies[: dates - lag] for lag in range(horizon)]
+        variance = (2 * sum(products) - products[0]) / (dates + 1 - 2 * horizon + horizon * (horizon - 1) / dates)
+        freedom = dates - 1
+    with np.errstate(invalid="ignore", divide="ignore"):
+        statistic = differences.mean() / np.sqrt(variance / dates) if differences.any() else 0.0
+    return Comparison(float(differences.mean()), float(statistic), float(2 * special.stdtr(freedom, -abs(statistic))))
+
+
+def _as_sums(series: list[Any]) -> tuple[Any, Callable[[Any], Any]]:
+    """A pytree of `[T, ...]` sums, and the function from their totals to the score or the difference."""
+    series = [Tally.stack(s) if isinstance(s, list | tuple) and s and isinstance(s[0], Tally) else s for s in series]
+    if not any(isinstance(one, Tally) for one in series):
+        first, *others = _paired(series)
+        is_scored = ~np.isnan(first)
+        return (np.where(is_scored, first - sum(others), 0), is_scored * 1.0), lambda sums: np.divide(*sums)
+
+    if not all(isinstance(one, Tally) and one.kind == series[0].kind for one in series):
+        labels = [one.kind.label if isinstance(one, Tally) else "an array" for one in series]
+        raise ValueError(f"Expected tallies of one score, with the same options: got {' and '.join(labels)}.")
+    lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(series)}
+    if len(lengths) > 1 or () in lengths:
+        raise ValueError(
+            "Expected a list or stack with one tally for each date, and the same dates for both forecasts."
+        )
+
+    def score(sums: list[Any]) -> Any:
+        results = (Tally(part, None, series[0].kind).result() for part in sums)
+        return jax.tree.map(lambda first, *others: np.asarray(first, float) - np.sum(others, axis=0), *results)
+
+    return [
+        jax.tree.map(lambda a, b: np.asarray(a, float) + np.asarray(b), s.sums, s.remainders) for s in series
+    ], score
+
+
+def _paired(series: list[Any]) -> np.ndarray:
+    """The series in float64, each NaN wherever one is."""
+    arrays: list[np.ndarray] = [np.ma.asarray(one, float).filled(np.nan) for one in series]
+    if len({array.shape for array in arrays}) > 1 or not arrays[0].ndim or not len(arrays[0]):
+        raise ValueError(f"Expected scores for the same dates, [T, ...]: got shapes {[a.shape for a in arrays]}.")
+    return np.where(np.isnan(arrays).any(axis=0), np.nan, arrays)
+
+
+def _block_length(dates: int, block: int | None) -> int:
+    most = max(dates // 2, 1)
+    if block is not None and not (isinstance(block, int | np.integer) and 1 <= block <= most):
+        raise ValueError(f"Expected a whole block of 1 to {most} dates, so that there are two or more: got {block}.")
+    return block or min(round(math.sqrt(dates)), most)
+
+
+def _block_sums(values: np.ndarray, block: int) -> np.ndarray:
+    """Of the `block` dates from each one on, round the circle."""
+    totals = np.cumsum(np.concatenate([np.zeros_like(values[:1]), values, values[:block]]), axis=0)
+    return totals[block : block + len(values)] - totals[: len(values)]
+
+
+def _resample(values: np.ndarray, starts: np.ndarray, block: int) -> np.ndarray:
+    """The totals of the blocks at `[blocks, resamples]` starts. The last is cut, to keep the number of dates."""
+    whole, cut = _block_sums(values, block), _block_sums(values, len(values) - (len(starts) - 1) * block)
+    return sum((whole[row] for row in starts[:-1]), cut[starts[-1]])
+
+
+def _degrees_of_freedom(dates: int, block: int) -> float:
+    """Of a variance from overlapping blocks."""
+    return (dates / block - 1) * 3 / (2 + 1 / block**2)
+
+
+def _variance_shortfall(series: np.ndarray, block: int) -> np.ndarray:
+    """The variance of the mean over its estimate from blocks, for an AR(1) process as persistent as `series`."""
+    dates, anomalies = len(series), series - series.mean(axis=0)
+    with np.errstate(invalid="ignore"):
+        sample = np.nan_to_num(np.sum(anomalies[1:] * anomalies[:-1], axis=0) / np.sum(anomalies**2, axis=0))
+    correlation = np.clip(sample + (1 + 3 * sample) / dates, 0, _MOST_CORRELATION)  # The sample's is biased low.
+
+    def inflation(length: int) -> np.ndarray:  # Of the variance of a sum, over that for independent dates.
+        rest = 1 - correlation
+        return (1 + correlation) / rest - 2 * correlation * (1 - correlation**length) / (length * rest**2)
+
+    return inflation(dates) / (inflation(block) - inflation(dates) * block / dates)

@@ -1,0 +1,69 @@
+"""The usual scores of a forecast, in one call."""
+
+import itertools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from verification.calibration import brier, rank_histogram
+from verification.inputs import members_first
+from verification.moments import bias, mean, rmseem, spread_skill_ratio
+from verification.neighbourhoods import ensemble_fss, pool
+from verification.ranked_probability import crps
+from verification.spectra import ralsd
+from verification.tally import Pooled, Tally
+from verification.variogram import variogram_score
+
+
+@Pooled
+def scorecard(
+    ensemble: ArrayLike,
+    obs: ArrayLike,
+    *,
+    thresholds: Sequence[float] = (),
+    windows: Sequence[int] = (),
+    block: int = 1,
+    fair: bool = False,
+    spatial: bool = True,
+    weights: ArrayLike | None = None,
+) -> Tally:
+    """A dictionary of crps, rmseem, bias, spread_skill_ratio (given two members), rank_histogram, ralsd and variogram.
+
+    Args:
+        ensemble: Members, `[M, ..., H, W]`.
+        obs: Observations, `[..., H, W]`, NaN where not observed.
+        thresholds: Each adds a Brier score, such as "brier_0.5".
+        windows: Each adds an `ensemble_fss` for each threshold, such as "fss_0.5_15".
+        block: The variogram score is of means over blocks with this side. Cooper et al. use 10.
+        fair: Whether the CRPS and the Brier scores are the fair ones.
+        spatial: False for points that are no grid. It leaves out the RALSD, the variogram score and the FSS.
+        weights: For all but the RALSD.
+    """
+    ensemble, obs = members_first(ensemble, obs)
+    parts = {
+        "crps": mean.tally(crps(ensemble, obs, fair=fair), weights=weights),
+        "rmseem": rmseem.tally(ensemble, obs, weights=weights),
+        "bias": bias.tally(ensemble, obs, weights=weights),
+    }
+    if len(ensemble) > 1:
+        parts["spread_skill_ratio"] = spread_skill_ratio.tally(ensemble, obs, weights=weights)
+    parts["rank_histogram"] = rank_histogram.tally(ensemble, obs, weights=weights)
+    for threshold in thresholds:
+        parts[f"brier_{threshold:g}"] = mean.tally(
+            brier(ensemble, obs, threshold=threshold, fair=fair), weights=weights
+        )
+    if not spatial:
+        return Tally.of(parts)
+
+    parts["ralsd"] = ralsd.tally(ensemble, obs)
+    block_weights = None
+    if weights is not None:
+        cell_weights = jnp.broadcast_to(weights, obs.shape)
+        block_weights = pool(cell_weights[None], cell_weights, size=block)[1]
+    blocks = (ensemble, obs) if block == 1 else pool(ensemble, obs, size=block)
+    parts["variogram"] = variogram_score.tally(*blocks, weights=block_weights)
+    for threshold, window in itertools.product(thresholds, windows):
+        fss = ensemble_fss.tally(ensemble, obs, threshold=threshold, window=window, weights=weights)
+        parts[f"fss_{threshold:g}_{window}"] = fss
+    return Tally.of(parts)

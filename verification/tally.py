@@ -1,0 +1,160 @@
+"""Scores as sums that add up over dates and devices, with the last step left for the end."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from verification.calls import Arguments, as_option, compiled
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """What a tally's sums stand for: one score and its last step, or several named parts."""
+
+    label: str
+    last_step: Callable[..., Any] | None = None
+    parts: tuple[tuple[str, "Kind"], ...] = ()
+
+    def finish(self, sums: Any) -> Any:
+        if self.last_step is not None:
+            return self.last_step(*sums)
+        return {name: kind.finish(part) for (name, kind), part in zip(self.parts, sums, strict=True)}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tally:
+    """The sums behind a score. Add tallies with `+` or `sum`, and end with `result`.
+
+    It is a pytree, so it passes through `jit`, `vmap`, `scan` and `psum`. Each sum carries what rounding took from
+    it, which gives float32 about 14 digits: a plain counter would stop growing after 19 fields of 940x940.
+    """
+
+    sums: Any
+    remainders: Any
+    kind: Kind = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, parts: Mapping[str, "Tally"]) -> "Tally":
+        """Several tallies as one, whose result is a dictionary."""
+        label = ", ".join(f"{name}: {part.kind.label}" for name, part in parts.items())
+        kind = Kind(f"{{{label}}}", parts=tuple((name, part.kind) for name, part in parts.items()))
+        return cls(tuple(part.sums for part in parts.values()), tuple(p.remainders for p in parts.values()), kind)
+
+    @classmethod
+    def stack(cls, tallies: Sequence["Tally"]) -> "Tally":
+        """Tallies along a new first axis, as `jax.vmap` would give them, on the host."""
+        if not tallies:
+            raise ValueError("Expected one or more tallies: got none.")
+        for tally in tallies[1:]:
+            tallies[0]._require_same_kind(tally)
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *tallies)
+
+    def __getitem__(self, name: str) -> "Tally":
+        """One of the parts of `Tally.of`."""
+        index = {part: index for index, (part, _) in enumerate(self.kind.parts)}[name]
+        return Tally(self.sums[index], self.remainders[index], self.kind.parts[index][1])
+
+    def __add__(self, other: "Tally | int") -> "Tally":
+        if not isinstance(other, Tally):
+            return self if isinstance(other, int) and other == 0 else NotImplemented  # `sum` starts from 0.
+        self._require_same_kind(other)
+        return _add(self, other)
+
+    __radd__ = __add__
+
+    def sum(self) -> "Tally":
+        """Adds up a stack of tallies along its first axis."""
+        return _sum(self)
+
+    def result(self) -> Any:
+        """The score of all that was added. A stack of tallies gives a stack of scores."""
+        results = _finish(self.sums, self.kind)
+        return {name: results[name] for name, _ in self.kind.parts} if self.kind.parts else results
+
+    def _require_same_kind(self, other: "Tally") -> None:
+        shapes = [[np.shape(leaf) for leaf in jax.tree.leaves(tally.sums)] for tally in (self, other)]
+        if self.kind != other.kind or shapes[0] != shapes[1]:
+            raise ValueError(
+                f"Expected tallies of one score, with the same options and shapes: got {self.kind.label} with sums of "
+                f"{shapes[0]}, and {other.kind.label} with {shapes[1]}."
+            )
+
+
+_finish = jax.jit(lambda sums, kind: kind.finish(sums), static_argnums=1)
+
+
+@jax.jit
+def _add(a: Tally, b: Tally) -> Tally:
+    def add(x: jax.Array, x_rest: jax.Array, y: jax.Array, y_rest: jax.Array) -> tuple[jax.Array, jax.Array]:
+        total, lost = _two_sum(x, y)
+        return _two_sum(total, lost + (x_rest + y_rest))
+
+    pairs = jax.tree.map(add, a.sums, a.remainders, b.sums, b.remainders)
+    sums, remainders = jax.tree.transpose(jax.tree.structure(a.sums), jax.tree.structure((0, 0)), pairs)
+    return Tally(sums, remainders, a.kind)
+
+
+@jax.jit
+def _sum(stack: Tally) -> Tally:
+    def gather(leaf: jax.Array) -> jax.Array:  # A loop cannot run along an axis that is explicitly sharded.
+        sharding = jax.typeof(leaf).sharding
+        return jax.sharding.reshard(leaf, sharding.update(spec=jax.P())) if sharding.mesh.explicit_axes else leaf
+
+    stack = jax.tree.map(gather, stack)
+    nothing = jax.tree.map(lambda leaf: jnp.zeros_like(leaf[0]), stack)
+    return jax.lax.scan(lambda total, tally: (_add(total, tally), None), nothing, stack)[0]
+
+
+def _two_sum(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The rounded sum and its exact error (Knuth)."""
+    total = x + y
+    share_of_y = total - x
+    return total, jnp.where(jnp.isfinite(total), (x - (total - share_of_y)) + (y - share_of_y), 0)
+
+
+class Pooled(Generic[Arguments]):
+    """A score that is pooled over points. Call it for the result, or call its `tally` for a `Tally`."""
+
+    def __init__(self, tally: Callable[Arguments, Tally]) -> None:
+        functools.update_wrapper(self, tally)
+        self._tally = compiled(tally)
+        self._result = compiled(functools.wraps(tally)(lambda *args, **kwargs: tally(*args, **kwargs).result()))
+        parameters = inspect.signature(tally).parameters.values()
+        self._options = {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY and p.name != "weights"}
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
+        return self._result(*args, **kwargs)
+
+    def tally(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Tally:
+        """The sums behind the score, for the same arguments."""
+        tally = self._tally(*args, **kwargs)
+        options = ", ".join(f"{name}={_describe(kwargs.get(name, value))}" for name, value in self._options.items())
+        return dataclasses.replace(tally, kind=dataclasses.replace(tally.kind, label=f"{self.__name__}({options})"))
+
+    __name__: str
+
+
+def _describe(option: Any) -> str:
+    if isinstance(option, jax.Array):  # Its value may not be known yet.
+        return "an array"
+    plain = as_option(option)
+    if isinstance(plain, tuple):
+        return f"({', '.join(map(_describe, plain))})"
+    return f"{plain:g}" if isinstance(plain, int | float) else str(plain)
+
+
+def tally_of(last_step: Callable[..., Any], *sums: jax.Array) -> Tally:
+    """A tally whose result is `last_step(*sums)`. That must allow leading axes, and be the same object each time."""
+    rounded = tuple(part.astype(jnp.promote_types(part.dtype, jnp.float32)) for part in sums)
+    remainders = tuple(
+        (part - near.astype(part.dtype)).astype(near.dtype) if part.dtype.kind == "i" else jnp.zeros_like(near)
+        for part, near in zip(sums, rounded, strict=True)
+    )
+    return Tally(rounded, remainders, Kind(last_step.__name__, last_step))
