@@ -1,1 +1,1 @@
-"""Timings of the networks, and of the scores beside the peers that are installed. They need only jax, flax, optax and numpy."""
+"""Timings of the networks and the scores. They need only jax, flax, optax and numpy; peers are optional."""

@@ -1,6 +1,8 @@
-"""Each score as other libraries compute it, from NumPy's `[M, H, W]` and `[H, W]`. One that is not installed is skipped."""
+"""Each score as other libraries compute it, from NumPy's `[M, H, W]` and `[H, W]`."""
 
 import importlib
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +25,7 @@ def _labelled(fields: np.ndarray) -> Any:
     return _of("xarray").DataArray(fields, dims=("member", "y", "x")[-fields.ndim :])
 
 
-def _probability(ensemble: np.ndarray) -> np.ndarray:
+def _probability(ensemble: np.ndarray) -> Any:
     return np.mean(ensemble >= THRESHOLD, axis=0, dtype=np.float32)
 
 
@@ -48,16 +50,25 @@ def _energy(backend: str) -> Peer:
     return score
 
 
-@jax.jit
-def _jitted_variogram(ensemble: Any, obs: Any) -> Any:
-    return _of("scoringrules").vs_ensemble(obs.ravel(), ensemble.reshape(len(ensemble), -1), p=0.5, backend="jax")
-
-
-def _variogram(ensemble: np.ndarray, obs: np.ndarray) -> Any:
-    """It takes all pairs, near or far. Leaving out their weights can only speed it up."""
-    if ensemble.size * obs.size > 4e9:
+def _variogram(ensemble: Any, obs: Any, backend: str = "jax") -> Any:
+    """scoringrules takes all pairs of a vector, so it is far quicker given each near pair as a vector of its own."""
+    if ensemble.size > 1e7:
         raise TooLarge
-    return jax.block_until_ready(_jitted_variogram(ensemble, obs))
+    stack, total = _of("jax.numpy" if backend == "jax" else "numpy").stack, 0.0
+    _of(backend)
+    for dy, dx in itertools.product(range(6), range(-5, 6)):
+        if (dy, dx) > (0, 0) and (distance := math.hypot(dy, dx)) <= 5:
+            rows, width = len(obs) - dy, obs.shape[1] - abs(dx)
+            pairs = [
+                stack([a[..., :rows, max(-dx, 0) :][..., :width], a[..., dy:, max(dx, 0) :][..., :width]], axis=-1)
+                for a in (obs, ensemble)
+            ]
+            scores = _of("scoringrules").vs_ensemble(*pairs, m_axis=0, p=0.5, backend=backend)
+            total += math.exp(-0.175 * distance) * scores.sum()
+    return total / (2 * obs.size)
+
+
+_jitted_variogram = jax.jit(_variogram)
 
 
 def _spectra(fields: np.ndarray, obs: np.ndarray) -> Any:
@@ -78,12 +89,12 @@ def _spread_skill_ratio(ensemble: np.ndarray, obs: np.ndarray) -> Any:
 
 def _scorecard(ensemble: np.ndarray, obs: np.ndarray) -> Any:
     """The peers that are fastest at 50x940x940. pysteps has no FSS of probabilities, so it scores one member."""
-    fastest = {"crps": "properscoring", "rmseem": "scores", "brier": "scoringrules", "rank_histogram": "scores"}
+    fastest = {"crps": "properscoring", "rmseem": "xskillscore", "brier": "scoringrules", "rank_histogram": "scores"}
     return (
         [PEERS[score][peer](ensemble, obs) for score, peer in fastest.items()],
         _spread_skill_ratio(ensemble, obs),
         _spectra(ensemble, obs) + _spectra(obs[None], obs),
-        _variogram(_block_means(ensemble, BLOCK), _block_means(obs, BLOCK)),
+        _jitted_variogram(_block_means(ensemble, BLOCK), _block_means(obs, BLOCK)),
         _fss(ensemble[:1], obs),
     )
 
@@ -126,7 +137,7 @@ PEERS: dict[str, dict[str, Peer]] = {
         "scikit-learn": lambda x, y: _of("sklearn.metrics").roc_curve(y.ravel() >= THRESHOLD, _probability(x).ravel()),
     },
     "energy_score": {"scoringrules": _energy("numba"), "scoringrules numpy": _energy("numpy")},
-    "variogram_score": {"scoringrules jax": _variogram},
+    "variogram_score": {"scoringrules jax": _jitted_variogram, "scoringrules": lambda x, y: _variogram(x, y, "numba")},
     "rapsd": {"pysteps": _spectra},
     "fss": {"pysteps": lambda x, y: _fss(x[:1], y)},
     "ensemble_fss": {"pysteps": _fss},

@@ -28,7 +28,8 @@ def score(tmp_path):
 
 
 def in_units(dataset, units, scale=1, **attributes):
-    return dataset.map(lambda rain: (rain.astype(float) * scale).assign_attrs(units=units, **attributes))
+    (name,) = dataset
+    return dataset.assign({name: (dataset[name].astype(float) * scale).assign_attrs(units=units, **attributes)})
 
 
 def as_grib(dataset):
@@ -58,7 +59,7 @@ def test_files_as_people_write_them_give_the_same_scores(score, forecast, observ
     table = score(forecast, observed, "--thresholds=1", "--windows=3")
     expected = v.scorecard(ENSEMBLE, OBS, thresholds=[1], windows=[3])
     del expected["rank_histogram"]
-    assert table["value"].to_dict() == pytest.approx(expected, rel=2e-5)
+    assert table["value"].to_dict() == pytest.approx({m: float(s) for m, s in expected.items()}, rel=2e-5)
     assert (table["low"] < table["value"]).all() and (table["value"] < table["high"]).all()
     assert set(table["model"]) == {"model"} and set(table["region"]) == {"radar"}
 
@@ -68,14 +69,12 @@ def test_options(score):
     table = score(forecast, OBSERVED, "--member-dim=run", "--variable=rain", "--fair", "--area-weights", "--block=2")
     expected = v.scorecard(ENSEMBLE, OBS, fair=True, block=2, weights=np.cos(np.deg2rad(COORDS["lat"]))[:, None])
     for metric in ("crps", "variogram"):
-        assert table["value"][metric] == pytest.approx(expected[metric], rel=2e-5)
+        assert table["value"][metric] == pytest.approx(float(expected[metric]), rel=2e-5)
 
 
 def test_each_lead_is_scored_at_its_own_valid_times(score):
-    leads = xr.concat([OBSERVED, OBSERVED.shift(time=-1) + 1], pd.Index([0, 24], name="step")).assign_attrs()
-    leads = leads.assign_coords(valid_time=leads.time + leads.step.astype("m8[h]")).map(
-        lambda rain: rain.assign_attrs(units="mm/day")
-    )
+    leads = xr.concat([OBSERVED, OBSERVED.shift(time=-1) + 1], pd.Index([0, 24], name="step"))
+    leads = in_units(leads.assign_coords(valid_time=leads.time + leads.step.astype("m8[h]")), "mm/day")
     table = score(leads, OBSERVED).loc["crps"]
     assert table.set_index("model")["value"].to_dict() == {"model step=0": 0, "model step=24": 1}
 

@@ -32,6 +32,7 @@ def compiled(score: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         given = signature.bind(*args, **kwargs).arguments
         values = {name: as_array(value) for name, value in given.items() if name in arrays and value is not None}
         is_from_host = any(isinstance(value, np.ndarray) for value in values.values())
+        require_weights(values.get("weights"))
         if "threshold" in given:
             values["threshold"] = as_array(given["threshold"])
         result = jitted(values, tuple((name, as_option(value)) for name, value in given.items() if name not in values))
@@ -56,6 +57,12 @@ def _on_any_sharding(score: Callable[..., Any], values: dict[str, Any]) -> Any:
     layouts = jax.tree.map(layout, jax.eval_shape(score, **unsharded))
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(lambda values: score(**values), out_sharding=layouts)(values)
+
+
+def require_weights(weights: Any) -> None:
+    """Only NumPy's can be checked without waiting for a device. The cosine of a pole may be just below 0."""
+    if isinstance(weights, np.ndarray) and (weights < -1e-6).any():
+        raise ValueError(f"Expected no negative weight: got {np.nanmin(weights):g}. Is a latitude still in degrees?")
 
 
 def as_option(value: Any) -> Any:

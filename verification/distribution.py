@@ -1,5 +1,6 @@
 """Quantiles, for Q-Q plots. They come from histograms of the values' bits, since XLA sorts slowly on a CPU."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -9,6 +10,7 @@ from jax.typing import ArrayLike
 
 from verification.calls import compiled
 from verification.inputs import promote
+from verification.sorting import from_key, to_key
 from verification.tally import Pooled, Tally, tally_of
 
 # Those of Addison et al.: 10% to 90%, 91% to 99%, and 99.1% to 99.9%.
@@ -20,7 +22,7 @@ _DIGIT_BITS = 11
 def quantiles(values: ArrayLike, *, levels: Sequence[float] = CENTILES) -> jax.Array:
     """The quantiles of all the values that are not NaN, as `np.nanquantile` gives them. They have no gradient."""
     values = promote(values).ravel()
-    places = _as_levels(levels) * (jnp.sum(~jnp.isnan(values)) - 1)
+    places = jnp.array(_checked(levels)) * (jnp.sum(~jnp.isnan(values)) - 1)
     below, above = jnp.split(_select(values, jnp.concatenate([jnp.floor(places), jnp.ceil(places)]).astype(int)), 2)
     between = jnp.where(below == above, below, below + (places % 1) * (above - below))
     return jnp.where(jnp.isnan(values).all(), jnp.nan, between)
@@ -30,26 +32,31 @@ def quantiles(values: ArrayLike, *, levels: Sequence[float] = CENTILES) -> jax.A
 def rounded_quantiles(values: ArrayLike, *, levels: Sequence[float] = CENTILES) -> Tally:
     """Quantiles that can be tallied: of the values rounded to bfloat16, so within 0.4%, with no interpolation."""
     values = jnp.asarray(values).ravel()
-    counts = _count(jnp.where(jnp.isnan(values), 2**16, _to_key(values.astype(jnp.bfloat16)).astype(int)), 2**16)
-    return tally_of(_quantiles_of_counts, counts, _as_levels(levels), jnp.ones(1))
+    counts = _count(jnp.where(jnp.isnan(values), 2**16, to_key(values.astype(jnp.bfloat16)).astype(int)), 2**16)
+    return tally_of(_QuantilesOfCounts(_checked(levels)), counts)
 
 
-def _quantiles_of_counts(counts: jax.Array, summed_levels: jax.Array, tallies: jax.Array) -> jax.Array:
-    cumulative = jnp.cumsum(counts, axis=-1)
-    wanted = jnp.clip(summed_levels / tallies * cumulative[..., -1:], 0.5, cumulative[..., -1:])
-    keys = jnp.vectorize(jnp.searchsorted, signature="(n),(m)->(m)")(cumulative, wanted)
-    return jnp.where(cumulative[..., -1:] > 0, promote(_from_key(keys.astype(jnp.uint16), jnp.bfloat16)), jnp.nan)
+@dataclasses.dataclass(frozen=True)
+class _QuantilesOfCounts:
+    levels: tuple[float, ...]
+
+    def __call__(self, counts: jax.Array) -> jax.Array:
+        cumulative = jnp.cumsum(counts, axis=-1)
+        total = cumulative[..., -1:]
+        wanted = jnp.maximum(jnp.array(self.levels) * total, 0.5)
+        keys = jnp.vectorize(jnp.searchsorted, signature="(n),(m)->(m)")(cumulative, wanted)
+        return jnp.where(total > 0, promote(from_key(keys.astype(jnp.uint16), jnp.bfloat16)), jnp.nan)
 
 
-def _as_levels(levels: Sequence[float]) -> jax.Array:
+def _checked(levels: Sequence[float]) -> tuple[float, ...]:
     if np.ndim(levels) != 1 or not len(levels) or not all(0 <= level <= 1 for level in levels):
         raise ValueError(f"Expected a list of levels from 0 to 1: got {levels}.")
-    return promote(jnp.asarray(levels))
+    return tuple(map(float, levels))
 
 
 def _select(values: jax.Array, ranks: jax.Array) -> jax.Array:
     """The values of these ranks, found digit by digit: each pass counts those that begin like one that is sought."""
-    keys, sought = _to_key(values), len(ranks)
+    keys, sought = to_key(values), len(ranks)
     ranks = jnp.minimum(ranks, jnp.sum(~jnp.isnan(values)) - 1)  # A rounded rank may be one past the end.
     found = jnp.zeros(sought, keys.dtype)
     # A group is a beginning, numbered by one of the ranks that share it. The group `sought` holds all other values.
@@ -65,21 +72,9 @@ def _select(values: jax.Array, ranks: jax.Array) -> jax.Array:
         own_cells = own_groups * base + digits
         regroup = jnp.full((sought + 1) * base, sought).at[own_cells].min(jnp.arange(sought))
         groups, own_groups = regroup[cells], regroup[own_cells]
-    return _from_key(found, values.dtype)
+    return from_key(found, values.dtype)
 
 
 def _count(cells: jax.Array, size: int) -> jax.Array:
     """How often each number below `size` occurs."""
     return jnp.zeros(size, int).at[cells].add(1, mode="drop", wrap_negative_indices=False)
-
-
-def _to_key(values: jax.Array) -> jax.Array:
-    """Unsigned integers in the same order as the values."""
-    bits = values.view(f"uint{8 * values.dtype.itemsize}")
-    sign = bits.dtype.type(1 << (8 * bits.dtype.itemsize - 1))
-    return jnp.where(bits >= sign, ~bits, bits | sign)
-
-
-def _from_key(keys: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
-    sign = keys.dtype.type(1 << (8 * keys.dtype.itemsize - 1))
-    return jnp.where(keys >= sign, keys ^ sign, ~keys).view(dtype)

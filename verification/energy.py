@@ -23,7 +23,8 @@ def energy_score(
     ensemble, obs = members_first(ensemble, obs)
     if fair:
         require_two_members(ensemble, "The fair energy score")
-    size, scale = len(ensemble), safe_power(as_weights(weights, valid_points(ensemble, obs)), 0.5)
+    size, weights = len(ensemble), as_weights(weights, valid_points(ensemble, obs))
+    scale = safe_power(jnp.maximum(weights, 0), 0.5)
     products = _inner_products(ensemble.reshape(size, -1), obs.ravel(), scale.ravel())
     squares = jnp.diagonal(products)
     distances = safe_power(jnp.maximum(squares[:, None] + squares - 2 * products, 0), 0.5)

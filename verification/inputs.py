@@ -8,7 +8,9 @@ from jax.typing import ArrayLike
 def promote(values: ArrayLike) -> jax.Array:
     """To float32 or better."""
     array = jnp.asarray(values)
-    return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
+    return array.astype(
+        jnp.promote_types(array.dtype, jnp.float32) if jnp.issubdtype(array.dtype, jnp.floating) else float
+    )
 
 
 def members_first(ensemble: ArrayLike, obs: ArrayLike, axis: int = 0) -> tuple[jax.Array, jax.Array]:
@@ -27,7 +29,7 @@ def members_first(ensemble: ArrayLike, obs: ArrayLike, axis: int = 0) -> tuple[j
 def as_weights(weights: ArrayLike | None, valid: jax.Array) -> jax.Array:
     """The weight of each point: 0 where it is not valid, or where its weight is NaN."""
     if weights is None:
-        return valid.astype(jnp.float32)
+        return promote(valid)
     weights = promote(weights)
     # One weight for each latitude would fit the longitudes of a square grid too, so it must have both axes.
     fits = min(valid.ndim, 2) <= weights.ndim <= valid.ndim and all(

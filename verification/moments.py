@@ -4,6 +4,8 @@ All take `weights`, such as cell areas, with the last axes of `obs`; and `over`,
 that is all of them, and `over=0` on `[time, H, W]` gives a map. With no valid point the result is NaN.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -19,7 +21,7 @@ Axes = int | tuple[int, ...] | None
 def mean(values: ArrayLike, *, weights: ArrayLike | None = None, over: Axes = None) -> Tally:
     """The mean of the values that are not NaN: how a score at each point, or for each date, is pooled."""
     values = promote(values)
-    return tally_of(safe_ratio, *_totals(~jnp.isnan(values), weights, over, values, 1.0))
+    return _pool(safe_ratio, ~jnp.isnan(values), weights, over, values, 1.0)
 
 
 @Pooled
@@ -28,21 +30,21 @@ def wet_day_frequency(
 ) -> Tally:
     """The share of the values, NaN apart, that reach `threshold`."""
     rain = jnp.asarray(rain)
-    return tally_of(safe_ratio, *_totals(~jnp.isnan(rain), weights, over, reaches(rain, threshold), 1.0))
+    return _pool(safe_ratio, ~jnp.isnan(rain), weights, over, reaches(rain, threshold), 1.0)
 
 
 @Pooled
 def rmseem(ensemble: ArrayLike, obs: ArrayLike, *, weights: ArrayLike | None = None, over: Axes = None) -> Tally:
     """Root-mean-square error of the mean of `[M, ...]` members. The root comes last, after all pooling."""
     error, valid = _mean_error(*members_first(ensemble, obs))
-    return tally_of(_root_of_ratio, *_totals(valid, weights, over, error**2, 1.0))
+    return _pool(_root_of_ratio, valid, weights, over, error**2, 1.0)
 
 
 @Pooled
 def bias(ensemble: ArrayLike, obs: ArrayLike, *, weights: ArrayLike | None = None, over: Axes = None) -> Tally:
     """The mean of `[M, ...]` members less the mean observation."""
     error, valid = _mean_error(*members_first(ensemble, obs))
-    return tally_of(safe_ratio, *_totals(valid, weights, over, error, 1.0))
+    return _pool(safe_ratio, valid, weights, over, error, 1.0)
 
 
 @Pooled
@@ -51,14 +53,14 @@ def normalised_bias(
 ) -> Tally:
     """The bias as a share of the mean observation: -0.1 is 10% too dry. NaN where that mean is 0."""
     error, valid = _mean_error(*members_first(ensemble, obs))
-    return tally_of(safe_ratio, *_totals(valid, weights, over, error, promote(obs)))
+    return _pool(safe_ratio, valid, weights, over, error, promote(obs))
 
 
 @Pooled
 def spread(ensemble: ArrayLike, obs: ArrayLike, *, weights: ArrayLike | None = None, over: Axes = None) -> Tally:
     """The root of the mean variance of `[M, ...]` members, with the divisor M - 1, where `obs` is valid too."""
     variance, _, valid = _variance_and_error(*members_first(ensemble, obs))
-    return tally_of(_root_of_ratio, *_totals(valid, weights, over, variance, 1.0))
+    return _pool(_root_of_ratio, valid, weights, over, variance, 1.0)
 
 
 @Pooled
@@ -68,13 +70,16 @@ def spread_skill_ratio(
     """`sqrt((M + 1) / M)` times `spread` over `rmseem`: 1 for a calibrated ensemble of any size, less if too narrow."""
     ensemble, obs = members_first(ensemble, obs)
     variance, error, valid = _variance_and_error(ensemble, obs)
-    return tally_of(_root_of_ratio, *_totals(valid, weights, over, variance * (1 + 1 / len(ensemble)), error**2))
+    return _pool(_root_of_ratio, valid, weights, over, variance * (1 + 1 / len(ensemble)), error**2)
 
 
 def _mean_error(ensemble: jax.Array, obs: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The error of the ensemble mean, with 0 at gaps, and the valid points."""
-    valid = valid_points(ensemble, obs)
-    return jnp.where(valid, member_sum(lambda m: promote(m) - promote(obs), ensemble), 0) / len(ensemble), valid
+    error = member_sum(lambda member: promote(member) - promote(obs), ensemble) / len(ensemble)
+    # A second pass tells a missing member from infinities that cancel. It is seldom needed.
+    is_unclear = (jnp.isnan(error) & ~jnp.isnan(obs)).any()
+    valid = jax.lax.cond(is_unclear, lambda: valid_points(ensemble, obs), lambda: ~jnp.isnan(error))
+    return jnp.where(valid, error, 0), valid
 
 
 def _variance_and_error(ensemble: jax.Array, obs: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -84,9 +89,12 @@ def _variance_and_error(ensemble: jax.Array, obs: jax.Array) -> tuple[jax.Array,
     return squares / (len(ensemble) - 1), error, valid
 
 
-def _totals(valid: jax.Array, weights: ArrayLike | None, over: Axes, *terms: ArrayLike) -> list[jax.Array]:
+def _pool(
+    last_step: Callable[..., jax.Array], valid: jax.Array, weights: ArrayLike | None, over: Axes, *terms: ArrayLike
+) -> Tally:
     weights = as_weights(weights, valid)
-    return [jnp.sum(weights * jnp.where(weights != 0, term, 0), axis=over) for term in terms]
+    sums = (jnp.sum(weights * jnp.where(weights != 0, term, 0), axis=over) for term in terms)
+    return tally_of(last_step, *sums, own_axes=0)
 
 
 def _root_of_ratio(numerator: jax.Array, denominator: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,10 @@ from jax.typing import ArrayLike
 
 from verification.calls import compiled
 from verification.inputs import as_weights, members_first, promote, reaches, require_count, require_fields, safe_ratio
-from verification.members import count_events, on_cpu, valid_points
+from verification.members import count_events, valid_points
 from verification.tally import Pooled, Tally, tally_of
+
+Combine = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 @compiled
@@ -34,10 +37,10 @@ def pool(
         raise ValueError(f"Expected pooling to be 'mean' or 'max': got {pooling!r}.")
     valid = valid_points(ensemble, obs)
 
-    def windows(field: jax.Array, combine: Callable[..., jax.Array], neutral: float) -> jax.Array:
+    def windows(field: jax.Array, combine: Combine, neutral: float) -> jax.Array:
         field = jnp.where(valid, promote(field), neutral)
         for axis in (-2, -1):
-            field = _reduce_windows(field, combine, neutral, axis, size, stride)
+            field = _pool_along(field, axis, combine, neutral, size, stride)
         return field
 
     cells = windows(valid, jax.lax.add, 0.0)
@@ -95,14 +98,12 @@ def ensemble_fss(
     require_count("window", window)
     if method not in ("probability", "members"):
         raise ValueError(f"Expected method to be 'probability' or 'members': got {method!r}.")
-    if len(ensemble) * math.prod(min(window, side) for side in obs.shape[-2:]) >= 2**32:
-        raise ValueError(f"A window of {window} holds 2**32 or more cells of these members. Coarsen them with `pool`.")
     count = count_events(ensemble, obs, threshold)
     valid = ~jnp.isnan(count)
     weights = as_weights(weights, valid)
 
     def in_window(events: jax.Array) -> jax.Array:
-        return _box_sums(jnp.where(valid, events, 0), window)
+        return _box_sums(_box_sums(jnp.where(valid, promote(events), 0), -2, window), -1, window)
 
     observed = in_window(reaches(obs, threshold))
 
@@ -114,28 +115,38 @@ def ensemble_fss(
     return tally_of(safe_ratio, *jax.lax.map(lambda m: sums(in_window(reaches(m, threshold))), ensemble).mean(axis=0))
 
 
-def _reduce_windows(
-    field: jax.Array, combine: Callable[..., jax.Array], neutral: float, axis: int, size: int, stride: int
-) -> jax.Array:
+def _pool_along(field: jax.Array, axis: int, combine: Combine, neutral: float, size: int, stride: int) -> jax.Array:
     length = field.shape[axis]
     size = min(size, length)
     last = min(-((size - length) // stride), (length - 1) // stride) * stride
-    sizes, strides, padding = [1] * field.ndim, [1] * field.ndim, [(0, 0)] * field.ndim
-    sizes[axis], strides[axis], padding[axis] = size, stride, (0, max(last + size - length, 0))
-    return jax.lax.reduce_window(field, neutral, combine, sizes, strides, padding)
+    return _slide(field, axis, size, (0, max(last + size - length, 0)), stride=stride, combine=combine, neutral=neutral)
 
 
-def _box_sums(counts: jax.Array, window: int) -> jax.Array:
-    """Over the rows and the columns from `i - window // 2` to `i + (window - 1) // 2`, by running sums."""
+def _box_sums(values: jax.Array, axis: int, window: int) -> jax.Array:
+    """From `i - window // 2` to `i + (window - 1) // 2`. Sums of short sums make the cost the root of the width."""
+    length = values.shape[axis]
+    padding = min(window // 2, length - 1), min((window - 1) // 2, length - 1)
+    short = math.isqrt(sum(padding) + 1)
+    count, rest = divmod(sum(padding) + 1, short)
+    sums = _slide(_slide(values, axis, short, padding), axis, count, (0, -rest), spacing=short)
+    return sums + _slide(values, axis, rest, (padding[0] - count * short, padding[1])) if rest else sums
 
-    def row_by_row(rows: jax.Array) -> jax.Array:  # Twice as fast on a CPU as `cumsum`.
-        return jax.lax.scan(lambda total, row: (total + row,) * 2, jnp.zeros_like(rows[0]), rows)[1]
 
-    sums = counts.astype(jnp.uint32)  # A running sum may wrap round: its differences are exact all the same.
-    for axis in (-2, -1):
-        rows, length = jnp.moveaxis(sums, axis, 0), sums.shape[axis]
-        before, after = min(window // 2, length - 1), min((window - 1) // 2, length - 1)
-        rows = jnp.pad(rows, [(before + 1, after)] + [(0, 0)] * (rows.ndim - 1))
-        running = row_by_row(rows) if on_cpu() else jnp.cumsum(rows, axis=0)
-        sums = jnp.moveaxis(running[-length:] - running[:length], 0, axis)
-    return sums.astype(float)
+def _slide(
+    field: jax.Array,
+    axis: int,
+    size: int,
+    padding: tuple[int, int],
+    *,
+    stride: int = 1,
+    spacing: int = 1,
+    combine: Combine = jax.lax.add,
+    neutral: float = 0.0,
+) -> jax.Array:
+    """`reduce_window` along one axis."""
+
+    def only_there(value: Any, elsewhere: Any = 1) -> list[Any]:
+        return [value if other == axis % field.ndim else elsewhere for other in range(field.ndim)]
+
+    shape = only_there(size), only_there(stride), only_there(padding, (0, 0))
+    return jax.lax.reduce_window(field, neutral, combine, *shape, window_dilation=only_there(spacing))

@@ -10,11 +10,13 @@ from jax.typing import ArrayLike
 
 from verification.calls import compiled
 from verification.inputs import as_threshold, members_first, promote, require_two_members
-from verification.members import MOST_UNROLLED, member_sum, on_cpu, sort_few, sort_many
+from verification.members import member_sum, on_cpu
 from verification.neighbourhoods import pool
+from verification.sorting import sort_few, sort_many
 
 Errors = jax.Array | list[jax.Array]
-_SORTED_AT_ONCE = 2**18  # Values: they should stay in a CPU's cache.
+_MOST_UNROLLED = 64  # Up to this many members, the score is one fused loop over points. More compile too slowly.
+_SORTED_AT_ONCE = 2**19  # Values: they should stay in a CPU's cache.
 
 
 @compiled
@@ -90,9 +92,14 @@ def _crps(
     size = len(ensemble)
     pair_weight = (1 - fairness) / size**2 + fairness / max(size * (size - 1), 1)
     truth = transform(obs)  # It is subtracted first, or large values would cancel.
-    if size <= MOST_UNROLLED:  # Member by member, the errors never reach memory.
+    if size <= _MOST_UNROLLED:  # Member by member, the errors never reach memory.
         return _crps_of_errors([transform(member) - truth for member in ensemble], pair_weight)
-    return _crps_of_errors(transform(ensemble) - truth, pair_weight)
+
+    def score(members: jax.Array, truth: jax.Array) -> jax.Array:
+        return _crps_of_errors(transform(members) - truth, pair_weight)
+
+    columns = ensemble.reshape(size, -1), truth.ravel()
+    return (_in_blocks(score, *columns) if on_cpu() else score(*columns)).reshape(obs.shape)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -102,20 +109,16 @@ def _crps_of_errors(errors: Errors, pair_weight: float) -> jax.Array:
     pull = pair_weight * np.arange(1 - size, size, 2)  # Of the others, on the error of each rank.
     over, under = (np.maximum(1 / size + sign * pull, 0).astype(errors[0].dtype) for sign in (-1, 1))
 
-    def pinball(error: jax.Array, over: np.ndarray, under: np.ndarray) -> jax.Array:  # Never negative: nothing cancels.
-        return error * jnp.where(error > 0, over, -under)
-
-    def total(ordered: jax.Array) -> jax.Array:
-        return jnp.matmul(jnp.ones(size), pinball(ordered, over[:, None], under[:, None]), precision="highest")
+    def pinball(error: jax.Array, over: np.ndarray, under: np.ndarray) -> jax.Array:  # Never negative: none cancels.
+        # The fair form gives an extreme member a weight of 0, which would turn an infinite one into a gap.
+        return jnp.where(jnp.isinf(error), jnp.inf, jnp.abs(error) * jnp.where(error > 0, over, under))
 
     if isinstance(errors, list):
-        score, magnitude = sum(map(pinball, sort_few(errors), over, under)), sum(map(jnp.abs, errors))
-    else:
-        columns = errors.reshape(size, -1)
-        score = _by_columns(lambda c: total(sort_many(c)), columns) if on_cpu() else total(jnp.sort(columns, axis=0))
-        score = score.reshape(errors.shape[1:])
-        magnitude = member_sum(jnp.abs, errors)
-    return jnp.where(jnp.isfinite(magnitude), score, magnitude)
+        return functools.reduce(jnp.add, map(pinball, sort_few(errors), over, under))
+    ordered = sort_many(errors) if on_cpu() else jnp.sort(errors, axis=0)
+    return jnp.matmul(
+        jnp.ones(size, errors.dtype), pinball(ordered, over[:, None], under[:, None]), precision="highest"
+    )
 
 
 @_crps_of_errors.defjvp
@@ -129,7 +132,7 @@ def _crps_slope(pair_weight: float, primals: tuple[Errors], tangents: tuple[Erro
 
 
 def _more_below_than_above(values: jax.Array) -> jax.Array:
-    if len(values) <= MOST_UNROLLED:
+    if len(values) <= _MOST_UNROLLED:
         return jax.lax.map(
             lambda value: member_sum(lambda other: promote(value > other) - (value < other), values), values
         )
@@ -141,13 +144,15 @@ def _more_below_than_above(values: jax.Array) -> jax.Array:
     return jnp.apply_along_axis(of_point, 0, values).astype(values.dtype)
 
 
-def _by_columns(reduce: Callable[[jax.Array], jax.Array], values: jax.Array) -> jax.Array:
-    """`reduce` on blocks of the columns of `[M, points]`. The last block overlaps the one before it."""
-    size, points = values.shape
-    width = min(points, max(_SORTED_AT_ONCE // size, 64))
+def _in_blocks(score: Callable[..., jax.Array], ensemble: jax.Array, obs: jax.Array) -> jax.Array:
+    """Scores `[M, points]` and `[points]` a block at a time. The last block overlaps the one before it."""
+    size, points = ensemble.shape
+    width = min(points, max(_SORTED_AT_ONCE >> (size - 1).bit_length(), 64))
 
     def add_block(block: jax.Array, result: jax.Array) -> jax.Array:
-        columns = jax.lax.dynamic_slice_in_dim(values, block * width, width, axis=1)
-        return jax.lax.dynamic_update_slice_in_dim(result, reduce(columns), block * width, axis=0)
+        arrays = (
+            jax.lax.dynamic_slice_in_dim(array, block * width, width, array.ndim - 1) for array in (ensemble, obs)
+        )
+        return jax.lax.dynamic_update_slice_in_dim(result, score(*arrays), block * width, axis=0)
 
-    return jax.lax.fori_loop(0, -(-points // max(width, 1)), add_block, jnp.zeros_like(values[0]))
+    return jax.lax.fori_loop(0, -(-points // max(width, 1)), add_block, jnp.zeros_like(ensemble[0] - obs))

@@ -132,10 +132,9 @@ def _as_sums(series: list[Any]) -> tuple[Any, Callable[[Any], Any]]:
     if not all(isinstance(one, Tally) and one.kind == series[0].kind for one in series):
         labels = [one.kind.label if isinstance(one, Tally) else "an array" for one in series]
         raise ValueError(f"Expected tallies of one score, with the same options: got {' and '.join(labels)}.")
-    lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(series)}
-    if len(lengths) > 1 or () in lengths:
+    if len({one.stack_size() for one in series}) > 1:
         raise ValueError(
-            "Expected a list or stack with one tally for each date, and the same dates for both forecasts."
+            f"Expected tallies for the same dates: got {' and '.join(str(s.stack_size()) for s in series)}."
         )
 
     def score(sums: list[Any]) -> Any:

@@ -20,6 +20,7 @@ class Kind:
     label: str
     last_step: Callable[..., Any] | None = None
     parts: tuple[tuple[str, "Kind"], ...] = ()
+    own_axes: int = 0  # Of the first sum, such as its bins. Any before them are those of a stack.
 
     def finish(self, sums: Any) -> Any:
         if self.last_step is not None:
@@ -44,7 +45,8 @@ class Tally:
     def of(cls, parts: Mapping[str, "Tally"]) -> "Tally":
         """Several tallies as one, whose result is a dictionary."""
         label = ", ".join(f"{name}: {part.kind.label}" for name, part in parts.items())
-        kind = Kind(f"{{{label}}}", parts=tuple((name, part.kind) for name, part in parts.items()))
+        kinds = tuple((name, part.kind) for name, part in parts.items())
+        kind = Kind(f"{{{label}}}", parts=kinds, own_axes=kinds[0][1].own_axes)
         return cls(tuple(part.sums for part in parts.values()), tuple(p.remainders for p in parts.values()), kind)
 
     @classmethod
@@ -71,7 +73,14 @@ class Tally:
 
     def sum(self) -> "Tally":
         """Adds up a stack of tallies along its first axis."""
-        return _sum(self)
+        return _sum(self, self.stack_size())
+
+    def stack_size(self) -> int:
+        """The number of tallies in a stack. Raises `ValueError` if this is a single one."""
+        shape = np.shape(jax.tree.leaves(self.sums)[0])
+        if len(shape) == self.kind.own_axes:
+            raise ValueError("Expected a stack of tallies, such as one for each date: got a single tally.")
+        return shape[0]
 
     def result(self) -> Any:
         """The score of all that was added. A stack of tallies gives a stack of scores."""
@@ -101,15 +110,15 @@ def _add(a: Tally, b: Tally) -> Tally:
     return Tally(sums, remainders, a.kind)
 
 
-@jax.jit
-def _sum(stack: Tally) -> Tally:
+@functools.partial(jax.jit, static_argnums=1)
+def _sum(stack: Tally, size: int) -> Tally:
     def gather(leaf: jax.Array) -> jax.Array:  # A loop cannot run along an axis that is explicitly sharded.
         sharding = jax.typeof(leaf).sharding
         return jax.sharding.reshard(leaf, sharding.update(spec=jax.P())) if sharding.mesh.explicit_axes else leaf
 
     stack = jax.tree.map(gather, stack)
     nothing = jax.tree.map(lambda leaf: jnp.zeros_like(leaf[0]), stack)
-    return jax.lax.scan(lambda total, tally: (_add(total, tally), None), nothing, stack)[0]
+    return jax.lax.scan(lambda total, tally: (_add(total, tally), None), nothing, stack, size)[0]
 
 
 def _two_sum(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -150,11 +159,12 @@ def _describe(option: Any) -> str:
     return f"{plain:g}" if isinstance(plain, int | float) else str(plain)
 
 
-def tally_of(last_step: Callable[..., Any], *sums: jax.Array) -> Tally:
-    """A tally whose result is `last_step(*sums)`. That must allow leading axes, and be the same object each time."""
+def tally_of(last_step: Callable[..., Any], *sums: jax.Array, own_axes: int | None = None) -> Tally:
+    """A tally whose result is `last_step(*sums)`. That must allow leading axes, and be equal from call to call."""
     rounded = tuple(part.astype(jnp.promote_types(part.dtype, jnp.float32)) for part in sums)
     remainders = tuple(
         (part - near.astype(part.dtype)).astype(near.dtype) if part.dtype.kind == "i" else jnp.zeros_like(near)
         for part, near in zip(sums, rounded, strict=True)
     )
-    return Tally(rounded, remainders, Kind(last_step.__name__, last_step))
+    own_axes = sums[0].ndim if own_axes is None else own_axes
+    return Tally(rounded, remainders, Kind("", last_step, own_axes=own_axes))

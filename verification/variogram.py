@@ -13,6 +13,7 @@ from verification.members import even_share, member_sum, on_cpu, valid_points
 from verification.moments import mean
 from verification.tally import Pooled, Tally
 
+Offset = jax.Array | tuple[int, int]
 _OFFSETS_AT_ONCE = 8
 
 
@@ -63,9 +64,11 @@ def variogram_map(
     def framed(field: jax.Array) -> jax.Array:
         return jnp.pad(field, [(0, 0)] * (field.ndim - 2) + [(down, down), (across, across)])
 
-    def shifted(frame: jax.Array, offset: jax.Array | tuple[int, int]) -> jax.Array:
-        start = (0,) * (frame.ndim - 2) + (offset[0] + down, offset[1] + across)
-        return jax.lax.dynamic_slice(frame, start, obs.shape, allow_negative_indices=False)
+    def corner(offset: Offset) -> tuple[ArrayLike, ...]:
+        return (0,) * (obs.ndim - 2) + (offset[0] + down, offset[1] + across)
+
+    def shifted(frame: jax.Array, offset: Offset) -> jax.Array:
+        return jax.lax.dynamic_slice(frame, corner(offset), obs.shape, allow_negative_indices=False)
 
     members, truth = (framed(jnp.where(valid, promote(field), 0)) for field in (ensemble, obs))
     inside = framed(valid)
@@ -76,15 +79,18 @@ def variogram_map(
 
         error = member_sum(difference, members) / len(members) - difference(truth)
         weight = jnp.exp(-decay * jnp.linalg.norm(offset.astype(error.dtype)))
-        half = jnp.where(valid & shifted(inside, offset), weight / 2 * error**2, 0)
-        return half + shifted(framed(half), -offset)
+        return jnp.where(valid & shifted(inside, offset), weight / 2 * error**2, 0)
 
     @jax.checkpoint  # Or a gradient would keep the differences of every member at every offset.
     def add_group(total: jax.Array, group: jax.Array) -> tuple[jax.Array, None]:
-        return total + (jax.vmap(halves_at)(group).sum(axis=0) if len(group) > 1 else halves_at(group[0])), None
+        halves = jax.vmap(halves_at)(group) if len(group) > 1 else [halves_at(group[0])]
+        for half, offset in zip(halves, group, strict=True):
+            for end in ((0, 0), offset):
+                total = jax.lax.dynamic_update_slice(total, shifted(total, end) + half, corner(end))
+        return total, None
 
     # Under `vmap` the shifts become a gather, which would make a CPU five times slower.
     at_once = even_share(len(offsets), 1 if on_cpu() else _OFFSETS_AT_ONCE)
-    nothing = jnp.zeros_like(shifted(members[0] - truth, (0, 0)))
+    nothing = jnp.zeros_like(members[0] - truth)
     total, _ = jax.lax.scan(add_group, nothing, np.array(offsets, int).reshape(-1, at_once, 2))
-    return jnp.where(valid, total, jnp.nan)
+    return jnp.where(valid, shifted(total, (0, 0)), jnp.nan)

@@ -19,7 +19,7 @@ import numpy as np
 import xarray as xr
 
 import verification
-from verification.calls import as_array
+from verification.calls import as_array, require_weights
 
 MEMBER_DIMS = ("member", "number", "realization", "ensemble_member")
 GRID_DIMS = (
@@ -90,6 +90,8 @@ class _Named:
         if isinstance(parts, dict):
             return xr.Dataset({name: labelled(values, name) for name, values in parts.items()})
         named = labelled(result, self.score.__name__)
+        if "level" in self.result_dims:
+            named = named.assign_coords(level=list(options.get("levels", verification.CENTILES)))
         return named.transpose(*ensemble.dims, ..., missing_dims="ignore")
 
     def tally(self, ensemble: xr.DataArray, obs: xr.DataArray | None = None, **options: Any) -> verification.Tally:
@@ -128,6 +130,7 @@ class _Named:
         if weights is not None:
             sizes = {dim: points.sizes[dim] if dim in keep else weights.sizes.get(dim, 1) for dim in dims}
             named["weights"] = align(points, weights, "weights").variable.set_dims(sizes).values
+            require_weights(named["weights"])
         score = functools.partial(score, **options)
         for _ in keep:
             score = jax.vmap(score)
@@ -163,13 +166,15 @@ def _comparable(name: Hashable, labels: np.ndarray) -> np.ndarray:
 
 def _agree(name: Hashable, a: xr.DataArray, b: xr.DataArray) -> bool:
     """Numbers may differ by the rounding of float32, and longitudes by whole turns."""
-    first, second = (variable.values for variable in xr.broadcast(*(xr.DataArray(c.variable) for c in (a, b))))
+    first, second = (labels.variable.set_dims({**a.sizes, **b.sizes}).values for labels in (a, b))
     kinds = {first.dtype.kind, second.dtype.kind}
     if not kinds <= set("iuf") or ("f" not in kinds and name not in _LONGITUDES):
         try:
             return np.array_equal(first, second)
         except TypeError:  # Dates of different calendars.
             return False
+    if (np.isnan(first) != np.isnan(second)).any():
+        return False
     difference = first.astype(float) - second
     if name in _LONGITUDES:
         return not (np.abs((difference + 180) % 360 - 180) > 1e-4).any()

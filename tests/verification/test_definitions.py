@@ -197,7 +197,7 @@ def test_fss_equals_a_loop_over_windows(window):
 
 
 def test_fss_is_nan_with_no_event_and_zero_with_no_hit():
-    dry, wet = np.zeros((2, 3, 3)) + [[[0]], [[2]]]
+    dry, wet = np.zeros((3, 3)), np.full((3, 3), 2)
     assert np.isnan(v.fss(dry, dry, threshold=1, window=3)) and v.fss(wet, dry, threshold=1, window=3) == 0
 
 
