@@ -89,3 +89,8 @@ def test_one_date_has_no_interval_and_an_infinite_score_stays_infinite():
 def test_what_cannot_be_resampled_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+if __name__ == "__main__":
+    for name in SERIES:
+        print(name, *(f"{coverage(name, dates):.1%}" for dates in (30, 100, 365, 1000)), sep=" | ")
