@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _score(arguments: argparse.Namespace) -> None:
-    from downscaling.evaluation.outside import ScoreOptions, score_files  # JAX and xarray are slow to import.
+    from downscaling.evaluation.score_command import ScoreOptions, score_files  # JAX and xarray are slow to import.
 
     options = {name: value for name, value in vars(arguments).items() if name in ScoreOptions.__dataclass_fields__}
     score_files(arguments.forecast, arguments.observations, ScoreOptions(**options), arguments.output)

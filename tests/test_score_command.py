@@ -5,7 +5,7 @@ import xarray as xr
 
 import verification as v
 from downscaling.__main__ import main
-from downscaling.evaluation import outside
+from downscaling.evaluation import score_command
 from tests.verification.samples import case
 
 ENSEMBLE, OBS = case(0, 4, (6, 4, 5))
@@ -19,6 +19,7 @@ DAY = np.timedelta64(1, "D")
 def score(tmp_path):
     def run(forecast, observed, *options):
         paths = [tmp_path / name for name in ("=model.nc", "radar.nc", "scores.csv")]
+        paths[2].unlink(missing_ok=True)
         forecast.to_netcdf(paths[0]), observed.to_netcdf(paths[1])
         status = main(["score", str(paths[0]), str(paths[1]), f"--output={paths[2]}", *options])
         assert paths[2].exists() == (status == 0)
@@ -38,6 +39,19 @@ def as_grib(dataset):
     return renamed.assign_coords(time=dataset.time - DAY, step=DAY, valid_time=("time", dataset.time.values))
 
 
+def as_starts(dataset):
+    return dataset.assign_coords(time=dataset.time.assign_attrs(standard_name="forecast_reference_time"))
+
+
+def with_bounds(dataset, start):
+    """The periods are those that end at the stamps of `COORDS`, whatever their own stamps."""
+    bounds = ("time", "side"), np.stack([dataset.time - DAY, dataset.time], axis=1)
+    stamps = xr.Variable(
+        "time", dataset.time.values - start * DAY, {"bounds": "bounds"}, {"units": "days since 2000-01-01"}
+    )
+    return dataset.assign_coords(time=stamps).assign(bounds=bounds)
+
+
 def on_indices(dataset):
     return dataset.swap_dims(lat="y", lon="x").reset_coords()
 
@@ -46,6 +60,7 @@ def on_indices(dataset):
     ("forecast", "observed"),
     [
         (FORECAST, OBSERVED),
+        (with_bounds(FORECAST, start=True), with_bounds(OBSERVED, start=False)),
         (FORECAST.rename(member="realization").transpose("lon", "time", ...), OBSERVED.isel(time=[3, 0, 5, 1, 2, 4])),
         (FORECAST.rename(member="ensemble_member", time="valid_time").expand_dims(height=[2]), on_indices(OBSERVED)),
         (as_grib(FORECAST), OBSERVED.assign_coords(lon=OBSERVED.lon % 360).sortby("lon")),
@@ -55,7 +70,7 @@ def on_indices(dataset):
     ],
 )
 def test_files_as_people_write_them_give_the_same_scores(score, forecast, observed, monkeypatch):
-    monkeypatch.setattr(outside, "CHUNK_VALUES", 4 * 4 * 5 * 3)
+    monkeypatch.setattr(score_command, "CHUNK_VALUES", 4 * 4 * 5 * 3)
     table = score(forecast, observed, "--thresholds=1", "--windows=3")
     expected = v.scorecard(ENSEMBLE, OBS, thresholds=[1], windows=[3])
     del expected["rank_histogram"]
@@ -79,6 +94,23 @@ def test_each_lead_is_scored_at_its_own_valid_times(score):
     assert table.set_index("model")["value"].to_dict() == {"model step=0": 0, "model step=24": 1}
 
 
+def test_leads_as_iris_has_them_and_from_a_single_start(score):
+    starts = xr.concat([OBSERVED, OBSERVED.shift(time=-1) + 1], pd.Index([0, 24], name="forecast_period"))
+    starts = in_units(starts.rename(time="forecast_reference_time"), "mm/day")
+    starts.coords["time"] = starts.forecast_reference_time + starts.forecast_period.astype("m8[h]")
+    for forecast in (starts, starts.isel(forecast_reference_time=2)):
+        assert score(forecast, OBSERVED).loc["crps", "value"].tolist() == [0, 1]
+
+
+def test_packed_values_stay_on_the_threshold_and_wind_is_no_rain(score):
+    observed = xr.full_like(OBSERVED, 0.1)
+    forecast = observed.expand_dims(member=2).copy(deep=True)
+    observed["rr"].encoding = {"dtype": "int16", "scale_factor": np.float32(0.01), "_FillValue": -1}
+    assert score(forecast, observed, "--thresholds=0.1").loc["brier_0.1", "value"] == 0
+    wind = in_units(OBSERVED.rename(rr="u10"), "m s**-1", -3)
+    assert score(wind, wind).loc["crps", "value"] == 0
+
+
 @pytest.mark.parametrize(
     ("forecast", "observed", "message"),
     [
@@ -91,6 +123,10 @@ def test_each_lead_is_scored_at_its_own_valid_times(score):
         (FORECAST, OBSERVED.isel(time=[0, 1, 1]), "comes twice"),
         (FORECAST, OBSERVED.convert_calendar("noleap"), "calendar"),
         (as_grib(FORECAST).drop_vars("valid_time"), OBSERVED, "Add the coordinate 'valid_time'"),
+        (FORECAST.expand_dims(prediction_timedelta=[DAY]), OBSERVED, "Add the coordinate 'valid_time'"),
+        (as_grib(FORECAST).drop_vars(["valid_time", "step"]).pipe(as_starts), OBSERVED, "when a forecast starts"),
+        (in_units(as_grib(FORECAST), "m", GRIB_stepType="accum"), in_units(OBSERVED, "mm"), "totals since the start"),
+        (FORECAST.expand_dims(level=[850]), OBSERVED.expand_dims(level=[500]), "different 'level'"),
         (FORECAST, in_units(OBSERVED, "mm/h", period_hours=1), "over 24 hours"),
         (in_units(FORECAST, "mm"), OBSERVED, "no accumulation period"),
         (FORECAST.drop_attrs(), OBSERVED, "no units"),

@@ -70,21 +70,21 @@ def brier(ensemble: ArrayLike, obs: ArrayLike, *, threshold: ArrayLike, axis: in
     wrong = jnp.where(reaches(obs, threshold), size - count, count)
     if fair:
         require_two_members(ensemble, "The fair Brier score")
-        return wrong * jnp.maximum(wrong - 1, 0) / (size * (size - 1))
-    return (wrong / size) ** 2
+    score = wrong * jnp.maximum(wrong - fair, 0) / (size * (size - fair))
+    return jnp.where(wrong == size, 1.0, score)  # XLA multiplies by a reciprocal, which can miss 1.
 
 
 @Pooled
 def rank_histogram(ensemble: ArrayLike, obs: ArrayLike, *, weights: ArrayLike | None = None) -> Tally:
     """M + 1 counts of the observation's rank among `[M, ...]` members. A tie is shared evenly among its ranks."""
     ensemble, obs = members_first(ensemble, obs)
-    # In the narrower of the two types, so that what was equal before one side was rounded is still a tie.
-    dtype = min(ensemble.dtype, obs.dtype, key=lambda dtype: jnp.finfo(dtype).nmant)
-    first = count_members(ensemble, obs, lambda member: member.astype(dtype) < obs.astype(dtype))
-    last = count_members(ensemble, obs, lambda member: member.astype(dtype) <= obs.astype(dtype))
-    share = as_weights(weights, ~jnp.isnan(first)) / (last - first + 1)
+    first = count_members(ensemble, obs, lambda member: promote(member) < promote(obs))
+    last = count_members(ensemble, obs, lambda member: promote(member) <= promote(obs))
+    valid = ~jnp.isnan(first)
+    share = as_weights(weights, valid) / (last - first + 1)
     ranks = jnp.arange(len(ensemble) + 1, dtype=first.dtype)
-    return tally_of(_same, jax.lax.map(lambda rank: jnp.where((first <= rank) & (rank <= last), share, 0).sum(), ranks))
+    counts = jax.lax.map(lambda rank: jnp.where((first <= rank) & (rank <= last), share, 0).sum(), ranks)
+    return tally_of(_same, valid, counts)
 
 
 @Pooled
@@ -97,13 +97,13 @@ def reliability(
     weights: ArrayLike | None = None,
 ) -> Tally:
     """How often the event happened at each of the M + 1 probabilities, or in `bins` of equal width: `Reliability`."""
-    non_events, events = _outcomes(ensemble, obs, threshold, weights)
+    valid, non_events, events = _outcomes(ensemble, obs, threshold, weights)
     counts = np.arange(len(events))
     size, bins = counts[-1], len(counts) if bins is None else bins
     require_count("bins", bins)
     sums = (events + non_events) * promote(counts / size), events, events + non_events
     places = np.minimum(counts * bins // size, bins - 1)
-    return tally_of(_reliability, *(jax.ops.segment_sum(part, places, bins) for part in sums))
+    return tally_of(_reliability, valid, *(jax.ops.segment_sum(part, places, bins) for part in sums))
 
 
 @Pooled
@@ -120,14 +120,17 @@ def precision_recall(
     return tally_of(_precision_recall, *_outcomes(ensemble, obs, threshold, weights))
 
 
-def _outcomes(ensemble: ArrayLike, obs: ArrayLike, threshold: ArrayLike, weights: ArrayLike | None) -> jax.Array:
-    """`[2, M + 1]`: the weight of the non-events and the events, by the number of members that had the event."""
+def _outcomes(
+    ensemble: ArrayLike, obs: ArrayLike, threshold: ArrayLike, weights: ArrayLike | None
+) -> tuple[jax.Array, ...]:
+    """The valid points, and the weights of the non-events and the events by the number of members with the event."""
     ensemble, obs = members_first(ensemble, obs)
     count, levels = count_events(ensemble, obs, threshold), len(ensemble) + 1
     weights = as_weights(weights, ~jnp.isnan(count)).ravel()
     cell = (jnp.nan_to_num(count).astype(int) + levels * reaches(obs, threshold)).ravel()
     table = jnp.zeros((cell.size // _ADDED_IN_A_ROW + 1, 2 * levels), weights.dtype)
-    return table.at[jnp.arange(cell.size) // _ADDED_IN_A_ROW, cell].add(weights).sum(axis=0).reshape(2, levels)
+    table = table.at[jnp.arange(cell.size) // _ADDED_IN_A_ROW, cell].add(weights)
+    return ~jnp.isnan(count), *table.sum(axis=0).reshape(2, levels)
 
 
 def _same(counts: jax.Array) -> jax.Array:

@@ -35,6 +35,8 @@ def compiled(score: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         require_weights(values.get("weights"))
         if "threshold" in given:
             values["threshold"] = as_array(given["threshold"])
+            if isinstance(values["threshold"], np.ndarray) and np.isnan(values["threshold"]).any():
+                raise ValueError(f"Expected a number for the threshold: got {given['threshold']}.")
         result = jitted(values, tuple((name, as_option(value)) for name, value in given.items() if name not in values))
         # JAX reads NumPy's memory later and in place. A caller that went on could refill it, or queue up many dates.
         return jax.block_until_ready(result) if is_from_host else result
@@ -79,8 +81,11 @@ def as_array(values: Any) -> Any:
     if isinstance(values, int | float):
         values = np.asarray(values)
     elif not isinstance(values, jax.Array | np.ndarray):
-        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
-        values = jnp.asarray(values) if is_traced else np.ma.asarray(values)
+        kinds = set(map(type, jax.tree.leaves(values)))
+        if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):  # NumPy loses the masks in nested lists.
+            values = jax.tree.map(as_array, values)
+        is_traced = any(issubclass(kind, jax.core.Tracer) for kind in kinds)
+        values = jnp.asarray(values) if is_traced else np.asanyarray(values)
     if jnp.issubdtype(values.dtype, jnp.complexfloating) or values.dtype.kind in "mMSU":
         raise TypeError(f"Expected real numbers: got an array of {values.dtype}.")
     is_float = jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.itemsize <= 8

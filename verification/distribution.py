@@ -33,7 +33,7 @@ def rounded_quantiles(values: ArrayLike, *, levels: Sequence[float] = CENTILES) 
     """Quantiles that can be tallied: of the values rounded to bfloat16, so within 0.4%, with no interpolation."""
     values = jnp.asarray(values).ravel()
     counts = _count(jnp.where(jnp.isnan(values), 2**16, to_key(values.astype(jnp.bfloat16)).astype(int)), 2**16)
-    return tally_of(_QuantilesOfCounts(_checked(levels)), counts)
+    return tally_of(_QuantilesOfCounts(_checked(levels)), ~jnp.isnan(values), counts)
 
 
 @dataclasses.dataclass(frozen=True)

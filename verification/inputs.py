@@ -66,7 +66,8 @@ def as_threshold(threshold: ArrayLike) -> jax.Array:
 
 def reaches(values: jax.Array, threshold: ArrayLike) -> jax.Array:
     """The event `value >= threshold`, in the type of `values`: in another, those on the threshold change sides."""
-    return values >= as_threshold(threshold).astype(values.dtype)
+    exact = as_threshold(threshold)
+    return (values >= exact.astype(values.dtype)) & ((values > 0) | (exact <= 0))  # A tiny one may round to 0.
 
 
 def safe_ratio(numerator: jax.Array, denominator: jax.Array) -> jax.Array:

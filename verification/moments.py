@@ -94,7 +94,7 @@ def _pool(
 ) -> Tally:
     weights = as_weights(weights, valid)
     sums = (jnp.sum(weights * jnp.where(weights != 0, term, 0), axis=over) for term in terms)
-    return tally_of(last_step, *sums, own_axes=0)
+    return tally_of(last_step, valid, *sums)
 
 
 def _root_of_ratio(numerator: jax.Array, denominator: jax.Array) -> jax.Array:

@@ -111,8 +111,10 @@ def ensemble_fss(
         return jnp.stack([jnp.sum(weights * 2 * forecast * observed), jnp.sum(weights * (forecast**2 + observed**2))])
 
     if method == "probability":
-        return tally_of(safe_ratio, *sums(in_window(count) / len(ensemble)))
-    return tally_of(safe_ratio, *jax.lax.map(lambda m: sums(in_window(reaches(m, threshold))), ensemble).mean(axis=0))
+        return tally_of(safe_ratio, valid, *sums(in_window(count) / len(ensemble)))
+    return tally_of(
+        safe_ratio, valid, *jax.lax.map(lambda m: sums(in_window(reaches(m, threshold))), ensemble).mean(axis=0)
+    )
 
 
 def _pool_along(field: jax.Array, axis: int, combine: Combine, neutral: float, size: int, stride: int) -> jax.Array:

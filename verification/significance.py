@@ -29,6 +29,14 @@ class Comparison(NamedTuple):
     p_value: float
 
 
+class Sums(NamedTuple):
+    """What is resampled."""
+
+    by_date: Any  # A pytree of `[T, ...]`.
+    score: Callable[[Any], Any]  # From their totals, to the score or the difference.
+    scored: np.ndarray  # `[T, ...]`: whether a date has a score for all the forecasts.
+
+
 def bootstrap(
     scores: Series,
     reference: Series | None = None,
@@ -46,7 +54,7 @@ def bootstrap(
     Args:
         scores: For consecutive dates: an array `[T, ...]` of scores to average, with NaN for a date that has none;
             or a list or stack of tallies, which are pooled anew in each resample.
-        reference: The same for another forecast. Both get the same draws, and a NaN in one array drops both.
+        reference: The same for another forecast. Both get the same draws, and a date that one lacks is dropped.
         level: The share of intervals that should cover the truth.
         block: The dates that are drawn together; by default `sqrt(T)`.
         resamples: How many to draw.
@@ -58,22 +66,25 @@ def bootstrap(
     if not 0 < level < 1:
         raise ValueError(f"Expected a level between 0 and 1, such as 0.95: got {level}.")
     require_count("resamples", resamples)
-    sums, score = _as_sums([scores] if reference is None else [scores, reference])
-    dates = len(jax.tree.leaves(sums)[0])
+    series = [scores] if reference is None else [scores, reference]
+    sums, score, scored = _sums_of_tallies(series) if any(map(_has_tallies, series)) else _sums_of_arrays(series)
+    # Dates with no score would count as blocks, and so narrow the interval.
+    is_kept = scored.reshape(len(scored), -1).any(axis=1) | (not scored.any())
+    sums, dates = jax.tree.map(lambda part: part[is_kept], sums), int(is_kept.sum())
     block = _block_length(dates, block)
     starts = np.random.default_rng(seed).integers(dates, size=(-(-dates // block), resamples))
 
     def interval(value: np.ndarray, drawn: np.ndarray, nudged: np.ndarray) -> Interval:
-        if dates < 2:
-            return Interval(value[()], value * np.nan, value * np.nan)
         from scipy import special  # JAX requires it, but does not load it.
 
-        tail, kept = (1 - level) / 2, np.sum(~np.isnan(drawn), axis=0) - 1
-        places = np.rint(np.multiply.outer([tail, 1 - tail], kept)).astype(int)
+        tail, last = (1 - level) / 2, np.sum(~np.isnan(drawn), axis=0) - 1
+        places = np.rint(np.multiply.outer([tail, 1 - tail], last)).astype(int)
         ends = np.take_along_axis(np.sort(drawn, axis=0), places, axis=0)
-        widening = special.stdtrit(_degrees_of_freedom(dates, block), tail) / special.ndtri(tail)
+        widening = special.stdtrit(_degrees_of_freedom(scored.sum(axis=0), block), tail) / special.ndtri(tail)
         widening = widening * np.sqrt(_variance_shortfall(nudged, block))
-        return Interval(value[()], *np.where(np.isfinite(value), value + widening * (ends - value), ends))
+        ends = np.where(np.isfinite(value), value + widening * (ends - value), ends)
+        low, high = np.where(scored.sum(axis=0) > 1, ends, np.nan)
+        return Interval(value[()], np.minimum(low, value), np.maximum(high, value))
 
     with np.errstate(invalid="ignore", divide="ignore"):  # Scores may be infinite or undefined.
         value = score(jax.tree.map(lambda part: part.sum(axis=0), sums))
@@ -116,38 +127,48 @@ def diebold_mariano(scores: ArrayLike, reference: ArrayLike, *, horizon: int | N
         products = [anomalies[lag:] @ anomalies[: dates - lag] for lag in range(horizon)]
         variance = (2 * sum(products) - products[0]) / (dates + 1 - 2 * horizon + horizon * (horizon - 1) / dates)
         freedom = dates - 1
+    if variance <= 0 and anomalies.any():  # The series is too short or too regular to tell.
+        variance = np.nan
     with np.errstate(invalid="ignore", divide="ignore"):
         statistic = differences.mean() / np.sqrt(variance / dates) if differences.any() else 0.0
     return Comparison(float(differences.mean()), float(statistic), float(2 * special.stdtr(freedom, -abs(statistic))))
 
 
-def _as_sums(series: list[Any]) -> tuple[Any, Callable[[Any], Any]]:
-    """A pytree of `[T, ...]` sums, and the function from their totals to the score or the difference."""
-    series = [Tally.stack(s) if isinstance(s, list | tuple) and s and isinstance(s[0], Tally) else s for s in series]
-    if not any(isinstance(one, Tally) for one in series):
-        first, *others = _paired(series)
-        is_scored = ~np.isnan(first)
-        return (np.where(is_scored, first - sum(others), 0), is_scored * 1.0), lambda sums: np.divide(*sums)
+def _has_tallies(series: Any) -> bool:
+    return isinstance(series[0] if isinstance(series, list | tuple) and series else series, Tally)
 
-    if not all(isinstance(one, Tally) and one.kind == series[0].kind for one in series):
-        labels = [one.kind.label if isinstance(one, Tally) else "an array" for one in series]
-        raise ValueError(f"Expected tallies of one score, with the same options: got {' and '.join(labels)}.")
-    if len({one.stack_size() for one in series}) > 1:
-        raise ValueError(
-            f"Expected tallies for the same dates: got {' and '.join(str(s.stack_size()) for s in series)}."
-        )
+
+def _sums_of_arrays(series: list[Any]) -> Sums:
+    first, *others = _paired(series)
+    scored = ~np.isnan(first)
+    return Sums((np.where(scored, first - sum(others), 0), scored * 1.0), lambda sums: np.divide(*sums), scored)
+
+
+def _sums_of_tallies(series: list[Any]) -> Sums:
+    if not all(map(_has_tallies, series)):
+        raise ValueError("Expected tallies of one score for both forecasts: got an array for one.")
+    stacks = [one if isinstance(one, Tally) else Tally.stack(one) for one in series]
+    size = stacks[0].stack_size()
+    points = np.array([stack.like(stacks[0]).points for stack in stacks]).reshape(len(stacks), size, -1).sum(axis=-1)
+    scored = points.all(axis=0)
+    if not np.allclose(points[0, scored], points[-1, scored], rtol=1e-6):
+        raise ValueError("The two forecasts were scored at different points. Give each the other's gaps first.")
+
+    def exact(rounded: jax.Array, remainder: jax.Array) -> np.ndarray:
+        values = np.asarray(rounded, float) + np.asarray(remainder)
+        values[~scored] = 0
+        return values
 
     def score(sums: list[Any]) -> Any:
-        results = (Tally(part, None, series[0].kind).result() for part in sums)
+        results = (Tally(part, None, stacks[0].kind).result() for part in sums)
         return jax.tree.map(lambda first, *others: np.asarray(first, float) - np.sum(others, axis=0), *results)
 
-    return [
-        jax.tree.map(lambda a, b: np.asarray(a, float) + np.asarray(b), s.sums, s.remainders) for s in series
-    ], score
+    return Sums([jax.tree.map(exact, stack.sums, stack.remainders) for stack in stacks], score, scored)
 
 
 def _paired(series: list[Any]) -> np.ndarray:
-    """The series in float64, each NaN wherever one is."""
+    """The series in float64, each NaN wherever one is. A `DataArray` has its dates along `time`."""
+    series = [one.transpose("time", ...) if "time" in getattr(one, "dims", ()) else one for one in series]
     arrays: list[np.ndarray] = [np.ma.asarray(one, float).filled(np.nan) for one in series]
     if len({array.shape for array in arrays}) > 1 or not arrays[0].ndim or not len(arrays[0]):
         raise ValueError(f"Expected scores for the same dates, [T, ...]: got shapes {[a.shape for a in arrays]}.")
@@ -173,9 +194,9 @@ def _resample(values: np.ndarray, starts: np.ndarray, block: int) -> np.ndarray:
     return sum((whole[row] for row in starts[:-1]), cut[starts[-1]])
 
 
-def _degrees_of_freedom(dates: int, block: int) -> float:
+def _degrees_of_freedom(dates: Any, block: int) -> Any:
     """Of a variance from overlapping blocks."""
-    return (dates / block - 1) * 3 / (2 + 1 / block**2)
+    return np.maximum(dates / block - 1, 1) * 3 / (2 + 1 / block**2)
 
 
 def _variance_shortfall(series: np.ndarray, block: int) -> np.ndarray:

@@ -32,7 +32,8 @@ def rapsd(field: ArrayLike) -> jax.Array:
 @Pooled
 def mean_spectra(ensemble: ArrayLike, obs: ArrayLike) -> Tally:
     """The mean `rapsd` of `[M, ..., H, W]` members and of `[..., H, W]` obs, with invalid cells zeroed in both."""
-    return tally_of(_means, *_summed_spectra(ensemble, obs))
+    valid, *spectra = _summed_spectra(ensemble, obs)
+    return tally_of(_means, valid, *spectra, valid.any(axis=(-2, -1)).sum()[None])
 
 
 @Pooled
@@ -46,7 +47,7 @@ def ralsd(ensemble: ArrayLike, obs: ArrayLike) -> Tally:
         ensemble: Members, `[M, ..., H, W]`.
         obs: Observations, `[..., H, W]`, NaN where not observed.
     """
-    return tally_of(spectral_distance, *_summed_spectra(ensemble, obs)[:2])
+    return tally_of(spectral_distance, *_summed_spectra(ensemble, obs))
 
 
 @compiled
@@ -65,7 +66,7 @@ def spectral_distance(spectrum: ArrayLike, reference: ArrayLike) -> jax.Array:
 
 
 def _summed_spectra(ensemble: ArrayLike, obs: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Over dates: the members' mean spectrum, the observed one, and the number of dates with a valid cell."""
+    """The valid cells, and the sums over dates of the members' mean spectrum and of the observed one."""
     ensemble, obs = members_first(ensemble, obs)
     require_fields(obs)
     valid = valid_points(ensemble, obs)
@@ -75,7 +76,7 @@ def _summed_spectra(ensemble: ArrayLike, obs: ArrayLike) -> tuple[jax.Array, jax
         return spectra.reshape(-1, spectra.shape[-1]).sum(axis=0)
 
     spectrum = jax.lax.map(summed, ensemble, batch_size=_batch_size(ensemble)).mean(axis=0)
-    return spectrum, summed(obs), valid.any(axis=(-2, -1)).sum()[None]
+    return valid, spectrum, summed(obs)
 
 
 def _means(spectrum: jax.Array, observed: jax.Array, dates: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from verification.calibration import brier, rank_histogram
-from verification.inputs import members_first
+from verification.inputs import members_first, require_count
 from verification.moments import bias, mean, rmseem, spread_skill_ratio
 from verification.neighbourhoods import ensemble_fss, pool
 from verification.ranked_probability import crps
@@ -41,6 +42,10 @@ def scorecard(
         weights: For all but the RALSD.
     """
     ensemble, obs = members_first(ensemble, obs)
+    thresholds, windows = (np.atleast_1d(values).tolist() for values in (thresholds, windows))
+    require_count("block", block)
+    if windows and not (thresholds and spatial):
+        raise ValueError("The FSS at these windows needs thresholds, and a grid.")
     parts = {
         "crps": mean.tally(crps(ensemble, obs, fair=fair), weights=weights),
         "rmseem": rmseem.tally(ensemble, obs, weights=weights),
@@ -50,7 +55,7 @@ def scorecard(
         parts["spread_skill_ratio"] = spread_skill_ratio.tally(ensemble, obs, weights=weights)
     parts["rank_histogram"] = rank_histogram.tally(ensemble, obs, weights=weights)
     for threshold in thresholds:
-        parts[f"brier_{threshold:g}"] = mean.tally(
+        parts[f"brier_{threshold:.7g}"] = mean.tally(
             brier(ensemble, obs, threshold=threshold, fair=fair), weights=weights
         )
     if not spatial:
@@ -65,5 +70,5 @@ def scorecard(
     parts["variogram"] = variogram_score.tally(*blocks, weights=block_weights)
     for threshold, window in itertools.product(thresholds, windows):
         fss = ensemble_fss.tally(ensemble, obs, threshold=threshold, window=window, weights=weights)
-        parts[f"fss_{threshold:g}_{window}"] = fss
+        parts[f"fss_{threshold:.7g}_{window}"] = fss
     return Tally.of(parts)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from verification.calls import Arguments, as_option, compiled
+from verification.inputs import promote
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,12 +21,24 @@ class Kind:
     label: str
     last_step: Callable[..., Any] | None = None
     parts: tuple[tuple[str, "Kind"], ...] = ()
-    own_axes: int = 0  # Of the first sum, such as its bins. Any before them are those of a stack.
+    threshold: float | None = None  # None if it was traced, and could be any.
 
     def finish(self, sums: Any) -> Any:
         if self.last_step is not None:
-            return self.last_step(*sums)
+            return self.last_step(*sums[1:])
         return {name: kind.finish(part) for (name, kind), part in zip(self.parts, sums, strict=True)}
+
+    def matches(self, other: "Kind") -> bool:
+        return (
+            (self.label, self.last_step) == (other.label, other.last_step)
+            and len({self.threshold, other.threshold} - {None}) <= 1
+            and all(mine.matches(theirs) for (_, mine), (_, theirs) in zip(self.parts, other.parts, strict=False))
+        )
+
+    def __str__(self) -> str:
+        if self.parts:
+            return "{" + ", ".join(f"{name}: {kind}" for name, kind in self.parts) + "}"
+        return self.label + ("" if self.threshold is None else f" at the threshold {self.threshold:g}")
 
 
 @jax.tree_util.register_dataclass
@@ -37,16 +50,14 @@ class Tally:
     it, which gives float32 about 14 digits: a plain counter would stop growing after 19 fields of 940x940.
     """
 
-    sums: Any
+    sums: Any  # The number of valid points comes first.
     remainders: Any
     kind: Kind = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, parts: Mapping[str, "Tally"]) -> "Tally":
         """Several tallies as one, whose result is a dictionary."""
-        label = ", ".join(f"{name}: {part.kind.label}" for name, part in parts.items())
-        kinds = tuple((name, part.kind) for name, part in parts.items())
-        kind = Kind(f"{{{label}}}", parts=kinds, own_axes=kinds[0][1].own_axes)
+        kind = Kind(" ".join(parts), parts=tuple((name, part.kind) for name, part in parts.items()))
         return cls(tuple(part.sums for part in parts.values()), tuple(p.remainders for p in parts.values()), kind)
 
     @classmethod
@@ -54,9 +65,12 @@ class Tally:
         """Tallies along a new first axis, as `jax.vmap` would give them, on the host."""
         if not tallies:
             raise ValueError("Expected one or more tallies: got none.")
-        for tally in tallies[1:]:
-            tallies[0]._require_same_kind(tally)
-        return jax.tree.map(lambda *leaves: np.stack(leaves), *tallies)
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *(tally.like(tallies[0]) for tally in tallies))
+
+    @property
+    def points(self) -> jax.Array:
+        """How many valid points were added; in the first part, if it has several."""
+        return jax.tree.leaves(self.sums)[0]
 
     def __getitem__(self, name: str) -> "Tally":
         """One of the parts of `Tally.of`."""
@@ -66,8 +80,7 @@ class Tally:
     def __add__(self, other: "Tally | int") -> "Tally":
         if not isinstance(other, Tally):
             return self if isinstance(other, int) and other == 0 else NotImplemented  # `sum` starts from 0.
-        self._require_same_kind(other)
-        return _add(self, other)
+        return _add(self, other.like(self))
 
     __radd__ = __add__
 
@@ -77,23 +90,24 @@ class Tally:
 
     def stack_size(self) -> int:
         """The number of tallies in a stack. Raises `ValueError` if this is a single one."""
-        shape = np.shape(jax.tree.leaves(self.sums)[0])
-        if len(shape) == self.kind.own_axes:
+        if not self.points.ndim:
             raise ValueError("Expected a stack of tallies, such as one for each date: got a single tally.")
-        return shape[0]
+        return len(self.points)
 
     def result(self) -> Any:
         """The score of all that was added. A stack of tallies gives a stack of scores."""
         results = _finish(self.sums, self.kind)
         return {name: results[name] for name, _ in self.kind.parts} if self.kind.parts else results
 
-    def _require_same_kind(self, other: "Tally") -> None:
+    def like(self, other: "Tally") -> "Tally":
+        """The same sums in the pytree structure of `other`. Raises `ValueError` if they stand for something else."""
         shapes = [[np.shape(leaf) for leaf in jax.tree.leaves(tally.sums)] for tally in (self, other)]
-        if self.kind != other.kind or shapes[0] != shapes[1]:
+        if not self.kind.matches(other.kind) or shapes[0] != shapes[1]:
             raise ValueError(
-                f"Expected tallies of one score, with the same options and shapes: got {self.kind.label} with sums of "
-                f"{shapes[0]}, and {other.kind.label} with {shapes[1]}."
+                f"Expected tallies of one score, with the same options and shapes: got {self.kind} with sums of "
+                f"{shapes[0]}, and {other.kind} with {shapes[1]}."
             )
+        return dataclasses.replace(self, kind=other.kind)
 
 
 _finish = jax.jit(lambda sums, kind: kind.finish(sums), static_argnums=1)
@@ -136,7 +150,9 @@ class Pooled(Generic[Arguments]):
         self._tally = compiled(tally)
         self._result = compiled(functools.wraps(tally)(lambda *args, **kwargs: tally(*args, **kwargs).result()))
         parameters = inspect.signature(tally).parameters.values()
-        self._options = {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY and p.name != "weights"}
+        self._options = {
+            p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY and p.name not in ("weights", "threshold")
+        }
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
         return self._result(*args, **kwargs)
@@ -145,26 +161,28 @@ class Pooled(Generic[Arguments]):
         """The sums behind the score, for the same arguments."""
         tally = self._tally(*args, **kwargs)
         options = ", ".join(f"{name}={_describe(kwargs.get(name, value))}" for name, value in self._options.items())
-        return dataclasses.replace(tally, kind=dataclasses.replace(tally.kind, label=f"{self.__name__}({options})"))
+        threshold: Any = kwargs.get("threshold")
+        known = None if threshold is None or isinstance(threshold, jax.core.Tracer) else float(np.float32(threshold))
+        kind = dataclasses.replace(tally.kind, label=f"{self.__name__}({options})", threshold=known)
+        return dataclasses.replace(tally, kind=kind)
 
     __name__: str
 
 
 def _describe(option: Any) -> str:
-    if isinstance(option, jax.Array):  # Its value may not be known yet.
-        return "an array"
+    """The same text for the same setting, whatever its type."""
     plain = as_option(option)
     if isinstance(plain, tuple):
-        return f"({', '.join(map(_describe, plain))})"
-    return f"{plain:g}" if isinstance(plain, int | float) else str(plain)
+        return " ".join(map(_describe, plain))
+    return f"{plain:.7g}" if isinstance(plain, int | float) else str(plain)
 
 
-def tally_of(last_step: Callable[..., Any], *sums: jax.Array, own_axes: int | None = None) -> Tally:
+def tally_of(last_step: Callable[..., Any], valid: jax.Array, *sums: jax.Array) -> Tally:
     """A tally whose result is `last_step(*sums)`. That must allow leading axes, and be equal from call to call."""
-    rounded = tuple(part.astype(jnp.promote_types(part.dtype, jnp.float32)) for part in sums)
+    sums = (jnp.sum(promote(valid)), *sums)
+    rounded = tuple(map(promote, sums))
     remainders = tuple(
         (part - near.astype(part.dtype)).astype(near.dtype) if part.dtype.kind == "i" else jnp.zeros_like(near)
         for part, near in zip(sums, rounded, strict=True)
     )
-    own_axes = sums[0].ndim if own_axes is None else own_axes
-    return Tally(rounded, remainders, Kind("", last_step, own_axes=own_axes))
+    return Tally(rounded, remainders, Kind("", last_step))

@@ -22,6 +22,7 @@ import verification
 from verification.calls import as_array, require_weights
 
 MEMBER_DIMS = ("member", "number", "realization", "ensemble_member")
+LEAD_NAMES = ("step", "lead", "lead_time", "leadtime", "forecast_period", "prediction_timedelta")
 GRID_DIMS = (
     ("y", "x"),
     ("lat", "lon"),
@@ -30,26 +31,35 @@ GRID_DIMS = (
     ("grid_latitude", "grid_longitude"),
     ("projection_y_coordinate", "projection_x_coordinate"),
 )
-_LONGITUDES = ("lon", "longitude", "rlon", "grid_longitude")
-_POSITIONS = {"time", *(name for pair in GRID_DIMS for name in pair)}
+_LONGITUDES = ("lon", "longitude", "rlon", "grid_longitude", "grid_north_pole_longitude")
+# These say how a field was made, not what it is of, so a forecast and its observations may differ in them.
+_PROVENANCE = {*MEMBER_DIMS, *LEAD_NAMES, "forecast_reference_time", "expver"}
 
 
 def align(ensemble: xr.DataArray, other: xr.DataArray, name: str = "obs") -> xr.DataArray:
     """`other` with its labels in the order of the ensemble's. Unlike xarray's own, it never drops or invents one."""
+    if any(ensemble.sizes.get(dim) != size for dim, size in other.sizes.items()):
+        raise ValueError(
+            f"Expected {name} on the ensemble's dimensions, {dict(ensemble.sizes)}: got {dict(other.sizes)}. "
+            "Rename them, and select the same labels in both."
+        )
+    _require_same_projection(ensemble, other, name)
+    shared = [
+        label
+        for label, values in ensemble.coords.items()
+        if label in other.coords and (label in other.dims or label not in _PROVENANCE) and not _is_projection(values)
+    ]
     for dim in other.dims:
-        if ensemble.sizes.get(dim) != other.sizes[dim]:
-            raise ValueError(
-                f"Expected {name} on the ensemble's dimensions, {dict(ensemble.sizes)}: got {dict(other.sizes)}. "
-                "Rename them, and select the same labels in both."
-            )
-        if dim in ensemble.coords and dim in other.coords and not _agree(dim, ensemble[dim], other[dim]):
-            wanted, found = (np.argsort(_comparable(dim, array[dim].values)) for array in (ensemble, other))
+        keys = [dim] if dim in shared else [key for key in shared if ensemble[key].dims == other[key].dims == (dim,)]
+        if not all(_agree(key, ensemble[key], other[key]) for key in keys):
+            wanted, found = (np.lexsort([_rank(key, array[key].values) for key in keys]) for array in (ensemble, other))
             other = other.isel({dim: found[np.argsort(wanted)]})
-    for label in ensemble.coords.keys() & other.coords.keys():
-        if (label in other.dims or label in _POSITIONS) and not _agree(label, ensemble[label], other[label]):
+    for label in shared:
+        if not _agree(label, ensemble[label], other[label]):
             raise ValueError(
                 f"The ensemble and {name} have different {label!r} coordinates, from {ensemble[label].values.flat[0]} "
-                f"and from {other[label].values.flat[0]}. Select the same labels in both, or regrid one."
+                f"and from {other[label].values.flat[0]}. Select the same labels in both, regrid one, or drop that "
+                "coordinate if it does not matter."
             )
     return other
 
@@ -68,7 +78,7 @@ def find_grid_dims(field: xr.DataArray, grid_dims: Sequence[Hashable] | None = N
     raise ValueError(f"Expected the two dimensions of a grid among {field.dims}. Name them with grid_dims.")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False)
 class _Named:
     """A score of `verification`, for labelled arrays."""
 
@@ -78,6 +88,9 @@ class _Named:
     has_members: bool = True
     by_field: bool = False  # Whether it keeps all dimensions but the grid's, unasked.
     result_dims: tuple[str, ...] = ()  # The names of the axes that the score adds.
+
+    def __post_init__(self) -> None:
+        self.__doc__ = f"For labelled arrays: see `verification.xarray`.\n\n{self.score.__doc__}"
 
     def __call__(self, ensemble: xr.DataArray, obs: xr.DataArray | None = None, **options: Any) -> Any:
         result, kept = self._apply(self.score, ensemble, obs, **options)
@@ -160,8 +173,29 @@ def _same_units(a: str, b: str) -> bool:
         return False
 
 
-def _comparable(name: Hashable, labels: np.ndarray) -> np.ndarray:
-    return (labels + 1e-3) % 360 if name in _LONGITUDES and labels.dtype.kind in "iuf" else labels
+def _is_projection(coordinate: xr.DataArray) -> bool:
+    return "grid_mapping_name" in coordinate.attrs
+
+
+def _require_same_projection(ensemble: xr.DataArray, other: xr.DataArray, name: str) -> None:
+    """Equal rotated or projected coordinates are the same place only under the same CF grid mapping."""
+    ours, theirs = (
+        {key: value for c in array.coords.values() if _is_projection(c) for key, value in c.attrs.items()}
+        for array in (ensemble, other)
+    )
+    for key in sorted(ours.keys() & theirs.keys()):
+        values = [xr.DataArray(np.ravel(attributes[key])) for attributes in (ours, theirs)]
+        is_binding = key == "grid_mapping_name" or all(value.dtype.kind in "iuf" for value in values)
+        if is_binding and (values[0].size != values[1].size or not _agree(key, *values)):
+            raise ValueError(
+                f"The ensemble and {name} have different projections: {key} is {ours[key]} and {theirs[key]}. "
+                "Regrid one."
+            )
+
+
+def _rank(name: Hashable, labels: np.ndarray) -> np.ndarray:
+    is_angle = name in _LONGITUDES and labels.dtype.kind in "iuf"
+    return np.unique((labels + 1e-3) % 360 if is_angle else labels, return_inverse=True)[1]
 
 
 def _agree(name: Hashable, a: xr.DataArray, b: xr.DataArray) -> bool:

@@ -13,11 +13,11 @@ from downscaling.data.form import CASE_DIMS, COARSE, FINE, RAIN_FIELDS, TARGET, 
 from downscaling.data.grid import Grid, find_grid
 from downscaling.data.reading import (
     accumulation_period,
-    as_rain_rate,
     as_stamps,
     open_dataset,
     require_dates,
     require_declared_gaps,
+    require_rain,
 )
 from downscaling.errors import InputError
 
@@ -135,7 +135,8 @@ class Paired:
         if name not in RAIN_FIELDS:
             require_declared_gaps(values, what)
             return units.convert(values, found_units, wanted_units, what)
-        return as_rain_rate(values, found_units, self.period_hours, what)
+        require_rain(values, found_units, self.period_hours, what)
+        return np.maximum(values * np.float32(units.rain_scale(found_units, self.period_hours, what)), 0)
 
 
 def as_paired(dataset: xr.Dataset, source: str, factor: int | None = None) -> Paired:

@@ -1,5 +1,6 @@
 """What reading any file of rain takes: opening it, and making sure of its times, period and values."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,7 +22,11 @@ def open_dataset(path: Path) -> xr.Dataset:
     if not path.exists():
         raise InputError(f"There is no {path}. Give the path of a NetCDF file or a Zarr folder.")
     try:
-        return xr.open_dataset(path, engine="zarr" if path.is_dir() else "netcdf4", cache=False, decode_timedelta=False)
+        raw = xr.open_dataset(path, engine="zarr" if path.is_dir() else "netcdf4", cache=False, decode_cf=False)
+        for variable, key in itertools.product(raw.variables.values(), ("scale_factor", "add_offset")):
+            if isinstance(variable.attrs.get(key), np.float32):  # In float32, 10 x 0.01 falls short of 0.1.
+                variable.attrs[key] = float(str(variable.attrs[key]))
+        return xr.decode_cf(raw, decode_timedelta=False)
     except (OSError, ValueError, KeyError) as error:
         raise InputError(f"Cannot open {path} as NetCDF or Zarr ({error}). Copy or write it again.") from error
 
@@ -40,14 +45,20 @@ def as_stamps(times: pd.DatetimeIndex | xr.CFTimeIndex) -> np.ndarray:
     return np.array([time.isoformat()[:19] for time in times.round("s")], "U19")
 
 
+def time_bounds(dataset: xr.Dataset) -> xr.Variable | None:
+    """`[2, ...]`: the start and the end of the period of each time, if the file has them."""
+    for time in (dataset[name] for name in ("valid_time", "time") if name in dataset.variables):
+        if (name := (time.attrs | time.encoding).get("bounds")) in dataset.variables:
+            return dataset[name].variable.transpose(..., *time.dims, missing_dims="ignore")
+    return None
+
+
 def accumulation_period(dataset: xr.Dataset, names: Sequence[str], source: str) -> float | None:
     """In hours, of the rain fields `names`: 0 for snapshots, and None if the file does not say."""
     owners = {"the file": dataset} | {name: dataset[name] for name in names if name in dataset}
     stated = {name: owner.attrs["period_hours"] for name, owner in owners.items() if "period_hours" in owner.attrs}
-    time = "valid_time" if "time" not in dataset else "time"
-    bounds = (dataset[time].attrs | dataset[time].encoding).get("bounds") if time in dataset else None
-    if not stated and bounds in dataset.variables:
-        ends = dataset[bounds].transpose(..., time, missing_dims="ignore").values
+    if not stated and (bounds := time_bounds(dataset)) is not None:
+        ends = bounds.values
         lengths = np.diff(ends, axis=0).astype("m8[s]").astype(int)
         # Tools that sum 24 hourly fields may give the first and last stamps as bounds, 23 hours apart.
         if (length := lengths.max()) != lengths.min() or (length and max(length, DAY) % min(length, DAY)):
@@ -70,16 +81,15 @@ def same_period(a: float | None, b: float | None) -> bool:
     return a is None or b is None or bool(np.isclose(a, b, rtol=1e-3))
 
 
-def as_rain_rate(values: np.ndarray, found_units: str, period_hours: float | None, what: str) -> np.ndarray:
-    """In mm/h. `what` names the values in an error."""
-    rain = values * np.float32(units.rain_scale(found_units, period_hours, what))
-    most = MOST_RAIN / units.nominal_hours(found_units, period_hours)
-    if (impossible := (rain < LEAST_RAIN) | (rain > most)).any():
+def require_rain(values: np.ndarray, found_units: str, period_hours: float | None, what: str) -> None:
+    """Refuses values that no rain can have. `what` names them in the error."""
+    scale = units.rain_scale(found_units, period_hours, what)
+    least, most = LEAST_RAIN / scale, MOST_RAIN / units.nominal_hours(found_units, period_hours) / scale
+    if (impossible := (values < least) | (values > most)).any():
         raise InputError(
             f"{what} has the value {values[impossible][0]:g} {found_units}, which cannot be rain. If it marks a "
             "gap, declare it as _FillValue or replace it with NaN; if not, correct the units."
         )
-    return np.maximum(rain, 0)
 
 
 def require_declared_gaps(values: np.ndarray, what: str) -> None:

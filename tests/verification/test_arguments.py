@@ -35,16 +35,16 @@ def test_any_form_of_array_is_scored_in_float32(form):
 def test_a_list_of_masked_members_keeps_its_masks():
     members = [np.ma.masked_equal([1.0, -999.0], -999), np.ma.masked_array([3.0, 5.0])]
     assert_same(v.crps(members, [4, 0]), np.array([1.5, np.nan]))
-    assert v.crps([1, 3], 4) == 1.5
+    assert v.crps([1, 3], 4) == 1.5 and v.mean([members]) == 3
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, jnp.bfloat16])
 @pytest.mark.parametrize("threshold", [0.7, 0.01, 0.1])
 def test_a_value_on_the_threshold_is_an_event_in_any_type(dtype, threshold):
-    values = np.full((2, 3), threshold).astype(dtype)
+    values = np.full((3, 3), threshold).astype(dtype)
     assert (v.brier(values, np.zeros(3), threshold=threshold) == 1).all()
     assert v.wet_day_frequency(values, threshold=threshold) == 1
-    assert_same(v.rank_histogram(values, np.full(3, threshold)), np.ones(3))
+    assert v.wet_day_frequency(0 * values, threshold=1e-9) == 0
 
 
 def test_float64_is_kept_where_jax_allows_it():
@@ -88,6 +88,8 @@ def test_shapes_are_never_broadcast(name, shapes):
         (lambda x, y: v.fss(x, y, threshold=1, window=3), "use ensemble_fss"),
         (lambda x, y: v.ensemble_fss(x, y, threshold=1, window=3, method="mean"), "method"),
         (lambda x, y: v.brier(x, y, threshold=np.arange(7)), "one threshold"),
+        (lambda x, y: v.brier(x, y, threshold=None), "a number for the threshold"),
+        (lambda x, y: v.scorecard(x, y, windows=3), "needs thresholds"),
         (lambda x, y: v.pooled_crps(x, y, size=2, pooling="min"), "pooling"),
         (lambda x, y: v.pooled_crps(x, y, size=2, stride=0), "stride"),
         (lambda x, y: v.reliability(x, y, threshold=1, bins=0), "bins"),

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+import xarray as xr
 from scipy import signal
 
 import verification as v
@@ -66,6 +67,24 @@ def test_tallies_are_pooled_anew_in_each_resample():
     assert v.bootstrap(stack, stack) == (0, 0, 0)
 
 
+def test_dates_with_no_score_count_for_nothing():
+    scores = persistent(20, 0.5)[:, 0]
+    assert v.bootstrap(np.r_[scores, np.full(380, np.nan)]) == v.bootstrap(scores)
+    assert_same(v.bootstrap([np.nan] * 30 + [3.0]), (3, np.nan, np.nan))
+    assert_same(v.bootstrap(xr.DataArray([scores], dims=("lat", "time"))), v.bootstrap(scores[:, None]))
+
+
+def test_tallies_are_compared_on_the_same_dates_and_points():
+    ensemble, obs = case(0, 4, (20, 6, 7))
+    ensemble[:, :5] *= 10
+    late, holed = ensemble.copy(), ensemble.copy()
+    late[:, :5] = holed[:, :, 3] = np.nan
+    whole, late, holed = (jax.vmap(v.rmseem.tally, (1, 0))(members, obs) for members in (ensemble, late, holed))
+    assert v.bootstrap(late, whole) == (0, 0, 0)
+    with pytest.raises(ValueError, match="different points"):
+        v.bootstrap(holed, whole)
+
+
 def test_one_date_has_no_interval_and_an_infinite_score_stays_infinite():
     assert_same(v.bootstrap([3.0]), (3, np.nan, np.nan))
     ensemble, obs = case(0)
@@ -80,7 +99,7 @@ def test_one_date_has_no_interval_and_an_infinite_score_stays_infinite():
         (lambda: v.bootstrap(np.ones(9), level=95), "level"),
         (lambda: v.bootstrap(np.ones(9), block=9), "block"),
         (lambda: v.bootstrap(v.rmseem.tally(*case(0))), "each date"),
-        (lambda: v.bootstrap(v.rank_histogram.tally(*case(0))), "each date"),
+        (lambda: v.bootstrap(v.rmseem.tally(*case(0), over=0)), "each date"),
         (lambda: v.bootstrap([v.rmseem.tally(*case(0))], [v.bias.tally(*case(0))]), "one score"),
         (lambda: v.diebold_mariano(np.ones((9, 2)), np.ones((9, 2))), "one score for each date"),
         (lambda: v.diebold_mariano(np.ones(9), np.ones(9), horizon=0), "horizon"),

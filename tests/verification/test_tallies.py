@@ -47,7 +47,10 @@ def test_tallies_of_different_things_do_not_add():
     ensemble, obs = case(0)
     fss = v.fss.tally(ensemble[0], obs, threshold=1, window=3)
     assert_same((fss + v.fss.tally(ensemble[0], obs, threshold=np.float32(1), window=3)).result(), fss.result())
+    traced = jax.jit(lambda threshold: fss + v.fss.tally(ensemble[0], obs, threshold=threshold, window=3))(1.0)
+    assert traced.points == 2 * fss.points
     for a, b in [
+        (fss, v.fss.tally(ensemble[0], obs, threshold=jax.numpy.array(2.0), window=3)),
         (fss, v.fss.tally(ensemble[0], obs, threshold=2, window=3)),
         (fss, v.fss.tally(ensemble[0], obs, threshold=1, window=5)),
         (v.rmseem.tally(ensemble, obs), v.spread.tally(ensemble, obs)),

@@ -12,6 +12,16 @@ FORECAST = xr.DataArray(ENSEMBLE, COORDS, ("number", *COORDS), attrs={"units": "
 OBSERVED = xr.DataArray(OBS, COORDS, attrs={"units": "mm h-1"}).transpose("lat", ...)
 
 
+def pole(latitude):
+    return (), 0, {"grid_mapping_name": "rotated_latitude_longitude", "grid_north_pole_latitude": latitude}
+
+
+@pytest.mark.parametrize("labels", [{"id": list("dbca")}, {"lat": [1.5, 1.5, 2, 0], "lon": [3, 2, 1, 0]}])
+def test_stations_are_matched_by_whatever_labels_they_have(labels):
+    observed = xr.DataArray(np.arange(4.0), {name: ("station", values) for name, values in labels.items()}, "station")
+    assert vx.rmseem(observed.expand_dims(member=2), observed[[2, 0, 3, 1]]) == 0
+
+
 @pytest.mark.parametrize("name", sorted(SCORES.keys() - {"mean_spectra"}))
 def test_each_score_equals_its_namesake(name):
     result = getattr(vx, name)(FORECAST, OBSERVED, **OPTIONS[name])
@@ -54,6 +64,8 @@ def test_the_same_labels_in_another_order_type_or_turn_are_matched():
         (FORECAST, OBSERVED.assign_coords(time=OBSERVED.time + np.timedelta64(1, "h")), "different 'time'"),
         (FORECAST, OBSERVED.convert_calendar("noleap"), "different 'time'"),
         (FORECAST.isel(time=0), OBSERVED.isel(time=1), "different 'time'"),
+        (FORECAST.assign_coords(level=850), OBSERVED.assign_coords(level=500), "different 'level'"),
+        (FORECAST.assign_coords(crs=pole(39.25)), OBSERVED.assign_coords(rotated=pole(10)), "different projections"),
         (FORECAST, OBSERVED.isel(time=0), "which obs lacks"),
         (FORECAST, OBSERVED.isel(lon=slice(3)), "on the ensemble's dimensions"),
         (FORECAST, OBSERVED.assign_attrs(units="mm/day"), "Convert one"),

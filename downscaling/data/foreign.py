@@ -1,6 +1,7 @@
 """A forecast or observations as other programs write them, brought to one set of names."""
 
 import dataclasses
+import re
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 
@@ -10,10 +11,10 @@ import xarray as xr
 from downscaling.data import reading, units
 from downscaling.data.form import TARGET
 from downscaling.errors import InputError
-from verification.xarray import MEMBER_DIMS
+from verification.xarray import LEAD_NAMES, MEMBER_DIMS
 
 ALIASES = {"latitude": "lat", "longitude": "lon"}
-LEAD_NAMES = ("step", "lead_time", "leadtime", "forecast_period")
+PERIOD_END = "period_end"  # The coordinate that is made from time bounds.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Variable:
     @property
     def units(self) -> str:
         return str(self.array.attrs.get("units", "")).strip()
+
+    def series_dims(self) -> tuple[Hashable, ...]:
+        """Those along which its dates run."""
+        dims = self.array["valid_time"].dims if "valid_time" in self.array.coords else ("time",)
+        return tuple(dim for dim in dims if dim not in lead_names(self.array))
 
     def cases(self, dims: list[Hashable]) -> Iterator[tuple[dict[Hashable, str], "Variable"]]:
         """Each combination of labels along `dims`, such as a lead time, with `time` as the valid time."""
@@ -66,6 +72,20 @@ def find_observations(dataset: xr.Dataset, path: Path, name: str | None, forecas
     namesakes = [field for field in fields if field == forecast_name]
     variable = _variable(dataset, path, name or _only(namesakes or fields, path, "--observed-variable"))
     return dataclasses.replace(variable, array=_at_valid_times(variable.array, variable.source))
+
+
+def lead_names(array: xr.DataArray) -> list[Hashable]:
+    """Of its coordinates that hold a duration."""
+    coordinates = array.coords.items()
+    return [n for n, c in coordinates if n in LEAD_NAMES or units.converts(str(c.attrs.get("units", "1")), "s")]
+
+
+def is_rain(array: xr.DataArray) -> bool:
+    """Heights and winds are in units that rain can have too, so for those the names must say it."""
+    unit = str(array.attrs.get("units", "")).strip()
+    names = " ".join(str(name) for name in (array.name, *map(array.attrs.get, ("standard_name", "long_name"))))
+    is_named = re.search(r"precip|rain|^(tp|cp|pr|rr) ", names, re.IGNORECASE)
+    return bool(units.rain_kind(unit) and (is_named or re.match(r"mm\W*[hd]|kg.*s", unit)))
 
 
 def conversion(forecast: Variable, observed: Variable) -> tuple[float, float]:
@@ -108,34 +128,48 @@ def _variable(dataset: xr.Dataset, path: Path, name: Hashable) -> Variable:
     if name not in dataset.data_vars or dataset[name].dtype.kind not in "iuf":
         raise InputError(f"{path} has no numeric variable {name!r}; it has {list(dataset)}. Name one of those.")
     dataset = dataset.rename({old: new for old, new in ALIASES.items() if old in dataset and new not in dataset})
-    array = dataset.set_coords([position for position in ("lat", "lon", "valid_time") if position in dataset])[name]
+    projection = dataset[name].attrs.get("grid_mapping")
+    array = dataset.set_coords([c for c in ("lat", "lon", "valid_time", projection) if c in dataset])[name]
+    if (bounds := reading.time_bounds(dataset)) is not None:
+        array = array.assign_coords({PERIOD_END: bounds[-1]})
+    if "time" in array.coords and "valid_time" not in array.coords and array["time"].dims not in ((), ("time",)):
+        array = array.rename(time="valid_time")  # As iris has it, along the starts and the leads.
     own_dims = {array[c].dims[0]: c for c in ("lat", "lon") if c in array.coords and array[c].ndim == 1}
     if len(own_dims) == 2:  # A grid, whatever its dimensions are called. Stations have both along one.
         array = array.swap_dims(own_dims).drop_vars(own_dims.keys() - {"lat", "lon"}, errors="ignore")
     array = array.squeeze([dim for dim, size in array.sizes.items() if size == 1 and dim not in ("time", "valid_time")])
-    period = reading.accumulation_period(dataset, [str(name)], str(path))
-    return Variable(array, f"{name!r} in {path}", period)
+    period = reading.accumulation_period(dataset, [str(name)], str(path)) if is_rain(array) else None
+    source = f"{name!r} in {path}"
+    if array.attrs.get("GRIB_stepType") == "accum" and lead_names(array) and is_rain(array) and period is None:
+        raise InputError(
+            f"{source} may hold totals since the start of its forecast. If so, take their differences; "
+            "then give it the attribute period_hours."
+        )
+    return Variable(array, source, period)
 
 
 def _at_valid_times(array: xr.DataArray, source: str) -> xr.DataArray:
     """With a dimension `time` that has the valid times."""
-    leads = [name for name in LEAD_NAMES if name in array.coords]
+    leads = lead_names(array)
     if "valid_time" in array.coords:
         times = array["valid_time"]
     elif "time" in array.coords:
         times = array["time"]
-        if leads and times.attrs.get("standard_name") != "time":
+        meaning = times.attrs.get("standard_name")
+        if meaning == "forecast_reference_time" or (leads and meaning != "time"):
             raise InputError(
-                f"{source} has {leads[0]!r}, so its 'time' may be when a forecast starts or when it is valid. Add the "
-                "coordinate 'valid_time', or give 'time' the standard_name 'time' if it is the valid time."
+                f"The 'time' of {source} may be when a forecast starts, not when it is valid. Add the coordinate "
+                "'valid_time', or give 'time' the standard_name 'time' if it is the valid time."
             )
     else:
         raise InputError(f"{source} has no coordinate 'time' or 'valid_time'. Add one, even for a single field.")
     if times.ndim > 1:
         raise InputError(f"{source} has valid times along {times.dims}. Keep one series of them.")
-    array = array.drop_vars(["time", "valid_time", *leads], errors="ignore")
+    array = array.drop_vars(["time", "valid_time", *leads, *times.dims], errors="ignore")
     array = array.rename({times.dims[0]: "time"}) if times.dims else array.expand_dims("time")
     array = array.assign_coords(time=np.atleast_1d(times.values))
+    if PERIOD_END in array.coords:
+        array = array.assign_coords({PERIOD_END: ("time", np.atleast_1d(array[PERIOD_END].values))})
     reading.require_dates(array, source)
     stamps, counts = np.unique(reading.as_stamps(array.indexes["time"]), return_counts=True)
     if counts.max() > 1:

@@ -1,4 +1,4 @@
-"""`python -m downscaling score`: anybody's ensemble file against observations, a few times at once."""
+"""`python -m downscaling score`: anybody's ensemble file against observations, a few dates at a time."""
 
 import contextlib
 import dataclasses
@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
+import xarray as xr
 
 import verification
 import verification.xarray as named
 from downscaling import files
-from downscaling.data import outside, reading, units
-from downscaling.data.outside import Variable
+from downscaling.data import foreign, reading, units
+from downscaling.data.foreign import Variable
 from downscaling.data.region import CHUNK_VALUES
 from downscaling.errors import InputError
 from downscaling.evaluation import tables
@@ -37,11 +38,13 @@ def score_files(forecast_path: Path, observed_path: Path, options: ScoreOptions,
     if output and output.exists():
         raise InputError(f"{output} exists. Remove it, or choose another --output.")
     with contextlib.ExitStack() as stack:
+        if output:
+            (partial := stack.enter_context(files.atomically(output))).touch()  # If it cannot be written, say so now.
         datasets = [stack.enter_context(reading.open_dataset(path)) for path in (forecast_path, observed_path)]
-        forecast = outside.find_forecast(datasets[0], forecast_path, options.variable, options.member_dim)
+        forecast = foreign.find_forecast(datasets[0], forecast_path, options.variable, options.member_dim)
         if forecast_path.samefile(observed_path):
             datasets[1] = datasets[1].drop_vars([forecast.array.name])
-        observed = outside.find_observations(datasets[1], observed_path, options.observed_variable, forecast.array.name)
+        observed = foreign.find_observations(datasets[1], observed_path, options.observed_variable, forecast.array.name)
         results = {}
         for labels, case in forecast.cases(_case_dims(forecast, observed)):
             name = files.safe_name(forecast_path.stem) + "".join(
@@ -50,16 +53,15 @@ def score_files(forecast_path: Path, observed_path: Path, options: ScoreOptions,
             results[name] = _score(case, observed, options)
             title = f"{name} ({observed.units})" if observed.units else name
             print(tables.intervals_to_text(title, results[name]), end="\n\n", flush=True)
-    if output:
-        files.write_text(output, tables.to_csv({files.safe_name(observed_path.stem): results}))
+        if output:
+            partial.write_text(tables.to_csv({files.safe_name(observed_path.stem): results}), encoding="utf-8")
 
 
 def _case_dims(forecast: Variable, observed: Variable) -> list[Any]:
     """The dimensions whose labels are scored apart. Any other that the observations lack is most likely a mistake."""
-    array, times = forecast.array, forecast.array.coords.get("valid_time")
-    series = times.dims if times is not None and times.ndim == 1 else ("time",)
-    extra = [dim for dim in array.dims if dim not in (*observed.array.dims, "member", *series)]
-    if set(extra) - {*outside.LEAD_NAMES, "input_member"} or set(observed.array.dims) - {*array.dims, "time"}:
+    array = forecast.array
+    extra = [dim for dim in array.dims if dim not in (*observed.array.dims, "member", *forecast.series_dims())]
+    if set(extra) - {*foreign.lead_names(array), "input_member"} or set(observed.array.dims) - {*array.dims, "time"}:
         raise InputError(
             f"{forecast.source} has the dimensions {dict(array.sizes)}, and {observed.source} has "
             f"{dict(observed.array.sizes)}. Give the same points the same names in both, and name the members' "
@@ -69,29 +71,36 @@ def _case_dims(forecast: Variable, observed: Variable) -> list[Any]:
 
 
 def _score(forecast: Variable, observed: Variable, options: ScoreOptions) -> dict[str, Interval]:
-    scale, offset = outside.conversion(forecast, observed)
+    scale, offset = foreign.conversion(forecast, observed)
     rows, observed_rows = _shared_times(forecast, observed)
     settings = _scorecard_settings(forecast, options)
     at_once = max(CHUNK_VALUES * forecast.array.sizes["time"] // forecast.array.size, 1)
     stacks = []
     for start in progress(range(0, len(rows), at_once), "Scoring"):
         ensemble, obs = forecast.read(rows[start : start + at_once]), observed.read(observed_rows[start:][:at_once])
-        if kind := units.rain_kind(observed.units):  # For its check of the values. A forecast may well be negative.
-            hours = observed.period_hours or (24.0 if kind == "depth" else None)
-            reading.as_rain_rate(obs.values, observed.units, hours, observed.source)
+        if foreign.is_rain(
+            obs
+        ):  # Not the forecast, which may well be negative. A depth of no period is taken for daily.
+            hours = observed.period_hours or (24.0 if units.rain_kind(observed.units) == "depth" else None)
+            reading.require_rain(obs.values, observed.units, hours, observed.source)
         ensemble = ensemble if (scale, offset) == (1, 0) else ensemble.astype(float) * scale + offset
         try:
-            tally = named.scorecard.tally(*(a.drop_vars("time").drop_attrs() for a in (ensemble, obs)), **settings)
+            tally = named.scorecard.tally(_bare(ensemble), _bare(obs), **settings)
         except ValueError as error:
             raise InputError(f"Cannot score {forecast.source} against {observed.source}. {error}") from error
         stacks.append(jax.device_get(tally))
     by_time: Tally = jax.tree.map(lambda *leaves: np.concatenate(leaves), *stacks)
-    if not by_time["rank_histogram"].result().any():
+    if not by_time.points.any():
         raise InputError(
             f"{forecast.source} and {observed.source} have no point with values in both. Check their gaps."
         )
     scores = verification.bootstrap(by_time)
     return {metric: interval for metric, interval in scores.items() if not np.ndim(interval.value)}
+
+
+def _bare(array: xr.DataArray) -> xr.DataArray:
+    """Without its times and units, which have been matched already."""
+    return array.drop_vars(["time", foreign.PERIOD_END], errors="ignore").drop_attrs(deep=False)
 
 
 def _shared_times(forecast: Variable, observed: Variable) -> tuple[np.ndarray, np.ndarray]:
@@ -102,7 +111,10 @@ def _shared_times(forecast: Variable, observed: Variable) -> tuple[np.ndarray, n
             f"{forecast.source} has the calendar {calendars[0]!r} and {observed.source} has {calendars[1]!r}, "
             "so their dates do not pair up. Convert one."
         )
-    stamps = [reading.as_stamps(variable.array.indexes["time"]) for variable in (forecast, observed)]
+    # One file may be stamped at the start of its periods, and the other at their end.
+    arrays = forecast.array, observed.array
+    key = foreign.PERIOD_END if all(foreign.PERIOD_END in array.coords for array in arrays) else "time"
+    stamps = [reading.as_stamps(array[key].to_index()) for array in arrays]
     shared, rows, observed_rows = np.intersect1d(stamps[0], stamps[1], return_indices=True)
     if not len(shared):
         spans = [f"{min(found)} to {max(found)}" for found in stamps]
@@ -123,6 +135,8 @@ def _scorecard_settings(forecast: Variable, options: ScoreOptions) -> dict[str, 
             f"{forecast.source} has the dimensions {array.dims}, and --windows and --block need a grid. "
             "Leave them out, or name the grid's dimensions y and x."
         )
+    if not spatial and array.ndim > 3:
+        log.info("The spatial scores are left out. To get them, name the grid's dimensions y and x.")
     weights = None
     if options.area_weights:
         if not (latitudes := [name for name in ("lat", "rlat", "grid_latitude") if name in array.indexes]):
