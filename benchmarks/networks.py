@@ -21,7 +21,7 @@ from downscaling.mesh import compile_initializer, compile_step, make_mesh
 
 COLUMNS = ("seconds", "first_call_seconds", "peak_gib", "matmul_gflops", "efficiency")
 PAPER = Layout(predictors=9, static=2, factor=10)
-MEMBERS = 4
+MEMBERS = 8  # Two calls that are as full as those of a large ensemble.
 CONV_SHAPE = (2, 200, 200, 128)  # The generator's fine layers, on a training batch.
 CONV_GFLOP = 3 * 2 * 9 * np.prod(CONV_SHAPE).item() * CONV_SHAPE[-1] / 1e9
 

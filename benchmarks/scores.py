@@ -49,7 +49,7 @@ def _measure_ours(name: str, members: int, side: int) -> dict[str, Any]:
     row: dict[str, Any] = dict.fromkeys(COLUMNS) | {"size": f"{'' if name == 'fss' else f'{members}x'}{side}x{side}"}
     row |= {"first_call_seconds": seconds(lambda: score(*arrays)), "numpy_ms": _ms(lambda: score(*arrays))}
     on_device = jax.device_put(arrays)
-    seconds(lambda: score(*on_device))
+    seconds(lambda: score(*on_device))  # It may be compiled anew.
     return row | {"ms": _ms(lambda: score(*on_device)), "peak_gib": peak_gib()}
 
 
@@ -63,7 +63,8 @@ def _peer_ms(work: Callable[[], Any]) -> float | None:
 
 
 def _ms(work: Callable[[], Any]) -> float:
-    return 1000 * median_seconds(work, at_least=0.7)
+    # The first few calls may each have to fault in fresh memory.
+    return 1000 * median_seconds(work, at_least=min(max(0.4, 4 * seconds(work)), 2.5))
 
 
 def _rain(members: int, side: int) -> tuple[np.ndarray, np.ndarray]:

@@ -43,11 +43,14 @@ _OUTPUT = _in_two_dimensions(
 
 # Larger bands fall out of the cache; on smaller ones XLA leaves all cores but one idle.
 TILES_PER_BAND = 1300
+# A lone image is a member being drawn beside another. Each has a core to itself, and so does best in that core's cache.
+LONE_BAND_VALUES = 2**14  # Tiles times channels.
 
 
 def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """`[B, H, W, C]` and `[3, 3, C, F]` -> `[B, H, W, F]`, with reflected edges."""
-    bands, weights = _Bands(*x.shape[:3]), _transform_kernel(kernel)
+    most_tiles = TILES_PER_BAND if len(x) > 1 else min(TILES_PER_BAND, LONE_BAND_VALUES // x.shape[-1])
+    bands, weights = _Bands(x.shape[0], x.shape[1], x.shape[2], most_tiles), _transform_kernel(kernel)
 
     def band(_: None, cells: jax.Array) -> tuple[None, jax.Array]:
         return None, bands.to_rows(_apply(_OUTPUT, _transform_tiles(x, cells) @ weights))
@@ -89,6 +92,7 @@ class _Bands:
     batch: int
     height: int
     width: int
+    most_tiles: int = TILES_PER_BAND
 
     @property
     def down(self) -> int:
@@ -102,7 +106,7 @@ class _Bands:
     def shape(self) -> tuple[int, int]:
         """The number of bands, and the rows of tiles in each."""
         rows = self.batch * self.down
-        fewest = math.ceil(rows / max(1, TILES_PER_BAND // self.across))
+        fewest = math.ceil(rows / max(1, self.most_tiles // self.across))
         count = min(range(fewest, fewest * 5 // 4 + 1), key=lambda count: -rows % count)  # Waste the fewest rows.
         return count, math.ceil(rows / count)
 
