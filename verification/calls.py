@@ -78,9 +78,7 @@ def as_array(values: Any) -> Any:
 
     Half precision is kept, since a threshold must be compared in the data's own type.
     """
-    if isinstance(values, int | float):
-        values = np.asarray(values)
-    elif not isinstance(values, jax.Array | np.ndarray):
+    if not isinstance(values, jax.Array | np.ndarray):
         kinds = set(map(type, jax.tree.leaves(values)))
         if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):  # NumPy loses the masks in nested lists.
             values = jax.tree.map(as_array, values)

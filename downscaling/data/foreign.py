@@ -138,9 +138,11 @@ def _variable(dataset: xr.Dataset, path: Path, name: Hashable) -> Variable:
     if len(own_dims) == 2:  # A grid, whatever its dimensions are called. Stations have both along one.
         array = array.swap_dims(own_dims).drop_vars(own_dims.keys() - {"lat", "lon"}, errors="ignore")
     array = array.squeeze([dim for dim, size in array.sizes.items() if size == 1 and dim not in ("time", "valid_time")])
-    period = reading.accumulation_period(dataset, [str(name)], str(path)) if is_rain(array) else None
     source = f"{name!r} in {path}"
-    if array.attrs.get("GRIB_stepType") == "accum" and lead_names(array) and is_rain(array) and period is None:
+    if not is_rain(array):
+        return Variable(array, source, None)
+    period = reading.accumulation_period(dataset, [str(name)], str(path))
+    if array.attrs.get("GRIB_stepType") == "accum" and lead_names(array) and period is None:
         raise InputError(
             f"{source} may hold totals since the start of its forecast. If so, take their differences; "
             "then give it the attribute period_hours."

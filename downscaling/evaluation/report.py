@@ -8,17 +8,9 @@ import jinja2
 from matplotlib.figure import Figure
 
 from downscaling.evaluation import figures
-from downscaling.evaluation.scorecard import Scorecard
+from downscaling.evaluation.scorecard import METRICS, Scorecard
 from downscaling.forecasting.model import Model
 from downscaling.settings import Settings
-
-METRICS = {
-    "crps": "CRPS",
-    "rmseem": "RMSEEM",
-    "ralsd": "RALSD (dB)",
-    "variogram": "Variogram score",
-    "bias": "Mean bias",
-}
 
 
 def render_report(model: Model, scorecards: Sequence[Scorecard], settings: Settings) -> str:

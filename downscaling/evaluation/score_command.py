@@ -75,13 +75,13 @@ def _score(forecast: Variable, observed: Variable, options: ScoreOptions) -> dic
     rows, observed_rows = _shared_times(forecast, observed)
     settings = _scorecard_settings(forecast, options)
     at_once = max(CHUNK_VALUES * forecast.array.sizes["time"] // forecast.array.size, 1)
+    is_rain = foreign.is_rain(observed.array)
+    # A depth of no period is taken for daily.
+    hours = observed.period_hours or (24.0 if units.rain_kind(observed.units) == "depth" else None)
     stacks = []
     for start in progress(range(0, len(rows), at_once), "Scoring"):
         ensemble, obs = forecast.read(rows[start : start + at_once]), observed.read(observed_rows[start:][:at_once])
-        if foreign.is_rain(
-            obs
-        ):  # Not the forecast, which may well be negative. A depth of no period is taken for daily.
-            hours = observed.period_hours or (24.0 if units.rain_kind(observed.units) == "depth" else None)
+        if is_rain:  # Not the forecast, which may well be negative.
             reading.require_rain(obs.values, observed.units, hours, observed.source)
         ensemble = ensemble if (scale, offset) == (1, 0) else ensemble.astype(float) * scale + offset
         try:

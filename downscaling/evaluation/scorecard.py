@@ -22,7 +22,13 @@ from verification import Interval, Tally
 from verification.calls import compiled
 
 EXAMPLE_MEMBERS = 3
-METRICS = ("crps", "rmseem", "ralsd", "variogram", "bias")
+METRICS = {  # With their titles in the report.
+    "crps": "CRPS",
+    "rmseem": "RMSEEM",
+    "ralsd": "RALSD (dB)",
+    "variogram": "Variogram score",
+    "bias": "Mean bias",
+}
 
 
 @dataclasses.dataclass(frozen=True)
