@@ -1,23 +1,11 @@
-"""The cGAN as the shared code sees it. JAX is imported only when a network is needed."""
-
-from typing import Any
+"""The cGAN as the shared code sees it."""
 
 from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings
-from downscaling.family import Family, Sampler, Trainer
-
-
-def _trainer(*arguments: Any, **sections: Any) -> Trainer:
-    from cgan_jax import train_step
-
-    return train_step.Trainer(*arguments, **sections)
-
-
-def _sampler(*arguments: Any) -> Sampler:
-    from cgan_jax import sampler
-
-    return sampler.Sampler(*arguments)
-
+from downscaling.family import Family, lazily
 
 CGAN = Family(
-    "cgan", {"model": ModelSettings, "loss": LossSettings, "optimizer": OptimizerSettings}, _trainer, _sampler
+    "cgan",
+    {"model": ModelSettings, "loss": LossSettings, "optimizer": OptimizerSettings},
+    trainer=lazily("cgan_jax.train_step:Trainer"),
+    sampler=lazily("cgan_jax.sampler:Sampler"),
 )

@@ -15,16 +15,16 @@ from downscaling.family import Family
 from downscaling.settings import DataSettings, comma_separated
 from downscaling.workdir import Workdir
 
-FORECAST_OVERRIDES = ("sample.members", "seed", "precision")
+FORECAST_OVERRIDES = ("sample.members", "seed", "precision", "sampler.")
 
 
 def main(family: Family, program: str, argv: Sequence[str] | None = None) -> int:
     """Runs the command, and gives its exit status."""
-    arguments, overrides = _parse(program, sys.argv[1:] if argv is None else argv)
+    arguments, overrides = _parse(family, program, sys.argv[1:] if argv is None else argv)
     return run_command(lambda: (_forecast if arguments.inputs else _experiment)(family, arguments, overrides))
 
 
-def _parse(program: str, argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
+def _parse(family: Family, program: str, argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
     parser = argparse.ArgumentParser(
         prog=program,
         description="Trains a model, forecasts with it, scores it and reports.",
@@ -42,22 +42,32 @@ def _parse(program: str, argv: Sequence[str]) -> tuple[argparse.Namespace, dict[
     )
     parser.add_argument("--inputs", metavar="FILE[,FILE...]", help="new inputs to forecast from, with --mode=sample")
     parser.add_argument("--output", metavar="FILE", type=user_path, help="the NetCDF file for that forecast")
+    parser.add_argument(
+        "--adjust",
+        metavar="NAME",
+        default="",
+        help="the inputs are a GCM's: adjust them to the training climate. The first use of a name fits the adjustment "
+        "on the months that they share with the training period, and stores it with the model",
+    )
     for flag in dict.fromkeys(word.partition("=")[0] for word in argv if word.startswith("--config.")):
         parser.add_argument(flag, dest=flag, help=argparse.SUPPRESS)
     arguments = parser.parse_args(argv)
     if not (arguments.config or arguments.workdir):
-        parser.error("give --config to start an experiment (try configs/all_regions.py:demo), or --workdir to use one")
-    if (arguments.inputs or arguments.output) and not (
+        parser.error(f"give --config to start an experiment (try {family.demo}), or --workdir to use one")
+    if (arguments.inputs or arguments.output or arguments.adjust) and not (
         comma_separated(arguments.inputs or "") and arguments.output and arguments.mode in ("sample", None)
     ):
-        parser.error("--inputs and --output go together, with --mode=sample")
+        parser.error("--inputs and --output go together, with --mode=sample and any --adjust")
+    if arguments.adjust and arguments.adjust != files.safe_name(arguments.adjust):
+        parser.error(f"--adjust takes a plain name, such as {files.safe_name(arguments.adjust)}")
     flags = vars(arguments).items()
     return arguments, {flag.removeprefix("--config."): text for flag, text in flags if flag.startswith("--config.")}
 
 
 def _experiment(family: Family, arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
     config, workdir = _resolve(family, arguments, overrides)
-    _require_data(config.settings.data)
+    _require_data(config)
+    configs.ablated(config)  # To refuse a bad one now.
     config, mode = _with_absolute_paths(config), arguments.mode or "all"
     if mode in ("sample", "evaluate") and not workdir.model.exists():
         raise InputError(f"There is no trained model in {workdir.root}. Run --mode=train first, or correct --workdir.")
@@ -68,18 +78,19 @@ def _experiment(family: Family, arguments: argparse.Namespace, overrides: dict[s
 
 
 def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
-    """Needs `model/` alone, and writes nothing but the output."""
+    """Needs `model/` alone, and writes nothing but the output, unless an adjustment has to be fitted."""
     config = None
     if arguments.config or (arguments.workdir / "config.json").exists():
         config, workdir = _resolve(family, arguments, overrides)
     else:
         workdir = Workdir(arguments.workdir)
-    if not arguments.config and (fixed := [name for name in overrides if name not in FORECAST_OVERRIDES]):
+    if not arguments.config and (fixed := [name for name in overrides if not name.startswith(FORECAST_OVERRIDES)]):
         raise InputError(
-            f"config.{fixed[0]} has no effect on a trained model. Only {', '.join(FORECAST_OVERRIDES)} do."
+            f"config.{fixed[0]} has no effect on a trained model. "
+            "Only sample.members, seed, precision and those of a sampler do."
         )
 
-    from downscaling import experiment
+    from downscaling import driving
     from downscaling.forecasting.storage import load_model
 
     model = load_model(workdir.root, family)
@@ -88,19 +99,25 @@ def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str
             "seed": model.history["seed"],
             "precision": model.precision,
             "sample": {"members": model.history["members"]},
+            "sampler": vars(model.sampling) if model.sampling else {},
         }
         config = configs.override(configs.from_dict(family, trained), overrides)
-    model = dataclasses.replace(model, precision=config.settings.precision)
+    model = dataclasses.replace(model, precision=config.settings.precision, sampling=config.sections.get("sampler"))
     inputs = [user_path(path) for path in comma_separated(arguments.inputs)]
-    command = files.digest([path.resolve() for path in (workdir.root, *inputs)], overrides, arguments.config)
-    experiment.forecast_files(model, inputs, arguments.output, config.settings, command)
+    command = files.digest(
+        [path.resolve() for path in (workdir.root, *inputs)],
+        overrides,
+        arguments.config,
+        *filter(None, [arguments.adjust]),
+    )
+    driving.forecast_files(model, inputs, arguments.output, config.settings, workdir, command, arguments.adjust)
 
 
 def _resolve(family: Family, arguments: argparse.Namespace, overrides: dict[str, str]) -> tuple[Config, Workdir]:
     if not arguments.config:
         workdir = Workdir(arguments.workdir)
         return configs.override(workdir.saved_config(family), overrides), workdir
-    config = configs.override(configs.from_dict(family, configs.read_config_file(arguments.config)), overrides)
+    config = configs.override(configs.read_config_file(family, arguments.config), overrides)
     name = f"{configs.split_variant(arguments.config)[0].stem}-{_data_name(config.settings.data)}"
     return config, Workdir(arguments.workdir or Path("runs", name))
 
@@ -110,12 +127,13 @@ def _data_name(data: DataSettings) -> str:
     return "synthetic" if data.synthetic_times else "+".join(stems if len(stems) <= 4 else [stems[0], "more"])
 
 
-def _require_data(data: DataSettings) -> None:
-    paths = comma_separated(data.paths)
+def _require_data(config: Config) -> None:
+    data, paths = config.settings.data, comma_separated(config.settings.data.paths)
     if data.synthetic_times:
         if paths:
             raise InputError(
-                "This config is for synthetic weather, so it takes no data.paths. Use configs/own_region.py."
+                "This config is for synthetic weather, so it takes no data.paths. Use configs/own_region.py or "
+                "configs/own_region_diffusion.py."
             )
         return
     missing = [path for path in paths if not user_path(path).exists()]
@@ -129,14 +147,18 @@ def _require_data(data: DataSettings) -> None:
             + "on (time, y_coarse, x_coarse)"
             + (f", for the periods {periods}" if periods else "")
             + ". Give their paths as --config.data.paths=FILE[,FILE...]. To try the model on synthetic weather, "
-            "use --config=configs/all_regions.py:demo."
+            f"use --config={config.family.demo}."
+        )
+    if missing := [path for path in comma_separated(config.settings.gcm.paths) if not user_path(path).exists()]:
+        raise InputError(
+            f"Cannot find {', '.join(missing)}. Write the GCM's fields as a paired dataset with no target, and give "
+            "it as --config.gcm.paths=FILE[,FILE...]; or leave that empty to do without."
         )
 
 
 def _with_absolute_paths(config: Config) -> Config:
     """So that the saved config works from any directory."""
     data = config.settings.data
-    paths = ",".join(str(user_path(path).absolute()) for path in comma_separated(data.paths))
-    return configs.override(
-        config, {"data.paths": paths, "data.cache": data.cache and str(user_path(data.cache).absolute())}
-    )
+    lists = {"data.paths": data.paths, "gcm.paths": config.settings.gcm.paths}
+    paths = {name: ",".join(str(user_path(path).absolute()) for path in comma_separated(lists[name])) for name in lists}
+    return configs.override(config, paths | {"data.cache": data.cache and str(user_path(data.cache).absolute())})

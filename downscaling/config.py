@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import importlib.resources
+import re
 import runpy
 from collections.abc import Mapping
 from pathlib import Path
@@ -46,21 +47,26 @@ def require_variant(variant: str, *known: str) -> None:
         raise InputError(f"This config has no variant {variant!r}. Use {' or '.join(f':{k}' for k in known)}, or none.")
 
 
-def read_config_file(argument: str) -> dict[str, Any]:
+def read_config_file(family: Family, argument: str) -> Config:
     """Runs `FILE` or `FILE:VARIANT`. Outside a checkout, `configs/NAME.py` is the installed one."""
     path, variant = split_variant(argument)
     if not path.exists() and path.parent == Path("configs"):
         path = Path(str(importlib.resources.files("configs"))) / path.name
     if not path.is_file():
-        raise InputError(
-            f"There is no config file {argument}. Try configs/own_region.py or configs/all_regions.py:demo."
-        )
+        raise InputError(f"There is no config file {argument}. Try {family.demo}, or see docs/configuration.md.")
     try:
         get_config = runpy.run_path(str(path))["get_config"]
-        return (get_config(variant) if variant else get_config()).to_dict()
+        values = (get_config(variant) if variant else get_config()).to_dict()
     except Exception as error:  # It is the user's own code.
         cause = " ".join(str(error).split()) if isinstance(error, InputError) else " ".join(repr(error).split())
         raise InputError(f"Cannot get a config from get_config() in {path}: {cause}") from error
+    known = flatten(from_dict(family, {}).to_dict())
+    if foreign := [name for name in flatten(values) if name not in known]:
+        raise InputError(
+            f"{path} sets config.{foreign[0]}, which a {family.name} model lacks. If it is for another kind of model, "
+            f"run it with that one's package; for this one, try {family.demo}."
+        )
+    return from_dict(family, values)
 
 
 def split_variant(argument: str) -> tuple[Path, str]:
@@ -79,6 +85,19 @@ def override(config: Config, overrides: Mapping[str, str]) -> Config:
         section, _, field = name.rpartition(".")
         (values[section] if section else values)[field] = _parse(name, text, current[name])
     return from_dict(config.family, values)
+
+
+def ablated(config: Config) -> Config | None:
+    """The config of the second model that `evaluate.ablation` asks for, if it does."""
+    if not (text := config.settings.evaluate.ablation.strip()):
+        return None
+    changes = dict(item.strip().partition("=")[::2] for item in re.split(r",(?=[^,]*=)", text))
+    if shared := [name for name in changes if name.partition(".")[0] not in ("seed", "train", *config.sections)]:
+        raise InputError(
+            f"config.evaluate.ablation changes {shared[0]!r}, but both models must be tested alike. Give NAME=VALUE for "
+            f"seed, or for fields of train, {', '.join(config.sections)}."
+        )
+    return override(config, changes | {"evaluate.ablation": ""})
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,29 +2,37 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from downscaling import files
-from downscaling.config import Config
-from downscaling.data import splits, synthetic, units
-from downscaling.data.fingerprint import fingerprint
-from downscaling.data.region import Region, open_regions
-from downscaling.data.study import Study, open_study
-from downscaling.data.transforms import Transforms
+from downscaling import driving, files, sources
+from downscaling.config import Config, ablated
+from downscaling.data import periods, splits, units
+from downscaling.data.fingerprint import file_status, fingerprint
+from downscaling.data.region import Region
+from downscaling.data.study import Study
 from downscaling.errors import InputError
 from downscaling.evaluation import scorecard, tables
 from downscaling.evaluation.baselines import fit_baselines
+from downscaling.evaluation.climate_study import ClimateStudy, study_climate, write_climate
 from downscaling.forecasting import output
-from downscaling.forecasting.model import Model, Site
+from downscaling.forecasting.model import Model
+from downscaling.forecasting.site import Site
 from downscaling.forecasting.storage import load_model, save_model
+from downscaling.forecasting.writing import write_forecast
 from downscaling.mesh import make_mesh
 from downscaling.progress import log
-from downscaling.settings import Settings, comma_separated
+from downscaling.settings import Settings
 from downscaling.workdir import Workdir
+
+if TYPE_CHECKING:
+    from downscaling.data.examples import Examples
+
+MOST_MAPPED_CELLS = 2**24  # They are numbered in float32.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,30 +40,43 @@ class Experiment:
     config: Config
     workdir: Workdir
     study: Study
-    cache: Path
+    gcms: Sequence[driving.Gcm] = ()
 
     @property
     def settings(self) -> Settings:
         return self.config.settings
 
     def run(self, mode: str) -> None:
-        study = self.study
-        self.workdir.check_data(study.identity)
+        study, split = self.study, "validation" if mode == "train" else "test"
         for name, found in study.regions.items():
             log.info("%s: %s.", name, ", ".join(f"{len(times)} {split} times" for split, times in found.items()))
         log.info("Predictors: %s. Static fields: %s.", ", ".join(study.predictors), ", ".join(study.static) or "none")
 
-        if mode in ("all", "train"):
-            self.train(to_forecast=self.times("test") if mode == "all" else [])
-        model, split = self.load(), "validation" if mode == "train" else "test"
-        self.workdir.register(self.config, study.identity)
-        self.sample(model, split)
-        if mode != "sample":
-            self.evaluate(model, split)
+        with self.ablation.workdir.claim(self.ablation.config) if self.ablation else contextlib.nullcontext():
+            for experiment in self.models.values():
+                experiment.workdir.check_data(study.identity)
+            for experiment in self.models.values():
+                if mode in ("all", "train") or not experiment.workdir.model.exists():
+                    experiment.train(will_test=split == "test")
+                experiment.workdir.register(experiment.config, study.identity)
+                experiment.sample(split, on_change=lambda: self.workdir.discard_scores(split))
+            if mode != "sample":
+                self.evaluate(split)
 
-    def train(self, to_forecast: Sequence[Region]) -> None:
-        """Trains or resumes, and writes the best checkpoint to `model/`. `to_forecast` is checked first."""
-        if self.workdir.model.exists() and self.load().history["steps"] == self.settings.train.steps:
+    @functools.cached_property
+    def ablation(self) -> "Experiment | None":
+        config = ablated(self.config)
+        return config and dataclasses.replace(self, config=config, workdir=self.workdir.ablation)
+
+    @property
+    def models(self) -> dict[str, "Experiment"]:
+        """By their names in the results."""
+        return {self.config.family.name: self} | ({"ablation": self.ablation} if self.ablation else {})
+
+    def train(self, will_test: bool) -> None:
+        """Trains or resumes, and writes the best checkpoint to `model/`. All its later inputs are checked first."""
+        earlier = self.load() if self.workdir.model.exists() else None
+        if earlier and earlier.history["steps"] == self.settings.train.steps:
             log.info("%s is already trained.", self.workdir.model)
             return
         # TensorFlow Datasets, Grain and Orbax are slow to import, and forecasting needs none of them.
@@ -63,13 +84,16 @@ class Experiment:
         from downscaling.training.loop import train
 
         settings, mesh = self.settings, make_mesh()
-        examples = prepare_examples(self.study, settings.data, self.cache)
-        model = self._untrained_model(examples.transforms)
+        examples = prepare_examples(self.study, settings.data, self.config.family)
+        model = self._untrained_model(examples)
         validation = [(region, model.check(region)) for region in self.times("validation")]
-        for region in to_forecast:
+        for region in self.times("test") if will_test else []:
             self.fingerprint(region)
             model.check(region)
-        if all(np.isnan(chunk.target()).all() for region, _ in validation for chunk in region.chunks()):
+        model = dataclasses.replace(model, adjustments=earlier.adjustments if earlier else {})
+        for gcm in self.gcms if will_test else []:
+            model = gcm.prepare(model)
+        if all(np.isnan(chunk.targets()).all() for region, _ in validation for chunk in region.chunks()):
             raise InputError(
                 f"Nothing is observed in the validation period of {self.study.first.source}. Choose another."
             )
@@ -80,7 +104,8 @@ class Experiment:
             return scorecard.mean_crps(forecasts) / units.rain_scale(model.rain_units, model.period_hours)
 
         self.workdir.register(self.config, self.study.identity)  # Not sooner, or mended data would be refused.
-        trainer = self.config.family.trainer(self.study.layout, mesh, settings.precision, **self.config.sections)
+        sections = {name: section for name, section in self.config.sections.items() if name != "sampler"}
+        trainer = self.config.family.trainer(model.layout, mesh, settings.precision, **sections)
         choice = train(
             trainer,
             mesh,
@@ -95,61 +120,92 @@ class Experiment:
         save_model(dataclasses.replace(model, weights=choice.weights, history=history), self.workdir.model)
         log.info("Chose step %d, with a validation CRPS of %.4g %s.", choice.step, choice.score, model.rain_units)
 
-    def sample(self, model: Model, split: str) -> None:
-        """Forecasts a period of each region, unless its file is from this very model, data and config."""
-        members, seed = self.settings.sample.members, self.settings.seed
+    def sample(self, split: str, on_change: Callable[[], None]) -> None:
+        """Forecasts a period of each region, and the GCMs' times with the test period.
+
+        A file from this very model, data and config is kept. `on_change` is called before any other is replaced.
+        """
+        model, members, seed = self.load(), self.settings.sample.members, self.settings.seed
+
+        def forecast(path: Path, model: Model, region: Region, data: Any, members: int, rain_units: str) -> None:
+            request = files.digest(model.digest, data, members, seed, rain_units, region.grid.reversed_dims)
+            if output.read_attribute(path, "request") != request:
+                on_change()
+                write_forecast(path, model, region, members, seed, rain_units, {"request": request})
+
         for region in self.times(split):
             path = self.workdir.forecast(split, region.name)
-            data = self.fingerprint(region)
-            request = files.digest(model.digest, data, members, seed, region.rain_units, region.grid.reversed_dims)
-            if output.read_attribute(path, "request") != request:
-                self.workdir.discard_scores(split)
-                _write_forecast(path, model, region, self.settings, region.rain_units, {"request": request})
+            forecast(path, model, region, self.fingerprint(region), members, region.rain_units)
+        for gcm in self.gcms if split == "test" else []:
+            model = gcm.prepare(model, self.workdir.model)
+            for kind in gcm.kinds:
+                driven = model.adjusted(gcm.inputs.name) if kind == "adjusted" else model
+                for path, times in gcm.files(self.workdir, kind).items():
+                    data = times.stamps.tolist(), file_status(times)
+                    forecast(path, driven, times, data, self.settings.gcm.members, gcm.training.rain_units)
 
-    def evaluate(self, model: Model, split: str) -> None:
+    def evaluate(self, split: str) -> None:
         """Scores a period's forecasts beside the baselines. For the test period it also writes the report."""
         cards = []
         for region, training in zip(self.times(split), self.study.period("train"), strict=True):
-            ensembles = output.read_ensembles(self.workdir.forecast(split, region.name), region.grid)
-            cards.append(
-                scorecard.score_region(model.family.name, ensembles, fit_baselines(training), region, self.settings)
-            )
+            ensembles = {
+                name: output.read_ensembles(experiment.workdir.forecast(split, region.name), region.grid)
+                for name, experiment in self.models.items()
+            }
+            cards.append(scorecard.score_region(ensembles, fit_baselines(training), region, self.settings))
         files.write_text(self.workdir.scores(split), tables.to_csv({card.region.name: card.scores for card in cards}))
         texts = (tables.to_text(f"{card.region.name} ({card.region.rain_units})", card.scores) for card in cards)
         print(f"Scores on the {split} period:", *texts, sep="\n\n")
         if split == "test":
             from downscaling.evaluation.report import render_report  # Matplotlib is slow to import.
 
-            files.write_text(self.workdir.report, render_report(model, cards, self.settings))
+            studies = [self._study_climate(card.region) for card in cards]
+            write_climate(studies, self.workdir.climate)
+            files.write_text(self.workdir.report, render_report(self.load(), cards, studies, self.settings))
             log.info("Wrote %s.", self.workdir.report)
 
+    def _study_climate(self, region: Region) -> ClimateStudy:
+        workdirs = {name: experiment.workdir for name, experiment in self.models.items()}
+        driven = [
+            (gcm.times, {f"{name}_{k}": list(gcm.files(workdirs[name], k)) for name in workdirs for k in gcm.kinds})
+            for gcm in self.gcms
+            if gcm.training.name == region.name
+        ]
+        forecasts = {name: [workdir.forecast("test", region.name)] for name, workdir in workdirs.items()}
+        return study_climate(region, forecasts, driven, self.settings.data.periods)
+
     def fingerprint(self, region: Region) -> str:
-        return fingerprint(region, self.study.predictors, self.study.static, self.cache)
+        return fingerprint(region, self.study.predictors, self.study.static, self.study.cache)
 
     def load(self) -> Model:
-        return load_model(self.workdir.root, self.config.family)
+        model = load_model(self.workdir.root, self.config.family)
+        return dataclasses.replace(model, sampling=self.config.sections.get("sampler"))
 
     def times(self, split: str) -> list[Region]:
         """The times of each region that are forecast for the validation or the test period."""
         most = self.settings.sample.times if split == "test" else self.settings.train.validation_times
         return [region.at_most(most or len(region)) for region in self.study.period(split)]
 
-    def _untrained_model(self, transforms: Transforms) -> Model:
+    def _untrained_model(self, examples: "Examples") -> Model:
         study, settings = self.study, self.settings
         regions = study.period("train")
         seen = {
             name: {s: span for s, span in splits.spans(found).items() if s != "test"}
             for name, found in study.regions.items()
         }
-        return Model(
+        sites = {
+            region.name: Site(region.grid, region.first.read_static(study.static), cells)
+            for region, cells in zip(regions, examples.cells, strict=True)
+        }
+        model = Model(
             family=self.config.family,
             architecture=self.config.sections["model"],
             precision=settings.precision,
-            factor=study.layout.factor,
-            transforms=transforms,
+            factor=study.factor,
+            transforms=examples.transforms,
             rain_units=study.first.rain_units,
             period_hours=study.first.first.period_hours,
-            sites={region.name: Site(region.grid, region.first.read_static(study.static)) for region in regions},
+            sites=sites,
             weights=None,
             history={
                 "seed": settings.seed,
@@ -158,40 +214,21 @@ class Experiment:
                 "dates_seen": seen,
                 "synthetic": any(region.first.dataset.attrs.get("synthetic") == "true" for region in regions),
             },
+            patch=(examples.patch[0] * study.factor, examples.patch[1] * study.factor),
+            sampling=self.config.sections.get("sampler"),
         )
+        if model.family.has_location_map(model.architecture) and model.layout.cells > MOST_MAPPED_CELLS:
+            raise InputError(
+                f"The regions have {model.layout.cells:,} cells, and a location map at most {MOST_MAPPED_CELLS:,}. "
+                "Use fewer, or set --config.model.location_channels=0."
+            )
+        return model
 
 
 def run(config: Config, workdir: Workdir, mode: str) -> None:
     """Runs the stages of `mode` in a work directory that has been claimed."""
-    data = config.settings.data
-    cache = Path(data.cache) if data.cache else workdir.root / "cache"
-    if data.synthetic_times:
-        paths = synthetic.write_regions(workdir.root / f"synthetic-{data.synthetic_times}", data.synthetic_times)
-    else:
-        paths = [Path(path) for path in comma_separated(data.paths)]
-    study = open_study(paths, data, cache, {name: saved["spans"] for name, saved in workdir.saved_regions().items()})
-    with contextlib.closing(study):
-        Experiment(config, workdir, study, cache).run(mode)
-
-
-def forecast_files(model: Model, inputs: Sequence[Path], path: Path, settings: Settings, command: str) -> None:
-    """Forecasts new inputs. A file at `path` is replaced only if it was written with the same `command`."""
-    if path.exists() and output.read_attribute(path, "command") != command:
-        raise InputError(
-            f"{path} exists, and this same command did not write it. Remove it, or choose another --output."
-        )
-    region, *others = open_regions(inputs, model.factor)
-    if others:
-        raise InputError(f"{region.source} and {others[0].source} are on different grids. Forecast them one at a time.")
-    _write_forecast(path, model, region, settings, model.rain_units, {"command": command})
-
-
-def _write_forecast(
-    path: Path, model: Model, region: Region, settings: Settings, rain_units: str, marks: dict[str, str]
-) -> None:
-    site, members, seed = model.check(region), settings.sample.members, settings.seed
-    frame = model.frame(region, site, members, seed, rain_units)
-    output.to_file(
-        path, dataclasses.replace(frame, attributes=frame.attributes | marks), model.blocks(region, site, members, seed)
-    )
-    log.info("Wrote %s.", path)
+    with contextlib.closing(sources.open_data(config.settings, workdir)) as study:
+        for region in study.period("train"):
+            periods.of_region(region, config.settings.data.periods)  # To refuse bad ones now.
+        gcms = [] if mode == "train" else driving.open_gcms(study, config.settings, workdir)
+        Experiment(config, workdir, study, gcms).run(mode)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import pkgutil
 from collections.abc import Callable
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -20,13 +21,17 @@ class Layout:
     predictors: int
     static: int
     factor: int
+    patch: tuple[int, int] = (0, 0)  # The shape of the training examples, in fine cells.
+    cells: int = 0  # Of all the training regions.
+    target_mean: float = 0.0  # Of the transformed rain, if it is a root.
+    target_std: float = 1.0
 
 
 class Batch(NamedTuple):
     """Transformed training patches. Each array starts with the axes `[update, example]`."""
 
     predictors: jax.Array  # [..., h, w, P]
-    static: jax.Array  # [..., H, W, S]
+    static: jax.Array  # [..., H, W, S], or S + 1 if the family `numbers_cells`
     target: jax.Array  # [..., H, W, 1], NaN where not observed
 
 
@@ -60,9 +65,22 @@ class Family:
     """A kind of model. Its package registers it as an entry point of the group `downscaling.families`."""
 
     name: str
-    sections: dict[str, type]  # Its own sections of the config, as dataclasses. `model` is stored with the weights.
+    # Its own sections of the config, as dataclasses. `model` and any `sampler` are stored with the weights, and
+    # `sampler` may change after training.
+    sections: dict[str, type]
     trainer: Callable[..., Trainer]  # Of the layout, the mesh, the precision, and each section by its name.
-    sampler: Callable[[Layout, str, Any], Sampler]  # Of the layout, the precision and the `model` section.
+    sampler: Callable[..., Sampler]  # Of the layout, the precision, the `model` section and any `sampler` section.
+    demo: str = "configs/all_regions.py:demo"  # For messages to suggest.
+    learns_root: bool = False  # Its target is the square root of rain, in place of the logarithm.
+    # If so, a last static channel numbers the cells of the training regions. It is -1 in those that were never
+    # observed, which it need not draw, and 0 all over a new region.
+    numbers_cells: bool = False
+    has_location_map: Callable[[Any], bool] = lambda model: False  # Of the `model` section. It rules out new regions.
+
+
+def lazily(name: str) -> Callable[..., Any]:
+    """Calls `"module:attribute"`, and imports it only then, so that checking a config needs no JAX."""
+    return lambda *arguments, **options: pkgutil.resolve_name(name)(*arguments, **options)
 
 
 def find_family(name: str) -> Family:

@@ -25,11 +25,14 @@ def one_of(*choices: str) -> Any:
 class DataSettings:
     paths: str = ""  # Paired datasets, separated by commas.
     synthetic_times: int = between(0, 100_000, default=0)  # If not 0, that much synthetic weather replaces `paths`.
+    synthetic_kind: str = one_of("weather", "climate")  # Hours in four regions, or days of a climate run and its GCM.
     predictors: str = ""  # Names, separated by commas; all of them if empty.
     train: str = ""  # Date ranges such as "2016/2018". Those left empty share the other times 70/10/20.
     validation: str = ""
     test: str = ""
-    scaling: str = one_of("paper", "standard")
+    split: str = one_of("time", "seasons")  # How they share them: in order, or whole seasons within each period.
+    periods: str = ""  # Date ranges of a climate run. If empty, a gap of over five years starts another.
+    scaling: str = one_of("paper", "standard", "peak")
     patch: int = between(1, 10_000, default=200)  # The longest side of a patch, in fine cells.
     min_observed: float = between(0, 1, default=1.0)  # The share of a patch that must be observed.
     class_weights: tuple[float, ...] = between(0, 1e9, default=(0.4, 0.3, 0.2, 0.1))  # Driest first; () is natural.
@@ -54,6 +57,15 @@ class SampleSettings:
 @dataclasses.dataclass(frozen=True)
 class EvaluateSettings:
     variogram_block: int = between(1, 1000, default=10)  # The variogram score is of means over blocks of this side.
+    ablation: str = ""  # Changes for a second model to compare with, such as "model.location_channels=0".
+
+
+@dataclasses.dataclass(frozen=True)
+class GcmSettings:
+    paths: str = ""  # A global model's own fields to drive the trained model with, separated by commas.
+    inputs: str = one_of("adjusted", "unadjusted", "both")
+    times: str = one_of("all", "test")  # Or only those in the months of the test period.
+    members: int = between(1, MOST_MEMBERS, default=3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +76,7 @@ class Settings:
     train: TrainSettings = TrainSettings()
     sample: SampleSettings = SampleSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
+    gcm: GcmSettings = GcmSettings()
 
 
 def build(kind: type[Section], values: Mapping[str, Any], prefix: str = "") -> Section:

@@ -17,7 +17,17 @@ from downscaling.family import Family
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "xarray", "tensorflow-datasets", "grain")
 # What may differ when an experiment is taken up again. The data may move: it is recognised by its values.
-CHANGEABLE = ("train.steps", "sample.", "evaluate.", "data.paths", "data.cache", "data.test")
+CHANGEABLE = (
+    "train.steps",
+    "sample.",
+    "sampler.",
+    "evaluate.",
+    "gcm.",
+    "data.paths",
+    "data.cache",
+    "data.test",
+    "data.periods",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +54,18 @@ class Workdir:
     def report(self) -> Path:
         return self.root / "report.html"
 
+    @property
+    def climate(self) -> Path:
+        return self.root / "climate"
+
+    @property
+    def driven(self) -> Path:
+        return self.root / "driven"
+
+    @property
+    def ablation(self) -> "Workdir":
+        return Workdir(self.root / "ablation")
+
     def forecast(self, split: str, region: str) -> Path:
         return self._results(split) / "forecasts" / f"{region}.nc"
 
@@ -52,8 +74,8 @@ class Workdir:
 
     def discard_scores(self, split: str) -> None:
         """For when their model or forecasts are replaced, so that they cannot pass for those of the new ones."""
-        for path in [self.scores(split), *([self.report] if split == "test" else [])]:
-            path.unlink(missing_ok=True)
+        for path in [self.scores(split), *([self.report, self.climate] if split == "test" else [])]:
+            files.remove(path)
 
     def saved_config(self, family: Family) -> Config:
         if not self.record.exists():
@@ -101,7 +123,7 @@ class Workdir:
     def _check_config(self, config: Config) -> None:
         if not self.record.exists():
             ours = [self.checkpoints, self.metrics, self.model, self.report, self.scores("test")]
-            ours += [self.forecast("test", "").parent, self._results("validation")]
+            ours += [self.forecast("test", "").parent, self._results("validation"), self.climate, self.driven]
             if found := [path.name for path in ours if path.exists()]:
                 raise self._taken(f"it has {', '.join(found)} but no config.json")
             return

@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grain
 import numpy as np
@@ -12,8 +12,9 @@ import numpy as np
 from downscaling.data.records import Records, open_records
 from downscaling.data.study import Study
 from downscaling.data.survey import survey
-from downscaling.data.transforms import Moments, Transforms, fit_channels
+from downscaling.data.transforms import Moments, Transforms, fit_channels, fit_root
 from downscaling.errors import InputError
+from downscaling.family import Family
 from downscaling.progress import log
 from downscaling.settings import DataSettings
 
@@ -22,7 +23,7 @@ class Example(NamedTuple):
     predictors: np.ndarray  # [h, w, P]
     static: np.ndarray  # [H, W, S]
     target: np.ndarray  # [H, W, 1], NaN where not observed
-    origin: np.ndarray  # The region, the time in its training period, and the corner's y and x in coarse cells.
+    origin: np.ndarray  # The region, the image of its training period, and the corner's y and x in coarse cells.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Examples:
     patch: tuple[int, int]  # In coarse cells.
     records: Sequence[Records]  # By region, like `static`.
     static: Sequence[np.ndarray]
+    cells: Sequence[np.ndarray | None]  # Their numbers, if the family takes them.
     classes: Sequence[np.ndarray]  # The origins of each rain class's patches.
     weights: Sequence[float]
 
@@ -49,23 +51,23 @@ class Examples:
 
     def cut(self, origin: np.ndarray, rng: np.random.Generator) -> Example:
         """The patch at `origin`, with the inputs of one of its cases."""
-        region, time, y, x = origin.tolist()
-        cases, target = self.records[region].patch(time, (y, x), self.patch)
+        region, image, y, x = origin.tolist()
+        cases, target = self.records[region].patch(image, (y, x), self.patch)
         factor = self.records[region].factor
         return Example(
             predictors=self.transforms.forward(self.transforms.predictors, cases[rng.integers(len(cases))]),
             static=self.static[region][y * factor :, x * factor :][: target.shape[0], : target.shape[1]],
-            target=self.transforms.rain.forward(target)[..., None],
+            target=self.transforms.target.forward(target)[..., None],
             origin=origin,
         )
 
 
-def prepare_examples(study: Study, settings: DataSettings, cache: Path) -> Examples:
+def prepare_examples(study: Study, settings: DataSettings, family: Family) -> Examples:
     """Builds what the cache lacks, and fits one set of transforms to the training periods of all regions."""
     regions = study.period("train")
-    side = max(1, settings.patch // study.layout.factor)
+    side = max(1, settings.patch // study.factor)
     height, width = (min(side, *sides) for sides in zip(*(r.grid.coarse_shape for r in regions), strict=True))
-    folders = [cache / "examples" / study.fingerprints[region.name]["train"] for region in regions]
+    folders = [study.cache / "examples" / study.fingerprints[region.name]["train"] for region in regions]
     records = [open_records(region, study.predictors, folder) for region, folder in zip(regions, folders, strict=True)]
     surveys = [
         survey(r, study.predictors, study.rain, (height, width), f) for r, f in zip(regions, folders, strict=True)
@@ -88,15 +90,26 @@ def prepare_examples(study: Study, settings: DataSettings, cache: Path) -> Examp
                 "cells, or at all. Check its target, or lower --config.data.min_observed or --config.data.patch."
             )
     classes, weights = _rain_classes(usable, settings.class_weights)
-    transformed_static = [transforms.forward(transforms.static, fields) for fields in static]
-    return Examples(transforms, (height, width), records, transformed_static, classes, weights)
+    if family.learns_root:
+        root = fit_root(np.array([found.roots for found in surveys]), settings.scaling, study.rain.cap, source)
+        transforms = dataclasses.replace(transforms, root=root)
+    cells = _numbered([found.ever_observed for found in surveys]) if family.numbers_cells else [None] * len(regions)
+    static = [transforms.forward_static(*fields) for fields in zip(static, cells, strict=True)]
+    return Examples(transforms, (height, width), records, static, cells, classes, weights)
+
+
+def _numbered(masks: Sequence[np.ndarray]) -> list[Any]:
+    """Counts through the cells of all regions, and gives -1 where a mask is false."""
+    starts = np.cumsum([0, *(mask.size for mask in masks)])
+    numbers = (np.arange(start, end, dtype=np.int32) for start, end in itertools.pairwise(starts))
+    return [np.where(mask, own.reshape(mask.shape), -1) for mask, own in zip(masks, numbers, strict=True)]
 
 
 def _rain_classes(patches: Sequence[np.ndarray], weights: Sequence[float]) -> tuple[list[np.ndarray], list[float]]:
     """The origins of the patches in each class that has any, and its weight. Classes cut the wet share evenly."""
     weights = weights or (1.0,)
     origins = np.concatenate(
-        [np.c_[np.full(len(p), n, np.int32), p["time"], p["y"], p["x"]] for n, p in enumerate(patches)]
+        [np.c_[np.full(len(p), n, np.int32), p["image"], p["y"], p["x"]] for n, p in enumerate(patches)]
     )
     wet = np.concatenate([found["wet"] for found in patches])
     labels = np.minimum((wet * len(weights)).astype(int), len(weights) - 1)

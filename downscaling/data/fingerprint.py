@@ -2,6 +2,7 @@
 
 import hashlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,17 +19,22 @@ def fingerprint(region: Region, predictors: Fields, static: Fields, cache: Path)
     """
     labels = region.stamps.tolist(), region.first.case_labels, region.first.period_hours
     request = files.digest(labels, predictors, static)
-    memo = cache / "fingerprints" / files.digest(request, [_status(Path(file.source)) for file in region.files])
+    memo = cache / "fingerprints" / files.digest(request, file_status(region))
     if memo.exists() and (remembered := memo.read_text()):
         return remembered
     targets, inputs = hashlib.sha256(), hashlib.sha256(_bytes(region.first.read_static(static)))
     for chunk in progress(list(region.chunks()), f"Checking {region.name}"):
-        targets.update(_bytes(chunk.target()))
+        targets.update(_bytes(chunk.targets()))
         inputs.update(_bytes(chunk.predictors(predictors)))
     result = files.digest(request, region.grid.shape, targets.hexdigest(), inputs.hexdigest())
     memo.parent.mkdir(parents=True, exist_ok=True)
     memo.write_text(result)  # One small write, with the same bytes from every job that shares the cache.
     return result
+
+
+def file_status(region: Region) -> list[Any]:
+    """What changes if any of the region's files does. It reads none of them."""
+    return [_status(Path(file.source)) for file in region.files]
 
 
 def _bytes(values: np.ndarray) -> bytes:

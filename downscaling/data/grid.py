@@ -25,6 +25,12 @@ class Grid:
     def factor(self) -> int:
         return self.shape[0] // self.coarse_shape[0]
 
+    def describe(self) -> str:
+        """For messages."""
+        names = [name for name in GEOGRAPHIC if name in self.coords] or [n for n in FINE + COARSE if n in self.coords]
+        ranges = [f"{name} {float(self.coords[name].min()):g} to {float(self.coords[name].max()):g}" for name in names]
+        return ", ".join([f"{self.shape[0]}x{self.shape[1]} cells", *ranges])
+
     def orient(self, field: xr.DataArray) -> xr.DataArray:
         """From the file's directions to the networks'."""
         return field.isel({dim: slice(None, None, -1) for dim in self.reversed_dims if dim in field.dims})

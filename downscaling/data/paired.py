@@ -66,6 +66,15 @@ class Paired:
         names = [f"{member:g}" if members.dtype.kind == "f" else str(member) for member in members.tolist()]
         return [(round(lead), name) for lead in seconds for name in names]
 
+    @property
+    def has_target(self) -> bool:
+        return TARGET in self.dataset and set(self.dataset[TARGET].dims) - {"input_member"} == {"time", *FINE}
+
+    @property
+    def runs(self) -> int:
+        """How many targets a time has: one, or one for each input member. Case n belongs to the run `n % runs`."""
+        return self.dataset[TARGET].sizes.get("input_member", 1)
+
     def units_of(self, name: str) -> str:
         if not (found := str(self.dataset[name].attrs.get("units", "")).strip()):
             raise InputError(
@@ -74,12 +83,12 @@ class Paired:
         return found
 
     def require_target(self) -> None:
-        if TARGET not in self.dataset or set(self.dataset[TARGET].dims) != {"time", *FINE}:
+        if not self.has_target:
             raise InputError(
                 f"{self.source} lacks the target {TARGET}(time, y, x); it has {list(self.dataset)}. "
                 "Add the observed rain under that name and with those dimensions."
             )
-        self.read_target(np.array([], int))
+        self.read_targets(np.array([], int))
 
     def require_plain_predictors(self) -> None:
         """Raises `InputError` for a coarse field with further dimensions, which would otherwise be left out unseen."""
@@ -101,9 +110,9 @@ class Paired:
             for name in wanted:
                 self._in_units(name, np.zeros(1, np.float32), wanted[name])
 
-    def read_target(self, rows: np.ndarray) -> np.ndarray:
-        """`[time, H, W]` in mm/h, NaN where not observed."""
-        return self._read(TARGET, units.RAIN_UNITS, ("time", *FINE), rows)
+    def read_targets(self, rows: np.ndarray) -> np.ndarray:
+        """`[time, run, H, W]` in mm/h, NaN where not observed."""
+        return self._read(TARGET, units.RAIN_UNITS, ("time", "input_member", *FINE), rows)
 
     def read_predictors(self, rows: np.ndarray, fields: Fields) -> np.ndarray:
         """`[time, case, h, w, P]`."""

@@ -30,18 +30,19 @@ BLOCK_SIDE = 256  # At most, in fine cells.
 
 @dataclasses.dataclass(frozen=True)
 class Records:
-    """Physical values, as `Region` reads them. Record numbers run through time, block row and block column."""
+    """Physical values, as `Region` reads them. Record numbers run through time, run, block row and block column."""
 
     source: Sequence[dict[str, np.ndarray]]
     blocks: tuple[int, int]  # How many along each axis,
     block: tuple[int, int]  # and their shape in coarse cells.
     factor: int
 
-    def patch(self, time: int, corner: Sequence[int], shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        """The predictors `[case, h, w, P]` and the target `[H, W]`. `corner` and `shape` are in coarse cells."""
+    def patch(self, image: int, corner: Sequence[int], shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The predictors `[case, h, w, P]` and the target `[H, W]` of a time and run. The window is in coarse cells."""
         rows, columns = (range(c // b, (c + s - 1) // b + 1) for c, s, b in zip(corner, shape, self.block, strict=True))
         grid = [
-            [self.source[(time * self.blocks[0] + row) * self.blocks[1] + column] for column in columns] for row in rows
+            [self.source[(image * self.blocks[0] + row) * self.blocks[1] + column] for column in columns]
+            for row in rows
         ]
         y, x = (c % b for c, b in zip(corner, self.block, strict=True))
         predictors = np.block([[[record["predictors"]] for record in row] for row in grid])
@@ -86,8 +87,9 @@ class _Blocks(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type:
         super().__init__(**options)
 
     def _info(self) -> tfds.core.DatasetInfo:
+        file = self._region.first
         shapes = {
-            "predictors": (len(self._region.first.case_labels), *self._block, len(self._predictors)),
+            "predictors": (len(file.case_labels) // file.runs, *self._block, len(self._predictors)),
             "target": tuple(side * self._region.grid.factor for side in self._block),
         }
         encodings = {"predictors": "bytes", "target": "zlib"}  # Rain is mostly zeros; the rest would hardly shrink.
@@ -100,13 +102,13 @@ class _Blocks(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type:
         return {"train": self._generate_examples()}
 
     def _generate_examples(self) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
-        grid, numbers = self._region.grid, itertools.count()
+        grid, runs, numbers = self._region.grid, self._region.first.runs, itertools.count()
         sides = list(zip(grid.coarse_shape, self._block, strict=True))
         spare = np.array([(0, -side % block) for side, block in sides])  # No patch reaches into it.
         corners = list(itertools.product(*(range(0, side, block) for side, block in sides)))
         for chunk in progress(list(self._region.chunks()), f"Caching {self._region.name}"):
             predictors = np.pad(chunk.predictors(self._predictors), [(0, 0), (0, 0), *spare, (0, 0)])
-            targets = np.pad(chunk.target(), [(0, 0), *(spare * grid.factor)])
-            for time, corner in itertools.product(range(len(chunk)), corners):
-                window = _window(predictors[time], targets[time], corner, self._block, grid.factor)
+            targets = np.pad(chunk.targets(), [(0, 0), (0, 0), *(spare * grid.factor)])
+            for time, run, corner in itertools.product(range(len(chunk)), range(runs), corners):
+                window = _window(predictors[time, run::runs], targets[time, run], corner, self._block, grid.factor)
                 yield next(numbers), dict(zip(("predictors", "target"), window, strict=True))

@@ -54,9 +54,19 @@ class Region:
         values = self._read(lambda file, rows: file.dataset["time"].values[rows])
         return xr.Variable("time", values, {"standard_name": "time"})
 
-    def target(self) -> np.ndarray:
-        """`[time, H, W]` in mm/h, NaN where not observed."""
-        return self._read(Paired.read_target)
+    @property
+    def months(self) -> np.ndarray:
+        """Of each time, as in "1999-12". They match across calendars, where days do not."""
+        return self.stamps.astype("U7")
+
+    def targets(self) -> np.ndarray:
+        """`[time, run, H, W]` in mm/h, NaN where not observed."""
+        return self._read(Paired.read_targets)
+
+    def observations(self) -> Iterator[np.ndarray]:
+        """The target of each case in turn."""
+        cases = range(len(self.first.case_labels))
+        return (runs[case % len(runs)] for chunk in self.chunks() for runs in chunk.targets() for case in cases)
 
     def predictors(self, fields: Fields) -> np.ndarray:
         """`[time, case, h, w, P]`."""
@@ -65,7 +75,8 @@ class Region:
     def chunks(self) -> Iterator["Region"]:
         """Consecutive parts that are small enough to read whole."""
         coarse = np.prod(self.grid.coarse_shape) * len(self.first.predictors) * len(self.first.case_labels)
-        size = max(1, CHUNK_VALUES // int(np.prod(self.grid.shape) + coarse))
+        fine = np.prod(self.grid.shape) * (self.first.runs if self.first.has_target else 1)
+        size = max(1, CHUNK_VALUES // int(fine + coarse))
         return (self[start : start + size] for start in range(0, len(self), size))
 
     def at_most(self, count: int) -> "Region":
@@ -131,7 +142,8 @@ def _check_joinable(first: Paired, other: Paired) -> None:
     agreements = {
         "calendars": first.dataset["time"].dt.calendar == other.dataset["time"].dt.calendar,
         "accumulation periods": same_period(first.period_hours, other.period_hours),
-        "lead times or input members": first.case_labels == other.case_labels,
+        "lead times or input members": first.case_labels == other.case_labels
+        and not (first.has_target and other.has_target and first.runs != other.runs),
         "static fields": _same_static(first, other),
     }
     if differences := [what for what, agree in agreements.items() if not agree]:

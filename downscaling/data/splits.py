@@ -1,40 +1,41 @@
 """Which times train a model, which choose its checkpoint, and which test it."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from downscaling.data import periods
+from downscaling.data.periods import Span, within
 from downscaling.data.region import Region
 from downscaling.errors import InputError
+from downscaling.settings import DataSettings
 
 TENTHS = {"train": 7, "validation": 1, "test": 2}
-_DATE = r"\d{4}(?:-(?:0[1-9]|1[0-2])(?:-(?:0[1-9]|[12]\d|3[01])(?:T\d\d(?::\d\d(?::\d\d)?)?)?)?)?"
-_RANGE = re.compile(rf"(?:(?P<region>[\w.-]+)=)?(?P<start>{_DATE})(?:\s*(?:/|:|\.\.)\s*(?P<end>{_DATE}))?")
 
-Span = tuple[str, str]  # ISO 8601 dates of any precision, both included: ("2016", "2018-06").
 Splits = dict[str, Region]  # By the names in `TENTHS`.
 
 
 def split_regions(
-    regions: Sequence[Region], ranges: Mapping[str, str], earlier: Mapping[str, Mapping[str, Span]]
+    regions: Sequence[Region], settings: DataSettings, earlier: Mapping[str, Mapping[str, Sequence[str]]]
 ) -> list[Splits]:
     """Splits each region's times.
 
     Args:
         regions: With all their times.
-        ranges: For each split, text such as `2016/2018,portland=2018/2019`. Splits with none share the other times.
+        settings: Splits with no ranges, such as `2016/2018,portland=2018/2019`, share the other times.
         earlier: By region, the `spans` that this experiment began with, so that adding data moves no split.
     """
-    asked = {split: _parse(split, ranges[split], [region.name for region in regions]) for split in TENTHS}
-    masks = [_split(region, asked, earlier.get(region.name, {})) for region in regions]
+    names = [region.name for region in regions]
+    asked = {split: periods.parse_ranges(split, getattr(settings, split), names) for split in TENTHS}
+    masks = [_split(region, asked, settings, earlier.get(region.name, {})) for region in regions]
     seen = np.array([], "U19")
     for split in TENTHS:
         for region, mask in zip(regions, masks, strict=True):
             if not mask[split].any():
                 raise InputError(
                     f"{region.source} has too few times: of its {len(region)}, from {region.stamps[0]} to "
-                    f"{region.stamps[-1]}, none is left for the {split} period. A 70/10/20 split needs 10 or more. "
+                    f"{region.stamps[-1]}, none is left for the {split} period. A 70/10/20 split needs 10 or more, "
+                    "and one by seasons 3 years in a period. "
                     f"Add data, or set --config.data.{split}=START/END to dates that it has."
                 )
             if not asked[split][region.name]:  # One region's share may be another's training period.
@@ -50,30 +51,24 @@ def split_regions(
     return [{split: region[mask[split]] for split in TENTHS} for region, mask in zip(regions, masks, strict=True)]
 
 
-def spans(splits: Splits) -> dict[str, Span]:
-    return {split: (str(times.stamps[0]), str(times.stamps[-1])) for split, times in splits.items()}
+def spans(splits: Splits) -> dict[str, list[str]]:
+    """For each split, the first and the last time of each of its stretches, in one list."""
+    stamps = np.sort(np.concatenate([times.stamps for times in splits.values()]))
 
+    def ends(times: Region) -> list[str]:
+        changes = np.flatnonzero(np.diff(np.isin(stamps, times.stamps), prepend=False, append=False))
+        return stamps[(changes.reshape(-1, 2) - [0, 1]).ravel()].tolist()
 
-def _parse(split: str, text: str, names: Sequence[str]) -> dict[str, list[Span]]:
-    """The spans of each region: its own if it is named, and the unnamed ones if not."""
-    found: dict[str | None, list[Span]] = {}
-    for item in filter(None, map(str.strip, text.split(","))):
-        match = _RANGE.fullmatch(item)
-        if not match:
-            raise InputError(
-                f"config.data.{split} has {item!r}. Write a range as START/END, such as 2016/2018 or "
-                "2016-01-01/2018-06-30, with REGION= before it if it is for one region."
-            )
-        if match["region"] not in (None, *names):
-            raise InputError(f"config.data.{split} names the region {match['region']!r}. Use one of {list(names)}.")
-        found.setdefault(match["region"], []).append((match["start"], match["end"] or match["start"]))
-    return {name: found.get(name, found.get(None, [])) for name in names}
+    return {split: ends(times) for split, times in splits.items()}
 
 
 def _split(
-    region: Region, asked: Mapping[str, Mapping[str, list[Span]]], earlier: Mapping[str, Span]
+    region: Region,
+    asked: Mapping[str, Mapping[str, list[Span]]],
+    settings: DataSettings,
+    earlier: Mapping[str, Sequence[str]],
 ) -> dict[str, np.ndarray]:
-    masks = {split: _within(region.stamps, asked[split][region.name]) for split in TENTHS if asked[split][region.name]}
+    masks = {split: within(region.stamps, asked[split][region.name]) for split in TENTHS if asked[split][region.name]}
     uses = sum(masks.values(), np.zeros(len(region), int))
     if (uses > 1).any():
         raise InputError(
@@ -82,11 +77,26 @@ def _split(
         )
     free, shares = uses == 0, {split: tenths for split, tenths in TENTHS.items() if split not in masks}
     if earlier:
-        return masks | {split: free & _within(region.stamps, [earlier[split]]) for split in shares}
-    sizes = [free.sum() * tenths // sum(shares.values()) for tenths in shares.values()]
-    share_of_time = np.searchsorted(np.cumsum(sizes[:-1]), np.cumsum(free))
+        stretches = {split: list(zip(ends[::2], ends[1::2], strict=True)) for split, ends in earlier.items()}
+        return masks | {split: free & within(region.stamps, stretches[split]) for split in shares}
+    if settings.split == "seasons" and shares:
+        period = periods.index_of(region.stamps, periods.of_region(region, settings.periods))
+        share_of_time = _deal_seasons(region.stamps, period, free, list(shares.values()))
+    else:
+        sizes = [free.sum() * tenths // sum(shares.values()) for tenths in shares.values()]
+        share_of_time = np.searchsorted(np.cumsum(sizes[:-1]), np.cumsum(free))
     return masks | {split: free & (share_of_time == index) for index, split in enumerate(shares)}
 
 
-def _within(stamps: np.ndarray, ranges: Sequence[Span]) -> np.ndarray:
-    return np.any([(stamps >= start) & (stamps.astype(f"U{len(end)}") <= end) for start, end in ranges], axis=0)
+def _deal_seasons(stamps: np.ndarray, period: np.ndarray, free: np.ndarray, tenths: Sequence[int]) -> np.ndarray:
+    """The share of each time. Within a period, the years of each season are dealt at random, the same in every run."""
+    years, seasons = periods.years_and_seasons(stamps)
+    shares = np.zeros(len(stamps), int)
+    for group in np.unique(np.c_[period, seasons][free], axis=0):
+        is_in_group = free & (period == group[0]) & (seasons == group[1])
+        order = np.random.default_rng(group + 1).permutation(np.unique(years[is_in_group]))
+        if len(order) >= len(tenths):
+            sizes = [max(1, round(len(order) * part / sum(tenths))) for part in tenths[1:]]
+            for share, dealt in enumerate(np.split(order, np.cumsum(sizes))[:-1], 1):
+                shares[is_in_group & np.isin(years, dealt)] = share
+    return shares

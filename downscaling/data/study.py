@@ -11,10 +11,9 @@ from downscaling.data.form import TARGET
 from downscaling.data.paired import Fields
 from downscaling.data.reading import same_period
 from downscaling.data.region import Region, open_regions
-from downscaling.data.splits import TENTHS, Span, Splits, spans, split_regions
+from downscaling.data.splits import Splits, spans, split_regions
 from downscaling.data.transforms import RainTransform
 from downscaling.errors import InputError
-from downscaling.family import Layout
 from downscaling.settings import DataSettings, comma_separated
 
 
@@ -26,6 +25,7 @@ class Study:
     predictors: Fields
     static: Fields
     fingerprints: dict[str, dict[str, str]]  # By region, of its training and its validation period.
+    cache: Path
 
     def period(self, split: str) -> list[Region]:
         return [splits[split] for splits in self.regions.values()]
@@ -47,8 +47,8 @@ class Study:
         }
 
     @property
-    def layout(self) -> Layout:
-        return Layout(len(self.predictors), len(self.static), self.first.grid.factor)
+    def factor(self) -> int:
+        return self.first.grid.factor
 
     @property
     def rain(self) -> RainTransform:
@@ -56,7 +56,7 @@ class Study:
 
 
 def open_study(
-    paths: Sequence[Path], settings: DataSettings, cache: Path, earlier: Mapping[str, Mapping[str, Span]]
+    paths: Sequence[Path], settings: DataSettings, cache: Path, earlier: Mapping[str, Mapping[str, Sequence[str]]]
 ) -> Study:
     """Opens, checks and splits paired datasets. It reads no value of the test period. For `earlier` see `splits`."""
     regions = open_regions(paths)
@@ -78,10 +78,10 @@ def open_study(
                 f"{file.source} has a factor of {file.grid.factor} and a period of {periods[0]} hours, but "
                 f"{first.source} has {first.grid.factor} and {periods[1]}. Train a model for each of them."
             )
-    all_splits = split_regions(regions, {split: getattr(settings, split) for split in TENTHS}, earlier)
+    all_splits = split_regions(regions, settings, earlier)
     splits = {region.name: found for region, found in zip(regions, all_splits, strict=True)}
     fingerprints = {
         name: {split: fingerprint(found[split], predictors, first.static, cache) for split in ("train", "validation")}
         for name, found in splits.items()
     }
-    return Study(splits, predictors, first.static, fingerprints)
+    return Study(splits, predictors, first.static, fingerprints, cache)

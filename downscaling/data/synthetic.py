@@ -106,8 +106,8 @@ def true_members(dataset: xr.Dataset, members: int, seed: int) -> np.ndarray:
         wind = np.array([v.mean(), u.mean()])
         showers = cape.mean() / (cape.mean() + 500)
         lift = np.tanh((wind[0] * slopes[0] + wind[1] * slopes[1]) / 8000) * 0.6 + elevation / 4000
-        errors = _smooth_noise((members, *elevation.shape), 1.2 * factor, rng)
-        texture = _smooth_noise((members, *elevation.shape), 0.2 * factor, rng)
+        errors = smooth_noise((members, *elevation.shape), 1.2 * factor, rng)
+        texture = smooth_noise((members, *elevation.shape), 0.2 * factor, rng)
         for member in range(members):
             # Rain falls downwind of where the forecast has it, give or take half a coarse cell.
             shift = wind / 15 + rng.normal(0, 0.5, 2)
@@ -127,7 +127,7 @@ def _predictors(
     climate: Climate, dates: np.ndarray, elevation: np.ndarray, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     def field(length: float) -> np.ndarray:
-        return _smooth_noise((len(dates), *elevation.shape), length, rng)
+        return smooth_noise((len(dates), *elevation.shape), length, rng)
 
     sun = np.cos((dates.astype("M8[h]").astype(int) + climate.corner[1] / 15 - 12) * np.pi / 12)[:, None, None]
     vapour = climate.moisture * np.exp(0.25 * field(4))
@@ -149,7 +149,7 @@ def _predictors(
 
 
 def _terrain(climate: Climate, shape: tuple[int, int], factor: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    height = sum(weight * _smooth_noise(shape, weight * 1.5 * factor, rng) for weight in (1, 0.4, 0.15))
+    height = sum(weight * smooth_noise(shape, weight * 1.5 * factor, rng) for weight in (1, 0.4, 0.15))
     height = (height - np.quantile(height, climate.sea)) / (np.max(height) - np.quantile(height, climate.sea))
     land = special.expit(100 * height) if climate.sea else np.ones(shape)
     return {"elevation": climate.relief * np.maximum(height, 0), "land_fraction": land}
@@ -158,11 +158,11 @@ def _terrain(climate: Climate, shape: tuple[int, int], factor: int, rng: np.rand
 def _gaps(shape: tuple[int, ...], factor: int, rng: np.random.Generator) -> np.ndarray:
     """A corner beyond the radars' range, and an outage in one hour of ten."""
     y, x = np.meshgrid(*(np.linspace(0, 1, side) for side in shape[1:]), indexing="ij")
-    outages = (_smooth_noise(shape, 2 * factor, rng) > 0.8) & (rng.random((shape[0], 1, 1)) < 0.1)
+    outages = (smooth_noise(shape, 2 * factor, rng) > 0.8) & (rng.random((shape[0], 1, 1)) < 0.1)
     return outages | (np.hypot(y - 0.4, x - 0.6) > 0.7)
 
 
-def _smooth_noise(shape: Sequence[int], length: float, rng: np.random.Generator) -> np.ndarray:
+def smooth_noise(shape: Sequence[int], length: float, rng: np.random.Generator) -> np.ndarray:
     """Gaussian fields of unit variance over the last two axes, smoothed over `length` cells."""
 
     def smoother(side: int) -> np.ndarray:

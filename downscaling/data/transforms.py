@@ -37,6 +37,23 @@ class RainTransform:
 
 
 @dataclasses.dataclass(frozen=True)
+class RootTransform:
+    """`(sqrt(rain) - offset) / scale`. Unlike the logarithm, its inverse does not blow a small error up."""
+
+    offset: float
+    scale: float
+    mean: float  # Of the result in the training period, like `std`.
+    std: float
+    cap: float  # In mm/h.
+
+    def forward(self, rain: np.ndarray) -> np.ndarray:
+        return (np.sqrt(rain) - self.offset) / self.scale
+
+    def inverse(self, values: np.ndarray) -> np.ndarray:
+        return np.clip(values * self.scale + self.offset, 0, math.sqrt(self.cap)) ** 2
+
+
+@dataclasses.dataclass(frozen=True)
 class Moments:
     """Statistics of each channel of some images, which merge exactly. NaN is left out."""
 
@@ -126,6 +143,11 @@ class Transforms:
     rain: RainTransform
     predictors: tuple[Channel, ...]
     static: tuple[Channel, ...]
+    root: RootTransform | None = None
+
+    @property
+    def target(self) -> RainTransform | RootTransform:
+        return self.root or self.rain
 
     def forward(self, channels: Sequence[Channel], values: np.ndarray) -> np.ndarray:
         """Transforms `[..., channel]` values, where `channels` is `self.predictors` or `self.static`."""
@@ -134,20 +156,40 @@ class Transforms:
             result[..., index] = channel.forward(values[..., index], self.rain)
         return result
 
+    def forward_static(self, values: np.ndarray, cells: np.ndarray | None) -> np.ndarray:
+        """With the numbers of the cells as a last channel, if there are any."""
+        static = self.forward(self.static, values)
+        return static if cells is None else np.dstack([static, cells.astype(np.float32)])
+
 
 def fields_of(channels: Sequence[Channel]) -> Fields:
     return {channel.name: channel.units for channel in channels}
 
 
+def fit_root(roots: np.ndarray, scaling: str, cap: float, source: str) -> RootTransform:
+    """To -1...1 for the scaling "peak", and else to a mean of 0 and a spread of 0.5. `roots` has `Survey.roots` as rows."""
+    (count, total, squares), most = roots[:, :3].sum(axis=0).tolist(), roots[:, 3].max().item()
+    mean = total / count
+    std = math.sqrt(max(squares / count - mean**2, 0))
+    if std <= 1e-3 * mean:
+        raise InputError(
+            f"The rain of {source} never varies in the training period. Check it, or choose another period."
+        )
+    offset, scale = (most / 2, most / 2) if scaling == "peak" else (mean, 2 * std)
+    return RootTransform(offset, scale, (mean - offset) / scale, std / scale, cap)
+
+
 def fit_channels(fields: Fields, moments: Moments, scaling: str, source: str) -> tuple[Channel, ...]:
-    """Standardises each field, unless `scaling` is "paper" and the paper has its own way with it."""
+    """Standardises each field. "paper" has Cooper et al.'s ways with some, and "peak" divides by the result's highest."""
     channels = []
     for index, (name, field_units) in enumerate(fields.items()):
         count, mean, squares, within, low, high = (float(part[index]) for part in dataclasses.astuple(moments))
         if not count:
             raise InputError(f"{name!r} in {source} is missing throughout the training period. Fill it or drop it.")
         offset, scale, floor = mean, math.sqrt(squares / count), None
-        if scaling == "paper":
+        if scaling == "peak":
+            scale = high - mean
+        elif scaling == "paper":
             if name in SCALED_BY_MAXIMUM:
                 offset, scale = 0.0, max(abs(low), abs(high))
             elif name == "sp" and within > 1e-6 * squares:

@@ -96,7 +96,8 @@ def _add_sorted(table: np.ndarray, fields: np.ndarray, count: int) -> None:
 
 def _gapless_rain(sample: Region, rng: np.random.Generator) -> np.ndarray:
     """Each gap takes its cell's value at another time. A cell that was never observed copies the nearest that was."""
-    rain = np.concatenate([chunk.target() for chunk in sample.chunks()])
+    runs = (targets for chunk in sample.chunks() for targets in chunk.targets())
+    rain = np.stack([targets[time % len(targets)].copy() for time, targets in enumerate(runs)])  # Each run in turn.
     for y in range(rain.shape[1]):
         row = rain[:, y]
         gaps = np.isnan(row)

@@ -8,24 +8,40 @@ import jinja2
 from matplotlib.figure import Figure
 
 from downscaling.evaluation import figures
+from downscaling.evaluation.climate_study import ClimateStudy
+from downscaling.evaluation.comparison import BIAS_METRICS
 from downscaling.evaluation.scorecard import METRICS, Scorecard
 from downscaling.forecasting.model import Model
 from downscaling.settings import Settings
 
 
-def render_report(model: Model, scorecards: Sequence[Scorecard], settings: Settings) -> str:
+def render_report(
+    model: Model, scorecards: Sequence[Scorecard], studies: Sequence[ClimateStudy], settings: Settings
+) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("downscaling.evaluation", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"png": _data_address, "number": _number}
+    environment.filters |= {"png": _data_address, "number": _number, "percent": _percent}
     page = environment.get_template("report.html")
-    return page.render(model=model, cards=scorecards, settings=settings, metrics=METRICS, figures=figures)
+    return page.render(
+        model=model,
+        cards=scorecards,
+        studies=studies,
+        settings=settings,
+        metrics=METRICS,
+        bias_metrics=BIAS_METRICS,
+        figures=figures,
+    )
 
 
 def _data_address(figure: Figure) -> str:
     image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
+    figure.savefig(image, format="png", dpi=110, metadata={"Software": None})
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}".replace("nan%", "n/a")
 
 
 def _number(value: float) -> str:

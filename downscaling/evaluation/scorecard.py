@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -45,37 +45,41 @@ class Scorecard:
 
     region: Region
     scores: dict[str, dict[str, Interval]]
-    differences: dict[str, dict[str, Interval]]  # The model's score less each baseline's, on the same resamples.
+    differences: dict[str, dict[str, Interval]]  # The model's score less each other's, on the same resamples.
     spectra: dict[str, np.ndarray]  # With "observed".
     showcase: Showcase
 
 
 def score_region(
-    name: str, ensembles: Iterable[np.ndarray], baselines: Baselines, region: Region, settings: Settings
+    models: Mapping[str, Iterable[np.ndarray]], baselines: Baselines, region: Region, settings: Settings
 ) -> Scorecard:
-    """`ensembles` has `[M, H, W]` for each case of `region`, in the units of its target. One is held at a time."""
+    """Each of `models` has `[M, H, W]` for each case of `region`, in the units of its target. The first is the model."""
+    name = next(iter(models))
     scale = np.float32(1 / units.rain_scale(region.rain_units, region.first.period_hours))
     cases = len(region.first.case_labels)
     streams = zip(
-        _observations(region),
-        ensembles,
+        region.observations(),
+        zip(*models.values(), strict=True),
         baselines.forecasts(region, settings.sample.members, settings.seed),
         strict=True,
     )
     by_time: dict[str, list[Any]] = collections.defaultdict(lambda: [0] * len(region))
     most_rain = -1.0
-    for case, (obs, ensemble, others) in enumerate(progress(streams, "Scoring", total=len(region) * cases)):
-        obs, forecasts = obs * scale, {name: ensemble} | {other: rain * scale for other, rain in others.items()}
+    for case, (obs, ensembles, others) in enumerate(progress(streams, "Scoring", total=len(region) * cases)):
+        obs = obs * scale
+        forecasts = dict(zip(models, ensembles, strict=True)) | {other: rain * scale for other, rain in others.items()}
         for key, rain in forecasts.items():
             # The cases of one time share its observation, so they are resampled together.
             by_time[key][case // cases] += _tally(rain, obs, block=settings.evaluate.variogram_block)
         if (total := float(np.nansum(obs))) > most_rain:
             most_rain = total
-            showcase = _showcase(region.stamps[case // cases], obs, ensemble, forecasts.get("bilinear"))
+            showcase = _showcase(region.stamps[case // cases], obs, forecasts[name], forecasts.get("bilinear"))
 
     stacks = {key: Tally.stack(tallies) for key, tallies in by_time.items()}
     scores = {key: verification.bootstrap(stack["scores"]) for key, stack in stacks.items()}
-    differences = {key: verification.bootstrap(stacks[name]["scores"], stacks[key]["scores"]) for key in others}
+    differences = {
+        key: verification.bootstrap(stacks[name]["scores"], stacks[key]["scores"]) for key in list(stacks)[1:]
+    }
     pairs = {key: np.asarray(stack["spectra"].sum().result()) for key, stack in stacks.items()}
     spectra = {"observed": pairs[name][1]} | {key: pair[0] for key, pair in pairs.items()}
     return Scorecard(region, scores, differences, spectra, showcase)
@@ -86,7 +90,7 @@ def mean_crps(forecasts: Iterable[tuple[Region, Iterable[Block]]]) -> float:
     tallies = [
         verification.mean.tally(verification.crps(ensemble, obs))
         for region, blocks in forecasts
-        for obs, ensemble in zip(_observations(region), _ensembles(blocks), strict=True)
+        for obs, ensemble in zip(region.observations(), _ensembles(blocks), strict=True)
     ]
     return float(functools.reduce(operator.add, tallies).result())
 
@@ -96,10 +100,6 @@ def _tally(ensemble: jax.Array, obs: jax.Array, *, block: int) -> Tally:
     card = verification.scorecard.tally(ensemble, obs, block=block)
     scores = Tally.of({metric: card[metric] for metric in METRICS})
     return Tally.of({"scores": scores, "spectra": verification.mean_spectra.tally(ensemble, obs)})
-
-
-def _observations(region: Region) -> Iterator[np.ndarray]:
-    return (obs for chunk in region.chunks() for obs in chunk.target() for _ in region.first.case_labels)
 
 
 def _ensembles(blocks: Iterable[Block]) -> Iterator[np.ndarray]:

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
+import math
 import numbers
 from collections.abc import Iterator
 from typing import Any
@@ -13,8 +15,7 @@ import xarray as xr
 
 from downscaling import files
 from downscaling.data import units
-from downscaling.data.form import FINE
-from downscaling.data.grid import Grid
+from downscaling.data.adjustment import Adjustment
 from downscaling.data.paired import as_paired
 from downscaling.data.reading import same_period
 from downscaling.data.region import Region, join
@@ -23,15 +24,10 @@ from downscaling.errors import Diverged, InputError
 from downscaling.family import Family, Layout, Sampler
 from downscaling.forecasting import output
 from downscaling.forecasting.members import Block, MemberProgram, case_key
+from downscaling.forecasting.site import Site, find_site
 from downscaling.settings import LARGEST_SEED, MOST_MEMBERS
 
-
-@dataclasses.dataclass(frozen=True)
-class Site:
-    """A fine grid and its static fields, `[H, W, S]` in the model's units."""
-
-    grid: Grid
-    static: np.ndarray
+_program_of = functools.lru_cache(8)(MemberProgram)  # Models that differ only in weights or inputs compile once.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,15 +42,22 @@ class Model:
     sites: dict[str, Site] = dataclasses.field(repr=False)  # The regions that it was trained on.
     weights: Any = dataclasses.field(repr=False)
     history: dict[str, Any]  # How it was trained, and on which dates.
+    patch: tuple[int, int] = (0, 0)  # The shape of its training examples, in fine cells.
+    sampling: Any = None  # The family's `sampler` settings, if it has any.
+    adjustments: dict[str, Adjustment] = dataclasses.field(default_factory=dict, repr=False)  # Those stored,
+    adjust: str = ""  # and the name of the one in use.
 
-    def sample(self, inputs: xr.Dataset, members: int, seed: int = 0) -> xr.Dataset:
+    def sample(self, inputs: xr.Dataset, members: int, seed: int = 0, *, adjust: str = "") -> xr.Dataset:
         """An ensemble for each time of `inputs`, as `precipitation(time, member, y, x)`.
 
         Args:
             inputs: A paired dataset, which needs no target. On a training grid it needs no static fields either.
             members: How many to draw. Asking for more gives the same first ones.
             seed: With the valid time, lead, input member and its number, it settles each member.
+            adjust: For a GCM's own fields, the name of the stored adjustment to the training climate.
         """
+        if adjust:
+            return self.adjusted(adjust).sample(inputs, members, seed)
         for name, value, low, high in ("members", members, 1, MOST_MEMBERS), ("seed", seed, 0, LARGEST_SEED):
             if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
                 raise InputError(f"{name} is {value!r}. Give a whole number between {low} and {high:,}.")
@@ -65,11 +68,13 @@ class Model:
 
     @property
     def layout(self) -> Layout:
-        return Layout(len(self.transforms.predictors), len(self.transforms.static), self.factor)
+        transforms, cells = self.transforms, sum(math.prod(site.grid.shape) for site in self.sites.values())
+        moments = (transforms.root.mean, transforms.root.std) if transforms.root else ()
+        return Layout(len(transforms.predictors), len(transforms.static), self.factor, self.patch, cells, *moments)
 
     @property
     def sampler(self) -> Sampler:
-        return self.family.sampler(self.layout, self.precision, self.architecture)
+        return self.family.sampler(self.layout, self.precision, self.architecture, *filter(None, [self.sampling]))
 
     @functools.cached_property
     def checksum(self) -> str:
@@ -79,11 +84,27 @@ class Model:
     @property
     def digest(self) -> str:
         """Tells this model's forecasts from any other's."""
-        return files.digest(self.checksum, self.transforms, self.precision)
+        adjustment = self.adjust and self.adjustments[self.adjust].digest
+        return files.digest(self.checksum, self.transforms, self.precision, self.sampling, adjustment)
+
+    def adjusted(self, name: str) -> "Model":
+        """The same model, with the stored adjustment of that name applied to its inputs."""
+        if name not in self.adjustments:
+            raise InputError(
+                f"The model has no adjustment {name!r}; it has {sorted(self.adjustments)}. Fit it with "
+                "--mode=sample --adjust=NAME, in the work directory and on inputs that overlap the training period."
+            )
+        return dataclasses.replace(self, adjust=name)
 
     def check(self, region: Region) -> Site:
         """Reads through all the inputs, and raises `InputError` unless they suit the model. Gives their site."""
-        site, predictors = self._site(region), self.transforms.predictors
+        predictors, is_tied = self.transforms.predictors, self.family.has_location_map(self.architecture)
+        site = find_site(region, self.sites, fields_of(self.transforms.static), is_tied)
+        if self.adjust and self.sites[self.adjustments[self.adjust].region].grid.matches(region.grid) is False:
+            raise InputError(
+                f"The adjustment {self.adjust!r} is for the grid of {self.adjustments[self.adjust].region}, and "
+                f"{region.source} is on another. Use one that was fitted on its own grid, or none."
+            )
         for index, channel in enumerate(self.transforms.static):
             channel.check(site.static[..., index], region.source)
         period = units.implied_period(self.rain_units, self.period_hours)
@@ -106,13 +127,17 @@ class Model:
                 channel.check(values[..., index], region.source)
         return site
 
-    def blocks(self, region: Region, site: Site, members: int, seed: int, weights: Any = None) -> Iterator[Block]:
+    def blocks(
+        self, region: Region, site: Site, members: int, seed: int, weights: Any = None, first_case: int = 0
+    ) -> Iterator[Block]:
         """Members in mm/h for inputs that have passed `check`. Training gives `weights` that it has not saved yet."""
-        transforms = self.transforms
+        transforms, (first_time, skipped) = self.transforms, divmod(first_case, len(region.first.case_labels))
 
         def cases() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            for chunk in region.chunks():
-                times = transforms.forward(transforms.predictors, chunk.predictors(fields_of(transforms.predictors)))
+            for chunk in region[first_time:].chunks():
+                values = chunk.predictors(fields_of(transforms.predictors))
+                values = self.adjustments[self.adjust](values) if self.adjust else values
+                times = transforms.forward(transforms.predictors, values)
                 for stamp, time in zip(chunk.stamps.tolist(), times, strict=True):
                     for label, predictors in zip(region.first.case_labels, time, strict=True):
                         yield predictors, case_key(int(seed), stamp, *label)
@@ -122,34 +147,29 @@ class Model:
                 raise Diverged(
                     f"The model's output for {region.source} is not finite. Train it again, at a lower rate."
                 )
-            return transforms.rain.inverse(values)
+            return transforms.target.inverse(site.fill(values))
 
-        static = transforms.forward(transforms.static, site.static)
-        return self._program.blocks(self.weights if weights is None else weights, cases(), static, members, to_rain)
+        static, weights = (
+            transforms.forward_static(site.static, site.cells),
+            self.weights if weights is None else weights,
+        )
+        return self._program.blocks(
+            weights, itertools.islice(cases(), skipped, None), static, members, to_rain, first_case
+        )
 
     def frame(self, region: Region, site: Site, members: int, seed: int, rain_units: str) -> output.Frame:
         """All of a forecast but its values."""
         period = region.first.period_hours if self.period_hours is None else self.period_hours
         attributes = {"source": f"{self.family.name} model {self.digest}", "seed": int(seed)}
+        if self.sampling:
+            attributes["sampler"] = " ".join(f"{name}={value}" for name, value in vars(self.sampling).items())
+        if self.adjust:
+            attributes["input_adjustment"] = f"{self.adjust}, {self.adjustments[self.adjust].description}"
         if self.history["synthetic"]:
             attributes["warning"] = "The model was trained on synthetic weather."
         scale = 1 / units.rain_scale(rain_units, period)
-        return output.Frame(
-            region.times(), region.first.cases, members, site.grid, rain_units, scale, period, attributes
-        )
+        return output.Frame(region.times(), region.first.cases, members, site, rain_units, scale, period, attributes)
 
-    @functools.cached_property
+    @property
     def _program(self) -> MemberProgram:
-        return MemberProgram(self.sampler)
-
-    def _site(self, region: Region) -> Site:
-        """What the inputs lack of the fine grid comes from the training region with the same coordinates."""
-        file, static = region.first, fields_of(self.transforms.static)
-        known = next((site for site in self.sites.values() if site.grid.matches(file.grid)), None)
-        given = {name: static[name] for name in static if known is None or name in file.dataset}
-        file.require({}, given)
-        if known is None:
-            return Site(file.grid, file.read_static(given))
-        fields = known.static.copy()
-        fields[..., [name in given for name in static]] = file.read_static(given)
-        return Site(file.grid if FINE[0] in file.dataset.sizes else known.grid, fields)
+        return _program_of(self.sampler)

@@ -14,12 +14,14 @@ from downscaling import files
 from downscaling.data.form import COARSE, FINE, TARGET
 from downscaling.data.grid import Grid
 from downscaling.forecasting.members import Block
+from downscaling.forecasting.site import Site
 from downscaling.progress import progress
 
 INDEPENDENCE = (
     "Members are independent draws, and so are times: a member has no continuity from one time to the next, "
     "and sums over time have too little spread."
 )
+MODELLED = {"long_name": "1 where rain was observed in training; any other cell repeats the nearest such cell"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,11 +31,15 @@ class Frame:
     times: xr.Variable
     cases: dict[str, xr.Variable]
     members: int
-    grid: Grid
+    site: Site
     units: str
     scale: float  # From mm/h to `units`.
     period_hours: float | None
     attributes: dict[str, Any]
+
+    @property
+    def grid(self) -> Grid:
+        return self.site.grid
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -44,6 +50,8 @@ class Frame:
         member = xr.Variable("member", np.arange(self.members, dtype=np.int32), {"standard_name": "realization"})
         dataset = self.grid.coords.drop_dims(COARSE, errors="ignore")
         dataset = dataset.assign_coords({"time": self.times, "member": member} | self.cases).drop_encoding().copy()
+        if self.site.cells is not None and (self.site.cells < 0).any():
+            dataset.coords["modelled"] = FINE, self.grid.restore(self.site.cells >= 0).astype(np.int8), MODELLED
         for coordinate in dataset.coords.values():
             coordinate.attrs.pop("bounds", None)  # They are not carried over.
         attributes = {"Conventions": "CF-1.8", "format_version": files.FORMAT_VERSION, "comment": INDEPENDENCE}

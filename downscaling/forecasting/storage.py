@@ -12,13 +12,15 @@ import xarray as xr
 from flax import traverse_util
 
 from downscaling import files, settings
+from downscaling.data.adjustment import Adjustment
 from downscaling.data.grid import Grid
-from downscaling.data.transforms import Channel, RainTransform, Transforms
+from downscaling.data.transforms import Channel, RainTransform, RootTransform, Transforms
 from downscaling.errors import InputError
 from downscaling.family import Family, find_family
-from downscaling.forecasting.model import Model, Site
+from downscaling.forecasting.model import Model
+from downscaling.forecasting.site import Site
 
-DESCRIPTION, WEIGHTS, SITES = "model.json", "weights.npz", "sites.npz"
+DESCRIPTION, WEIGHTS, SITES, ADJUSTMENTS = "model.json", "weights.npz", "sites.npz", "adjustments"
 _AS_THEY_ARE = ("precision", "factor", "rain_units", "period_hours", "history")
 
 
@@ -27,6 +29,8 @@ def save_model(model: Model, folder: Path) -> None:
         "family": model.family.name,
         "checksum": model.checksum,
         "architecture": dataclasses.asdict(model.architecture),
+        "sampler": model.sampling and dataclasses.asdict(model.sampling),
+        "patch": model.patch,
         **{name: getattr(model, name) for name in _AS_THEY_ARE},
         "transforms": dataclasses.asdict(model.transforms),
         "sites": {name: _describe(site.grid) for name, site in model.sites.items()},
@@ -34,11 +38,20 @@ def save_model(model: Model, folder: Path) -> None:
     arrays: dict[str, Any] = {}
     for name, site in model.sites.items():
         arrays[f"{name}/static"] = site.static
+        arrays |= {} if site.cells is None else {f"{name}/cells": site.cells}
         arrays |= {f"{name}/coords/{key}": coord.values for key, coord in site.grid.coords.coords.items()}
     with files.atomically(folder) as partial:
         files.write_json(partial / DESCRIPTION, description)
         np.savez(partial / WEIGHTS, **traverse_util.flatten_dict(jax.device_get(model.weights), sep="/"))
         np.savez_compressed(partial / SITES, **arrays)
+        for name, adjustment in model.adjustments.items():
+            save_adjustment(adjustment, name, partial)
+
+
+def save_adjustment(adjustment: Adjustment, name: str, folder: Path) -> None:
+    """Adds it to the model in `folder`."""
+    with files.atomically(folder / ADJUSTMENTS / f"{name}.npz") as partial, partial.open("wb") as file:
+        np.savez_compressed(file, **vars(adjustment))
 
 
 def load_model(workdir: str | os.PathLike[str], family: Family | None = None) -> Model:
@@ -68,6 +81,7 @@ def _assemble(description: dict[str, Any], folder: Path, family: Family) -> Mode
         kind: tuple(Channel(**channel) for channel in description["transforms"][kind])
         for kind in ("predictors", "static")
     }
+    root, sampler = description["transforms"].get("root"), family.sections.get("sampler")
     with (
         np.load(folder / WEIGHTS, allow_pickle=False) as weights,
         np.load(folder / SITES, allow_pickle=False) as arrays,
@@ -75,11 +89,21 @@ def _assemble(description: dict[str, Any], folder: Path, family: Family) -> Mode
         return Model(
             family=family,
             architecture=settings.build(family.sections["model"], description["architecture"], "model."),
-            transforms=Transforms(RainTransform(**description["transforms"]["rain"]), **channels),
+            transforms=Transforms(
+                RainTransform(**description["transforms"]["rain"]), **channels, root=root and RootTransform(**root)
+            ),
+            sampling=sampler and settings.build(sampler, description["sampler"], "sampler."),
+            patch=tuple(description.get("patch", (0, 0))),
+            adjustments={path.stem: _adjustment(path) for path in (folder / ADJUSTMENTS).glob("[!.]*.npz")},
             sites={name: _site(name, grid, arrays) for name, grid in description["sites"].items()},
             weights=traverse_util.unflatten_dict(dict(weights), sep="/"),
             **{name: description[name] for name in _AS_THEY_ARE},
         )
+
+
+def _adjustment(path: Path) -> Adjustment:
+    with np.load(path, allow_pickle=False) as stored:
+        return Adjustment(**{name: array if array.ndim else array.item() for name, array in stored.items()})
 
 
 def _describe(grid: Grid) -> dict[str, Any]:
@@ -90,4 +114,5 @@ def _describe(grid: Grid) -> dict[str, Any]:
 def _site(name: str, grid: dict[str, Any], arrays: Any) -> Site:
     coords = {key: (c["dims"], arrays[f"{name}/coords/{key}"], c["attrs"]) for key, c in grid["coords"].items()}
     shape, coarse_shape, reversed_dims = (tuple(grid[key]) for key in ("shape", "coarse_shape", "reversed_dims"))
-    return Site(Grid(shape, coarse_shape, reversed_dims, xr.Dataset(coords=coords)), arrays[f"{name}/static"])
+    nested = Grid(shape, coarse_shape, reversed_dims, xr.Dataset(coords=coords))
+    return Site(nested, arrays[f"{name}/static"], arrays.get(f"{name}/cells"))

@@ -12,12 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from downscaling.layers import winograd
+from downscaling.layers.winograd import Edges
 
-Bilinear = Callable[[jax.Array, jax.Array], jax.Array]
+Bilinear = Callable[[jax.Array, jax.Array, Edges], jax.Array]
+WIDE = 128  # Channels.
 
 
-def conv3x3(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """`[B, H, W, C]` and `[3, 3, C, F]` -> `[B, H, W, F]`, in the type of `x`. Edges are reflected: `b | a b c`.
+def conv3x3(x: jax.Array, kernel: jax.Array, edges: Edges = "reflect") -> jax.Array:
+    """`[B, H, W, C]` and `[3, 3, C, F]` -> `[B, H, W, F]`, in the type of `x`.
 
     It can be differentiated any number of times in reverse mode, but not in forward mode.
     """
@@ -25,8 +27,8 @@ def conv3x3(x: jax.Array, kernel: jax.Array) -> jax.Array:
         raise ValueError(f"Expected x [B, H, W, C] and kernel [3, 3, C, F]: got {x.shape} and {kernel.shape}.")
     kernel = kernel.astype(x.dtype)
     if kernel.shape[-1] == 1:
-        return _convolve_to_one_channel(x, kernel)
-    return _convolve(x, kernel)
+        return _convolve_to_one_channel(x, kernel, edges)
+    return _convolution(edges, min(kernel.shape[2:]) >= WIDE)(x, kernel)
 
 
 def mean_of_conv3x3(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -49,54 +51,60 @@ def strided_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
     return product.reshape(batch, height // size, width // size, -1)
 
 
-def _reflect(x: jax.Array) -> jax.Array:
-    return jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), mode="reflect")
+def _pad(x: jax.Array, edges: Edges) -> jax.Array:
+    return jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), mode=edges)
 
 
-def _convolve_to_one_channel(x: jax.Array, kernel: jax.Array) -> jax.Array:
+def _convolve_to_one_channel(x: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Array:
     """Reduces the channels first, so that only nine numbers a cell are padded and shifted."""
     height, width = x.shape[1:3]
-    taps = _reflect(strided_conv(x, kernel.reshape(9, -1).T[None, None]))
+    taps = _pad(strided_conv(x, kernel.reshape(9, -1).T[None, None]), edges)
     shifted = [taps[:, i : i + height, j : j + width, 3 * i + j, None] for i in range(3) for j in range(3)]
     return functools.reduce(jnp.add, shifted)
 
 
-def _library_convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    return jax.lax.conv_general_dilated(
-        _reflect(x), kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
-    )
+def _library_convolve(x: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Array:
+    x, padding = (x, "SAME") if edges == "constant" else (_pad(x, edges), "VALID")
+    return jax.lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
-def _library_input_gradient(cotangent: jax.Array, kernel: jax.Array) -> jax.Array:
+def _library_input_gradient(cotangent: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Array:
+    if edges == "constant":  # As a plain convolution: inside a loop, XLA's CPU code is slow in any other layout.
+        return _library_convolve(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), edges)
     x = jax.ShapeDtypeStruct((*cotangent.shape[:3], kernel.shape[2]), cotangent.dtype)
-    return jax.linear_transpose(lambda x: _library_convolve(x, kernel), x)(cotangent)[0]
+    return jax.linear_transpose(lambda x: _library_convolve(x, kernel, edges), x)(cotangent)[0]
 
 
-def _library_kernel_gradient(x: jax.Array, cotangent: jax.Array) -> jax.Array:
+def _library_kernel_gradient(x: jax.Array, cotangent: jax.Array, edges: Edges) -> jax.Array:
     kernel = jax.ShapeDtypeStruct((3, 3, x.shape[-1], cotangent.shape[-1]), x.dtype)
-    return jax.linear_transpose(lambda kernel: _library_convolve(x, kernel), kernel)(cotangent)[0]
+    return jax.linear_transpose(lambda kernel: _library_convolve(x, kernel, edges), kernel)(cotangent)[0]
 
 
-def _by_platform(cpu: Bilinear, default: Bilinear) -> jax.custom_vjp:
+def _by_platform(cpu: Bilinear, default: Bilinear, edges: Edges) -> jax.custom_vjp:
     def in_float32(a: jax.Array, b: jax.Array) -> jax.Array:
         wide = jnp.promote_types(a.dtype, jnp.float32)  # Winograd's transforms would swamp bfloat16's eight bits.
-        return cpu(a.astype(wide), b.astype(wide)).astype(a.dtype)
+        return cpu(a.astype(wide), b.astype(wide), edges).astype(a.dtype)
 
     def operation(a: jax.Array, b: jax.Array) -> jax.Array:
-        return jax.lax.platform_dependent(a, b, cpu=in_float32, default=default)
+        return jax.lax.platform_dependent(a, b, cpu=in_float32, default=lambda a, b: default(a, b, edges))
 
     return jax.custom_vjp(jax.jit(operation))  # With `jit`, layers of one shape are traced once.
-
-
-_convolve = _by_platform(winograd.convolve, _library_convolve)
-_input_gradient = _by_platform(winograd.input_gradient, _library_input_gradient)
-_kernel_gradient = _by_platform(winograd.kernel_gradient, _library_kernel_gradient)
 
 
 def _define_gradients(operation: jax.custom_vjp, gradients: Callable[..., tuple[jax.Array, jax.Array]]) -> None:
     operation.defvjp(lambda a, b: (operation(a, b), (a, b)), lambda arguments, outer: gradients(*arguments, outer))
 
 
-_define_gradients(_convolve, lambda x, w, dy: (_input_gradient(dy, w), _kernel_gradient(x, dy)))
-_define_gradients(_input_gradient, lambda y, w, dx: (_convolve(dx, w), _kernel_gradient(dx, y)))
-_define_gradients(_kernel_gradient, lambda x, y, dw: (_input_gradient(y, dw), _convolve(x, dw)))
+@functools.cache
+def _convolution(edges: Edges, is_wide: bool) -> jax.custom_vjp:
+    # XLA's CPU code is quick for all but the kernel's gradient if it pads with zeros, and beaten only on wide layers.
+    by_hand = is_wide or edges == "reflect"
+    convolve = _by_platform(winograd.convolve if by_hand else _library_convolve, _library_convolve, edges)
+    input_gradient = _by_platform(
+        winograd.input_gradient if by_hand else _library_input_gradient, _library_input_gradient, edges
+    )
+    kernel_gradient = _by_platform(winograd.kernel_gradient, _library_kernel_gradient, edges)
+    _define_gradients(convolve, lambda x, w, dy: (input_gradient(dy, w), kernel_gradient(x, dy)))
+    _define_gradients(input_gradient, lambda y, w, dx: (convolve(dx, w), kernel_gradient(dx, y)))
+    _define_gradients(kernel_gradient, lambda x, y, dw: (input_gradient(y, dw), convolve(x, dw)))
+    return convolve

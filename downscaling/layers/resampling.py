@@ -1,6 +1,7 @@
-"""Moving fields from a grid to a finer one that nests in it."""
+"""Moving fields between grids that nest."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +13,13 @@ def upsample(x: jax.Array, factor: int) -> jax.Array:
 
     It equals `jax.image.resize`, whose dense products cost more per cell the larger the grid is.
     """
-    if factor == 1:
-        return x
+    return x if factor == 1 else resample(x, lambda length: _interpolation_matrix(length, factor))
+
+
+def resample(x: jax.Array, matrix: Callable[[int], np.ndarray]) -> jax.Array:
+    """Filters `[B, H, W, C]` along y and x. `matrix(length)` is `[new length, length]`, with few entries a row."""
     for axis in (2, 1):
-        x = _sparse_product(_interpolation_matrix(x.shape[axis], factor), axis, x)
+        x = _sparse_product(matrix(x.shape[axis]), axis, x)
     return x
 
 

@@ -1,4 +1,4 @@
-"""Runs a local network over a large grid piece by piece, with the result that it would give on the whole."""
+"""Runs a network over a large grid piece by piece."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ import numpy as np
 
 
 def in_tiles(network: Callable[[Any], Any], fields: Any, *, halo: int, tile: int) -> jax.Array:
-    """`network(fields)`, with the working memory of one tile.
+    """`network(fields)` for a local network, with the working memory of one tile.
 
     Args:
         network: Takes any window of `fields` to one array over the same area.
@@ -19,24 +19,60 @@ def in_tiles(network: Callable[[Any], Any], fields: Any, *, halo: int, tile: int
         halo: How far the network sees, in the coarsest cells.
         tile: The longest side of a tile without its halo, in the same cells.
     """
-    grid = min(field.shape[1:3] for field in jax.tree.leaves(fields))
+    grid = _coarsest(fields)
     (rows, core_y, window_y), (columns, core_x, window_x) = (_cut(length, halo, tile) for length in grid)
     if (window_y, window_x) == grid:
         return network(fields)
 
-    def crop(field: jax.Array, corner: jax.Array, shape: tuple[int, int], scale: int) -> jax.Array:
-        size = (len(field), shape[0] * scale, shape[1] * scale, field.shape[-1])
-        return jax.lax.dynamic_slice(field, (0, *(corner * scale), 0), size)
-
     def paste(whole: jax.Array, corners: jax.Array) -> tuple[jax.Array, None]:
         core, window = corners.T
-        result = network(jax.tree.map(lambda f: crop(f, window, (window_y, window_x), f.shape[1] // grid[0]), fields))
+        result = network(_crop_all(fields, window, (window_y, window_x)))
         scale = whole.shape[1] // grid[0]
-        kept = crop(result, core - window, (core_y, core_x), scale)
+        kept = _crop(result, core - window, (core_y, core_x), scale)
         return jax.lax.dynamic_update_slice(whole, kept, (0, *(core * scale), 0)), None
 
     whole, corners = jax.eval_shape(network, fields), jnp.asarray(np.array(list(itertools.product(rows, columns))))
     return jax.lax.scan(paste, jnp.zeros(whole.shape, whole.dtype), corners)[0]
+
+
+def in_windows(network: Callable[[Any], Any], fields: Any, *, window: tuple[int, int]) -> jax.Array:
+    """For a network that sees all of its input: a blend of its results on windows that overlap by a quarter or more.
+
+    A window's weight falls linearly to its edges, so there are no seams. The arguments are as for `in_tiles`.
+    """
+    grid, whole = _coarsest(fields), jax.eval_shape(network, fields)
+    window, scale = (min(window[0], grid[0]), min(window[1], grid[1])), whole.shape[1] // grid[0]
+    (rows, weights_y), (columns, weights_x) = (_overlap(*sides, scale) for sides in zip(grid, window, strict=True))
+
+    def add(total: jax.Array, place: jax.Array) -> tuple[jax.Array, None]:
+        corner = jnp.stack([rows[place[0]], columns[place[1]]])
+        weights = jnp.outer(weights_y[place[0]], weights_x[place[1]])[..., None]
+        blended = _crop(total, corner, window, scale) + weights * network(_crop_all(fields, corner, window))
+        return jax.lax.dynamic_update_slice(total, blended, (0, *(corner * scale), 0)), None
+
+    places = jnp.array(list(np.ndindex(len(rows), len(columns))))
+    return jax.lax.scan(add, jnp.zeros(whole.shape, whole.dtype), places)[0]
+
+
+def _overlap(length: int, window: int, scale: int) -> tuple[jax.Array, jax.Array]:
+    """Along one axis: the starts of the windows, and their weights on the fine cells, which add up to 1 in each."""
+    count = 1 + math.ceil((length - window) / max(1, 3 * window // 4))
+    starts, offsets = np.linspace(0, length - window, count).round().astype(int), np.arange(window * scale)
+    cells, tent = starts[:, None] * scale + offsets, 1.0 + np.minimum(offsets, offsets[::-1])
+    return jnp.asarray(starts), jnp.asarray(tent / np.bincount(cells.ravel(), np.tile(tent, count))[cells], jnp.float32)
+
+
+def _coarsest(fields: Any) -> tuple[int, int]:
+    return min(field.shape[1:3] for field in jax.tree.leaves(fields))
+
+
+def _crop_all(fields: Any, corner: jax.Array, shape: tuple[int, int]) -> Any:
+    return jax.tree.map(lambda field: _crop(field, corner, shape, field.shape[1] // _coarsest(fields)[0]), fields)
+
+
+def _crop(field: jax.Array, corner: jax.Array, shape: tuple[int, int], scale: int) -> jax.Array:
+    size = (len(field), shape[0] * scale, shape[1] * scale, field.shape[-1])
+    return jax.lax.dynamic_slice(field, (0, *(corner * scale), 0), size)
 
 
 def _cut(length: int, halo: int, tile: int) -> tuple[np.ndarray, int, int]:

@@ -1,17 +1,19 @@
 """Winograd's F(4x4, 3x3) convolution (Lavin and Gray 2016) and its two transposes, for CPUs.
 
-A 6x6 tile of input gives 4x4 outputs for 36 products in place of 144. Tiles are gathered by index, which reflects
+A 6x6 tile of input gives 4x4 outputs for 36 products in place of 144. Tiles are gathered by index, which pads
 the edges at no cost, and everything else is a matrix product: the one thing that XLA does at a CPU's full rate.
 """
 
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+Edges = Literal["reflect", "constant"]  # As in `np.pad`: `b | a b c` or `0 | a b c`.
 
 
 def _in_two_dimensions(*rows: list[float]) -> np.ndarray:
@@ -47,18 +49,19 @@ TILES_PER_BAND = 1300
 LONE_BAND_VALUES = 2**14  # Tiles times channels.
 
 
-def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """`[B, H, W, C]` and `[3, 3, C, F]` -> `[B, H, W, F]`, with reflected edges."""
+def convolve(x: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Array:
+    """`[B, H, W, C]` and `[3, 3, C, F]` -> `[B, H, W, F]`."""
     most_tiles = TILES_PER_BAND if len(x) > 1 else min(TILES_PER_BAND, LONE_BAND_VALUES // x.shape[-1])
     bands, weights = _Bands(x.shape[0], x.shape[1], x.shape[2], most_tiles), _transform_kernel(kernel)
+    table = _as_table(x, edges)
 
     def band(_: None, cells: jax.Array) -> tuple[None, jax.Array]:
-        return None, bands.to_rows(_apply(_OUTPUT, _transform_tiles(x, cells) @ weights))
+        return None, bands.to_rows(_apply(_OUTPUT, _transform_tiles(table, cells) @ weights))
 
-    return bands.join(_scan(band, None, bands.cells())[1])
+    return bands.join(_scan(band, None, bands.cells(edges))[1])
 
 
-def input_gradient(cotangent: jax.Array, kernel: jax.Array) -> jax.Array:
+def input_gradient(cotangent: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Array:
     """The transpose of `convolve` in its input: `[B, H, W, F]` and `[3, 3, C, F]` -> `[B, H, W, C]`."""
     grid, channels = cotangent.shape[:3], kernel.shape[2]
     bands, weights = _Bands(*grid), _transform_kernel(kernel)
@@ -68,21 +71,23 @@ def input_gradient(cotangent: jax.Array, kernel: jax.Array) -> jax.Array:
         tiles = jnp.einsum("ptf,pcf->ptc", _apply(_OUTPUT.T, bands.to_tiles(rows)), weights)
         return total.at[cells].add(_apply(_INPUT.T, tiles), mode="promise_in_bounds", wrap_negative_indices=False), None
 
-    zeros = jnp.zeros((math.prod(grid), channels), cotangent.dtype)
-    return _scan(band, zeros, (bands.cells(), bands.split(cotangent)))[0].reshape(*grid, channels)
+    zeros = _as_table(jnp.zeros((*grid, channels), cotangent.dtype), edges)
+    table = _scan(band, zeros, (bands.cells(edges), bands.split(cotangent)))[0]
+    return table[: math.prod(grid)].reshape(*grid, channels)
 
 
-def kernel_gradient(x: jax.Array, cotangent: jax.Array) -> jax.Array:
+def kernel_gradient(x: jax.Array, cotangent: jax.Array, edges: Edges) -> jax.Array:
     """The transpose of `convolve` in its kernel: `[B, H, W, C]` and `[B, H, W, F]` -> `[3, 3, C, F]`."""
     bands, channels = _Bands(*x.shape[:3]), (x.shape[-1], cotangent.shape[-1])
+    table = _as_table(x, edges)
 
     def band(total: jax.Array, inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         cells, rows = inputs
-        products = jnp.einsum("ptc,ptf->pcf", _transform_tiles(x, cells), _apply(_OUTPUT.T, bands.to_tiles(rows)))
-        return total + _apply(_KERNEL.T, products), None
+        tiles = _transform_tiles(table, cells), _apply(_OUTPUT.T, bands.to_tiles(rows))
+        return total + _apply(_KERNEL.T, jnp.einsum("ptc,ptf->pcf", *tiles)), None
 
     zeros = jnp.zeros((9, *channels), x.dtype)
-    return _scan(band, zeros, (bands.cells(), bands.split(cotangent)))[0].reshape(3, 3, *channels)
+    return _scan(band, zeros, (bands.cells(edges), bands.split(cotangent)))[0].reshape(3, 3, *channels)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,13 +115,14 @@ class _Bands:
         count = min(range(fewest, fewest * 5 // 4 + 1), key=lambda count: -rows % count)  # Waste the fewest rows.
         return count, math.ceil(rows / count)
 
-    def cells(self) -> jax.Array:
-        """`[band, 36, tile]`: the cell of the flattened batch that each position of each tile reads."""
+    def cells(self, edges: Edges) -> jax.Array:
+        """`[band, 36, tile]`: the row of `_as_table` that each position of each tile reads."""
         count, rows = self.shape
-        y = np.arange(self.batch)[:, None, None] * self.height + _reflected_windows(self.height)
+        y = _windows(self.height, edges)
+        y = np.where(y < 0, -1, np.arange(self.batch)[:, None, None] * self.height + y)
         y = np.resize(y, (count, rows, 6)).transpose(0, 2, 1)  # Spare rows repeat the first ones, and are dropped.
-        x = _reflected_windows(self.width).T
-        cells = jnp.asarray(y * self.width)[:, :, None, :, None] + jnp.asarray(x)[None, None, :, None, :]
+        down, across = jnp.asarray(y)[:, :, None, :, None], jnp.asarray(_windows(self.width, edges).T)[:, None, :]
+        cells = jnp.where((down < 0) | (across < 0), self.batch * self.height * self.width, down * self.width + across)
         return cells.reshape(count, 36, -1)
 
     def split(self, images: jax.Array) -> jax.Array:
@@ -140,9 +146,9 @@ class _Bands:
         return tiles.reshape(4, 4, -1, self.across, tiles.shape[-1]).transpose(2, 0, 3, 1, 4)
 
 
-def _reflected_windows(length: int) -> np.ndarray:
-    """`[tile, 6]`: the cells that each tile reads along one axis."""
-    padded = np.pad(np.arange(length), (1, 1 + -length % 4), mode="reflect")
+def _windows(length: int, edges: Edges) -> np.ndarray:
+    """`[tile, 6]`: the cells that each tile reads along one axis, or -1 for a zero."""
+    padded = np.pad(np.arange(1, length + 1), (1, 1 + -length % 4), mode=edges) - 1
     return np.lib.stride_tricks.sliding_window_view(padded, 6)[::4]
 
 
@@ -156,10 +162,14 @@ def _transform_kernel(kernel: jax.Array) -> jax.Array:
     return _apply(_KERNEL, kernel.reshape(9, *kernel.shape[2:]))
 
 
-def _transform_tiles(x: jax.Array, cells: jax.Array) -> jax.Array:
-    return _apply(
-        _INPUT, x.reshape(-1, x.shape[-1]).at[cells].get(mode="promise_in_bounds", wrap_negative_indices=False)
-    )
+def _as_table(x: jax.Array, edges: Edges) -> jax.Array:
+    """A row for each cell, and one for any zeros beyond the edge: a gather that fills is several times slower."""
+    table = x.reshape(-1, x.shape[-1])
+    return table if edges == "reflect" else jnp.pad(table, ((0, 1), (0, 0)))
+
+
+def _transform_tiles(table: jax.Array, cells: jax.Array) -> jax.Array:
+    return _apply(_INPUT, table.at[cells].get(mode="promise_in_bounds", wrap_negative_indices=False))
 
 
 def _scan(band: Callable[[Any, Any], tuple[Any, Any]], start: Any, inputs: Any) -> tuple[Any, Any]:

@@ -40,7 +40,7 @@ class MetricsLog:
             raise Diverged(
                 f"Training diverged at step {step}: {', '.join(broken)} stopped being finite. The checkpoints in "
                 f"{self._path.parent} are from before that, and are untouched. See {self._path.name} for how it "
-                "began, and try a new --workdir with a lower --config.optimizer.generator_rate or critic_rate."
+                "began, and try a new --workdir with a lower rate in --config.optimizer."
             )
 
     def write(self, step: int, **extra: Any) -> None:

@@ -1,0 +1,18 @@
+"""A diffusion emulator for any paired dataset, given as `--config.data.paths=FILE`. Append `:gpu` for full size."""
+
+from ml_collections import ConfigDict
+
+from diffusion_jax import config as diffusion_config
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    diffusion_config.require_variant(variant, "gpu")
+    config = diffusion_config.base()
+    config.data.update(scaling="standard", patch=70)
+    config.model.update(preconditioning="edm", head_convolutions=1)
+    config.loss.predictor_noise = 0.3
+    config.sample.members = 20
+    if variant != "gpu":
+        diffusion_config.shrink_to_cpu(config)
+        config.train.update(steps=5000, checkpoints=9, validation_times=90, validation_members=4)
+    return config

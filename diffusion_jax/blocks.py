@@ -1,0 +1,130 @@
+"""The layers of NCSN++ (Song et al. 2021). Arrays are `[B, H, W, C]`, and each layer computes in its input's type."""
+
+import math
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from downscaling.layers import conv3x3, resample, strided_conv
+
+# Not quite 0: of two convolutions in a row that both start at 0, neither would ever get a gradient.
+NEARLY_ZERO = 1e-10
+FIR = np.array([1, 3, 3, 1]) / 8
+
+
+def initializer(variance: float = 1.0) -> nn.initializers.Initializer:
+    return nn.initializers.variance_scaling(variance, "fan_avg", "uniform")
+
+
+def halve(x: jax.Array) -> jax.Array:
+    return resample(x, lambda length: _fir_matrix(2 * np.arange(length // 2) - 1, length))
+
+
+def double(x: jax.Array) -> jax.Array:
+    """Bilinear, with zeros beyond the edge."""
+    return resample(x, lambda length: 2 * _fir_matrix(2 * np.arange(length) - 1, 2 * length).T)
+
+
+def merge(a: jax.Array, b: jax.Array) -> jax.Array:
+    return (a + b) * math.sqrt(0.5)
+
+
+class Dense(nn.Module):
+    features: int
+    variance: float = 1.0
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        kernel = self.param("kernel", initializer(self.variance), (x.shape[-1], self.features))
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        product = x.reshape(-1, x.shape[-1]) @ kernel.astype(x.dtype) + bias.astype(x.dtype)
+        return product.reshape(*x.shape[:-1], self.features)
+
+
+class Conv(nn.Module):
+    """3x3, padded with zeros. If it `halves`, it has a stride of 2 and follows the FIR filter."""
+
+    features: int
+    variance: float = 1.0
+    halves: bool = False
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        kernel = self.param("kernel", initializer(self.variance), (3, 3, x.shape[-1], self.features))
+        bias = self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
+        if not self.halves:
+            return conv3x3(x, kernel, "constant") + bias
+        # The filter lays each output's three taps side by side, which leaves one matrix product.
+        taps = resample(x, lambda length: _fir_matrix(np.add.outer(np.arange(0, length, 2), [-2, -1, 0]), length))
+        return strided_conv(taps, kernel) + bias
+
+
+class GroupNorm(nn.Module):
+    """Over `min(C / 4, 32)` groups, or the most below that which divide C. Statistics are in float32."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        channels = x.shape[-1]
+        groups = max(n for n in range(1, min(channels // 4, 32) + 1) if channels % n == 0)
+        scale = self.param("scale", nn.initializers.ones, (channels,))
+        bias = self.param("bias", nn.initializers.zeros, (channels,))
+
+        def group_mean(values: jax.Array) -> jax.Array:
+            # Channel by channel first, which reads memory in order.
+            means = values.mean(axis=(1, 2)).reshape(len(x), groups, -1).mean(axis=-1)
+            return jnp.repeat(means, channels // groups, axis=-1)[:, None, None]
+
+        wide = x.astype(jnp.float32)
+        mean = group_mean(wide)
+        gain = scale * jax.lax.rsqrt(jnp.maximum(group_mean(wide**2) - mean**2, 0) + 1e-6)
+        return (wide * gain + (bias - mean * gain)).astype(x.dtype)
+
+
+class ResidualBlock(nn.Module):
+    features: int
+    dropout: float
+    resize: Callable[[jax.Array], jax.Array] | None = None
+
+    @nn.compact
+    def __call__(self, x: jax.Array, embedding: jax.Array, keys: jax.Array | None) -> jax.Array:
+        """`keys` has one for each example's dropout, so that it does not depend on the batch. None turns it off."""
+        h = nn.silu(GroupNorm(name="norm_in")(x))
+        if self.resize:
+            h, x = self.resize(h), self.resize(x)
+        h = Conv(self.features, name="conv_in")(h)
+        h += Dense(self.features, name="time")(embedding)[:, None, None].astype(h.dtype)
+        h = nn.silu(GroupNorm(name="norm_out")(h))
+        if keys is not None and self.dropout:
+            h = jax.vmap(_drop, (0, 0, None))(keys, h, self.dropout)
+        h = Conv(self.features, NEARLY_ZERO, name="conv_out")(h)
+        return merge(Dense(self.features, name="skip")(x) if self.resize or x.shape != h.shape else x, h)
+
+
+class Attention(nn.Module):
+    """One head over all positions."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        channels = x.shape[-1]
+        h = GroupNorm(name="norm")(x).reshape(len(x), -1, channels)
+        query, key, value = (Dense(channels, 0.1, name=name)(h) for name in ("query", "key", "value"))
+        logits = jnp.einsum("bqc,bkc->bqk", query, key, preferred_element_type=jnp.float32) / math.sqrt(channels)
+        h = nn.softmax(logits).astype(x.dtype) @ value
+        return merge(x, Dense(channels, NEARLY_ZERO, name="output")(h).reshape(x.shape))
+
+
+def _drop(key: jax.Array, x: jax.Array, rate: float) -> jax.Array:
+    """Dropout, with the rate rounded to 256ths: random words are dear, and each then serves four values."""
+    words = jax.random.bits(key, (math.ceil(x.size / 4),), jnp.uint32)
+    draws = jax.lax.bitcast_convert_type(words, jnp.uint8).ravel()[: x.size].reshape(x.shape)
+    cut = round(256 * rate)
+    return jnp.where(draws >= cut, x * (256 / (256 - cut)), 0)
+
+
+def _fir_matrix(starts: np.ndarray, length: int) -> np.ndarray:
+    """A row for each of `starts`, with the filter from that cell on. What falls beyond the edge is dropped."""
+    taps = np.arange(length) - starts.reshape(-1, 1)
+    return np.where((taps >= 0) & (taps < len(FIR)), FIR[taps % len(FIR)], 0)

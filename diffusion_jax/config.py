@@ -1,0 +1,37 @@
+"""What the files in `configs/` start from."""
+
+from ml_collections import ConfigDict
+
+from diffusion_jax.family import DIFFUSION
+from downscaling.config import base_config, require_variant
+
+__all__ = ["base", "require_variant", "shrink_to_cpu", "shrink_to_demo"]
+
+
+def base() -> ConfigDict:
+    """The settings of Addison et al., with no data. It is locked, so a misspelt field is an error."""
+    config = base_config(DIFFUSION)
+    config.data.update(scaling="peak", patch=64, min_observed=0.0, class_weights=())
+    config.train.update(steps=100_000, batch_size=16, checkpoints=20, validation_members=3)
+    config.sample.update(members=3, times=0)
+    config.evaluate.variogram_block = 1
+    return config
+
+
+def shrink_to_cpu(config: ConfigDict) -> None:
+    """A network with a two-hundredth of the work, and the training that gets the most from a short run."""
+    config.data.scaling = "standard"
+    config.model.update(features=24, multipliers=(1, 2, 2), blocks=1, attention_level=3, location_channels=4)
+    config.model.update(preconditioning="edm", head_convolutions=1, fold=2)
+    config.optimizer.update(rate=2e-3, warmup_steps=100, average_decay=0.999)
+    config.train.batch_size = 8
+
+
+def shrink_to_demo(config: ConfigDict) -> None:
+    """Makes an experiment run in minutes on a CPU, on a synthetic climate."""
+    shrink_to_cpu(config)
+    config.data.update(paths="", cache="", synthetic_times=1200, synthetic_kind="climate")
+    config.gcm.paths = ""
+    config.model.update(features=16, multipliers=(1, 2), dropout=0.0)
+    config.optimizer.rate = 4e-3
+    config.train.update(steps=1500, checkpoints=3, validation_times=56)

@@ -1,0 +1,15 @@
+"""The diffusion emulator as the shared code sees it."""
+
+from diffusion_jax.settings import LossSettings, ModelSettings, OptimizerSettings, SamplerSettings
+from downscaling.family import Family, lazily
+
+DIFFUSION = Family(
+    "diffusion",
+    {"model": ModelSettings, "loss": LossSettings, "optimizer": OptimizerSettings, "sampler": SamplerSettings},
+    trainer=lazily("diffusion_jax.train_step:Trainer"),
+    sampler=lazily("diffusion_jax.sampler:Sampler"),
+    demo="configs/ukcp18.py:demo",
+    learns_root=True,
+    numbers_cells=True,
+    has_location_map=lambda model: model.location_channels > 0,
+)

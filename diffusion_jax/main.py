@@ -1,0 +1,15 @@
+"""Trains the diffusion emulator, samples from it, scores it and reports: `python -m diffusion_jax.main --help`."""
+
+import sys
+from collections.abc import Sequence
+
+from diffusion_jax.family import DIFFUSION
+from downscaling import cli
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return cli.main(DIFFUSION, "python -m diffusion_jax.main", argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,64 @@
+"""Members from a trained network, on a grid of any size."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from diffusion_jax import solvers
+from diffusion_jax.network import NCSNpp
+from diffusion_jax.preconditioning import Network, preconditioning
+from diffusion_jax.settings import USUAL_STEPS, ModelSettings, SamplerSettings
+from downscaling.family import Layout
+from downscaling.layers import in_windows
+from downscaling.layers.precision import compute_dtype, matmul_precision
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """The diffusion model as a `downscaling.family.Sampler`."""
+
+    layout: Layout
+    precision: str
+    model: ModelSettings
+    sampler: SamplerSettings
+
+    def condition(self, weights: Any, predictors: jax.Array, static: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return predictors, static
+
+    def draw(self, weights: Any, condition: tuple[jax.Array, jax.Array], keys: jax.Array) -> jax.Array:
+        predictors, static = condition
+        is_modelled, mean = static[..., -1] >= 0, self.layout.target_mean
+        network, scaling = self._network(weights, predictors, static), preconditioning(self.model, self.layout)
+
+        def predict_noise(noisy: jax.Array, level: jax.Array) -> jax.Array:
+            # The network never learnt the cells that were never observed, and they are hidden as they were in training.
+            noise = scaling.predict_noise(lambda x, time: network(jnp.where(is_modelled, x, 0), time), noisy, level)
+            return jnp.where(is_modelled, noise, (noisy - mean) / level[:, None, None])
+
+        def normal(number: jax.Array | int) -> jax.Array:
+            return jax.vmap(lambda key: jax.random.normal(jax.random.fold_in(key, number), static.shape[1:3]))(keys)
+
+        method = self.sampler.method
+        with matmul_precision(self.precision):
+            problem = solvers.Problem(predict_noise, normal, mean)
+            return solvers.METHODS[method](problem, self.sampler.steps or USUAL_STEPS[method])
+
+    def _network(self, weights: Any, predictors: jax.Array, static: jax.Array) -> Network:
+        """Its norms and its attention span its whole input, so it is never given more than it saw in training."""
+        network, patch = NCSNpp(self.layout, self.model, compute_dtype(self.precision)), self.layout.patch
+
+        def for_area(predictors: jax.Array, static: jax.Array) -> Network:
+            condition = network.apply(weights, predictors, static, method="condition")
+            return lambda x, time: network.apply(weights, x, time, condition)  # type: ignore[return-value]
+
+        if static.shape[1] <= patch[0] and static.shape[2] <= patch[1]:
+            return for_area(predictors, static)
+
+        def blend(x: jax.Array, time: jax.Array) -> jax.Array:
+            window = patch[0] // self.layout.factor, patch[1] // self.layout.factor
+            fields = x[..., None], predictors, static
+            return in_windows(lambda f: for_area(*f[1:])(f[0][..., 0], time)[..., None], fields, window=window)[..., 0]
+
+        return blend

@@ -1,0 +1,89 @@
+"""Brings a GCM's fields to the climate that a model was trained on, cell by cell (Addison et al. 2024).
+
+It is fitted once, on the months that both have. One fitted for each period would erase the change between them.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from downscaling import files
+from downscaling.data.form import RAIN_FIELDS
+from downscaling.data.paired import Fields
+from downscaling.data.region import Region
+from downscaling.errors import InputError
+
+FEWEST_MONTHS = 12  # With fewer, the difference between the two is mostly weather.
+LARGEST_GAIN = 10.0  # A cell that hardly varies in one of them would otherwise have its noise blown up.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Adjustment:
+    """`gain * values + shift`. Arrays are `[h, w, P]`, in the model's units."""
+
+    gain: np.ndarray
+    shift: np.ndarray
+    region: str  # The training region.
+    months: np.ndarray  # That it was fitted on.
+    gcm_cases: str  # A digest of the GCM's times and members in those months,
+    gcm_moments: np.ndarray  # and their mean and standard deviation, to know it again.
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        return (self.gain * values + self.shift).astype(np.float32)
+
+    @property
+    def digest(self) -> str:
+        return files.digest(self.gain.tolist(), self.shift.tolist())
+
+    @property
+    def description(self) -> str:
+        return f"fitted on {len(self.months)} months from {self.months[0]} to {self.months[-1]}"
+
+    def is_for_another(self, gcm: Region, fields: Fields) -> bool:
+        """Whether `gcm` has the very times that this was fitted on, with other values."""
+        shared = gcm[np.isin(gcm.months, self.months)]
+        if _cases(shared) != self.gcm_cases or gcm.grid.coarse_shape != self.gain.shape[:2]:
+            return False
+        return bool(
+            (
+                np.abs(_moments(shared, fields) - self.gcm_moments)
+                > 0.01 * self.gcm_moments[1] + 1e-6 * np.abs(self.gcm_moments[0])
+            ).any()
+        )
+
+
+def fit_adjustment(gcm: Region, training: Region, fields: Fields) -> Adjustment:
+    """Matches each cell's mean and spread, over times and input members. Rain is only scaled, so that dry stays dry."""
+    months = np.intersect1d(gcm.months, training.months)
+    if len(months) < FEWEST_MONTHS:
+        raise InputError(
+            f"{gcm.source} ({gcm.months[0]} to {gcm.months[-1]}) shares {len(months)} months with the training period "
+            f"({training.months[0]} to {training.months[-1]}), and an adjustment needs {FEWEST_MONTHS}. Give the GCM's "
+            "historical run too, or use its fields unadjusted."
+        )
+    gcm, training = (region[np.isin(region.months, months)] for region in (gcm, training))
+    (mean, std), (wanted_mean, wanted_std) = moments = np.array([_moments(gcm, fields), _moments(training, fields)])
+    is_rain = np.isin(list(fields), RAIN_FIELDS)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        gain = np.where(is_rain, wanted_mean / mean, wanted_std / std)
+    gain = np.where(np.isfinite(gain), gain, 1).clip(1 / LARGEST_GAIN, LARGEST_GAIN)
+    shift = np.where(is_rain, 0, np.nan_to_num(wanted_mean - gain * mean))
+    return Adjustment(gain, shift, training.name, months, _cases(gcm), moments[0])
+
+
+def _cases(region: Region) -> str:
+    return files.digest(region.stamps.tolist(), region.first.case_labels)
+
+
+def _moments(region: Region, fields: Fields) -> np.ndarray:
+    """`[2, h, w, P]`: the mean and the standard deviation, NaN where a cell has no value."""
+    count, total, squares = np.zeros((3, *region.grid.coarse_shape, len(fields)))
+    for chunk in region.chunks():
+        values = chunk.predictors(fields).astype(float)
+        count += np.sum(~np.isnan(values), axis=(0, 1))
+        total += np.nansum(values, axis=(0, 1))
+        squares += np.nansum(values**2, axis=(0, 1))
+    with np.errstate(invalid="ignore"):
+        mean = total / count
+        std = np.sqrt(np.maximum(squares / count - mean**2, 0))
+    return np.array([mean, np.where(std < 1e-6 * np.abs(mean), 0, std)])  # Less is the rounding of a constant.

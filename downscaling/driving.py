@@ -1,0 +1,110 @@
+"""Drives a trained model with other inputs than its own data: a GCM's fields, or any file."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from downscaling import sources
+from downscaling.data import periods
+from downscaling.data.adjustment import fit_adjustment
+from downscaling.data.region import Region, open_regions
+from downscaling.data.study import Study
+from downscaling.data.transforms import fields_of
+from downscaling.errors import InputError
+from downscaling.forecasting import output, storage
+from downscaling.forecasting.model import Model
+from downscaling.forecasting.writing import write_forecast
+from downscaling.progress import log
+from downscaling.settings import Settings
+from downscaling.workdir import Workdir
+
+
+@dataclasses.dataclass(frozen=True)
+class Gcm:
+    """One of `config.gcm.paths`."""
+
+    inputs: Region
+    training: Region  # The training period of the region on its grid.
+    times: Region  # Those to draw rain for.
+    periods: periods.Periods
+    kinds: tuple[str, ...]  # "adjusted", "unadjusted" or both.
+
+    def files(self, workdir: Workdir, kind: str) -> dict[Path, Region]:
+        """One for each period."""
+        parts = {name: self.times[periods.within(self.times.stamps, [span])] for name, span in self.periods.items()}
+        return {workdir.driven / self.inputs.name / f"{kind}-{name}.nc": part for name, part in parts.items() if part}
+
+    def prepare(self, model: Model, folder: Path | None = None) -> Model:
+        """Checks the inputs, and gives the model the adjustment if it needs one. `folder` is where it is saved."""
+        model.check(self.inputs)
+        if "adjusted" not in self.kinds or _has_adjustment(model, self.inputs.name, self.inputs):
+            return model
+        return _add_adjustment(model, self.inputs.name, self.inputs, self.training, folder)
+
+
+def open_gcms(study: Study, settings: Settings, workdir: Workdir) -> list[Gcm]:
+    gcms, kinds = [], ("adjusted", "unadjusted") if settings.gcm.inputs == "both" else (settings.gcm.inputs,)
+    for inputs in open_regions(sources.paths(settings, workdir)[1], study.factor):
+        training, spans = _training_period(inputs, study), periods.of_region(inputs, settings.data.periods)
+        is_wanted = periods.index_of(inputs.stamps, spans) >= 0
+        if settings.gcm.times == "test":
+            is_wanted &= np.isin(inputs.months, study.regions[training.name]["test"].months)
+        if not is_wanted.any():
+            raise InputError(f"{inputs.source} has no month of the test period. Set --config.gcm.times=all.")
+        gcms.append(Gcm(inputs, training, inputs[is_wanted], spans, kinds))
+    return gcms
+
+
+def forecast_files(
+    model: Model, inputs: Sequence[Path], path: Path, settings: Settings, workdir: Workdir, command: str, adjust: str
+) -> None:
+    """Forecasts new inputs. A file at `path` is replaced only if it was written with the same `command`."""
+    if path.exists() and output.read_attribute(path, "command") != command:
+        raise InputError(
+            f"{path} exists, and this same command did not write it. Remove it, or choose another --output."
+        )
+    region, *others = open_regions(inputs, model.factor)
+    if others:
+        raise InputError(f"{region.source} and {others[0].source} are on different grids. Forecast them one at a time.")
+    if adjust:
+        model.check(region)
+        if not _has_adjustment(model, adjust, region) and workdir.record.exists():
+            with contextlib.closing(sources.open_data(settings, workdir)) as study:
+                workdir.check_data(study.identity)
+                model = _add_adjustment(model, adjust, region, _training_period(region, study), workdir.model)
+        model = model.adjusted(adjust)
+    elif model.adjustments:
+        log.info("The inputs are not adjusted. If they are a GCM's, give --adjust=%s.", "|".join(model.adjustments))
+    write_forecast(path, model, region, settings.sample.members, settings.seed, model.rain_units, {"command": command})
+
+
+def _training_period(inputs: Region, study: Study) -> Region:
+    found = [region for region in study.period("train") if region.grid.matches(inputs.grid) is not False]
+    if len(found) != 1:
+        trained = "; ".join(f"{region.name}: {region.grid.describe()}" for region in study.period("train"))
+        raise InputError(
+            f"{inputs.source} ({inputs.grid.describe()}) must be on the grid of exactly one training region "
+            f"({trained}). Regrid it, and give it that region's coordinates."
+        )
+    return found[0]
+
+
+def _has_adjustment(model: Model, name: str, inputs: Region) -> bool:
+    stored = model.adjustments.get(name)
+    if stored and stored.is_for_another(inputs, fields_of(model.transforms.predictors)):
+        raise InputError(
+            f"The adjustment {name!r} was fitted on other values than {inputs.source} has at the same times. Give this "
+            f"GCM another name, or delete model/{storage.ADJUSTMENTS}/{name}.npz to fit it again."
+        )
+    return stored is not None
+
+
+def _add_adjustment(model: Model, name: str, inputs: Region, training: Region, folder: Path | None) -> Model:
+    adjustment = fit_adjustment(inputs, training, fields_of(model.transforms.predictors))
+    log.info("The adjustment %r is %s.", name, adjustment.description)
+    if folder:
+        storage.save_adjustment(adjustment, name, folder)
+    return dataclasses.replace(model, adjustments=model.adjustments | {name: adjustment})

@@ -1,0 +1,120 @@
+"""Which climates an experiment compares: those of its test period, and those of the runs that a GCM drove."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from downscaling import files
+from downscaling.data import periods, units
+from downscaling.data.form import COARSE, COARSE_RAIN, FINE
+from downscaling.data.region import Region
+from downscaling.evaluation import tables
+from downscaling.evaluation.baselines import bilinear, coarse_rain
+from downscaling.evaluation.climate import Climate, summarise
+from downscaling.evaluation.comparison import TRUTH, Change, Comparison, changes
+from downscaling.evaluation.scorecard import EXAMPLE_MEMBERS
+from downscaling.forecasting.output import read_ensembles
+
+Forecasts = Mapping[str, Sequence[Path]]  # By name, the files that hold the times of a region, in order.
+
+
+@dataclasses.dataclass(frozen=True)
+class ClimateStudy:
+    """Of one training region."""
+
+    region: Region  # Its test period.
+    comparisons: list[Comparison]
+    changes: list[Change]
+    examples: dict[str, tuple[str, dict[str, np.ndarray]]]  # For each GCM, a wet time and its fields in mm.
+
+
+def study_climate(
+    region: Region, forecasts: Forecasts, driven: Sequence[tuple[Region, Forecasts]], period_ranges: str
+) -> ClimateStudy:
+    """All `forecasts` are in the units of the region's target. `driven` has the times of each GCM, and its own."""
+    hours = units.nominal_hours(region.rain_units, region.first.period_hours)
+    reader = _Reader(hours, hours * units.rain_scale(region.rain_units, region.first.period_hours), period_ranges)
+    tested = reader.climates(region, forecasts)
+    study = ClimateStudy(region, [Comparison(region.name, tested, True)], changes(region.name, tested), {})
+    reader = dataclasses.replace(reader, never_observed=np.isnan(tested[TRUTH].annual_maximum))
+    for gcm, paths in driven:
+        label, whole, name = f"{region.name}/{gcm.name}", reader.climates(gcm, paths), next(iter(paths))
+        study.changes.extend(changes(label, whole))
+        study.examples[label] = reader.example(gcm, paths[name], whole[name])
+        if (is_tested := np.isin(gcm.months, region.months)).any():
+            shared = whole if is_tested.all() else reader.climates(gcm, paths, is_tested)
+            truth = reader.climates(region, {}, np.isin(region.months, gcm.months))[TRUTH]
+            others = {name: climate for name, climate in shared.items() if name != TRUTH}
+            study.comparisons.append(Comparison(label, {TRUTH: truth} | others, False))
+    return study
+
+
+def write_climate(studies: Sequence[ClimateStudy], folder: Path) -> None:
+    """The tables as `scores.csv`, and each set of maps as NetCDF."""
+    scores: dict[str, tables.Scores] = {}
+    with files.atomically(folder) as partial:
+        partial.mkdir()
+        for study in studies:
+            for comparison in study.comparisons:
+                scores[comparison.name] = comparison.scores
+                _write_maps(partial, f"bias-{comparison.name}", comparison.bias("mean"), study.region)
+            for change in study.changes:
+                name = f"{change.name}/{'_to_'.join(change.periods)}"
+                scores[name] = change.scores
+                _write_maps(partial, f"change-{name}", change.maps(), study.region)
+        files.write_text(partial / "scores.csv", tables.to_csv(scores))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reader:
+    hours: float  # From mm/h to mm,
+    to_depth: float  # and from the units of the forecasts.
+    period_ranges: str
+    never_observed: np.ndarray | bool = False  # Cells to leave out where the inputs have no target to tell.
+
+    def climates(self, inputs: Region, forecasts: Forecasts, kept: np.ndarray | None = None) -> dict[str, Climate]:
+        """Of the inputs' own target, the forecasts and the interpolated coarse rain, at the `kept` times."""
+        kept = np.ones(len(inputs), bool) if kept is None else kept
+        times, spans = inputs[kept], periods.of_region(inputs, self.period_ranges)
+        has_target = all(file.has_target for file in inputs.files)
+
+        def climate(cases: Iterable[np.ndarray], to_depth: float) -> Climate:
+            gaps = map(np.isnan, times.observations()) if has_target else itertools.repeat(self.never_observed)
+            masked = (np.where(gap, np.nan, rain) for rain, gap in zip(cases, gaps, strict=False))
+            return summarise(masked, times, to_depth, spans)
+
+        found = {TRUTH: climate((obs[None] for obs in times.observations()), self.hours)} if has_target else {}
+        for name, paths in forecasts.items():
+            cases = itertools.compress(_read(paths, inputs), kept.repeat(len(inputs.first.case_labels)))
+            found[name] = climate(cases, self.to_depth)
+        if all(COARSE_RAIN in file.predictors for file in inputs.files):
+            found["bilinear"] = climate(_interpolated(times), self.hours)
+        return found
+
+    def example(self, inputs: Region, paths: Sequence[Path], climate: Climate) -> tuple[str, dict[str, np.ndarray]]:
+        """Some members of a time that is wetter than 95% of them."""
+        time = int(np.argsort(climate.by_time[:, 1])[len(inputs) * 95 // 100])
+        members = next(itertools.islice(_read(paths, inputs), time * len(inputs.first.case_labels), None))
+        depths = np.where(self.never_observed, np.nan, members[:EXAMPLE_MEMBERS] * self.to_depth)
+        return inputs.stamps[time], {f"Member {number}": field for number, field in enumerate(depths)}
+
+
+def _read(paths: Sequence[Path], region: Region) -> Iterator[np.ndarray]:
+    return itertools.chain.from_iterable(read_ensembles(path, region.grid) for path in paths)
+
+
+def _interpolated(region: Region) -> Iterator[np.ndarray]:
+    cases = (rain for chunk in region.chunks() for time in coarse_rain(chunk) for rain in time)
+    return (bilinear(rain, region.grid.factor)[None] for rain in cases)
+
+
+def _write_maps(folder: Path, name: str, maps: Mapping[str, np.ndarray], region: Region) -> None:
+    kind, grid = name.partition("-")[0], region.grid
+    meaning = "mean rain over that of the " + {"bias": "observations", "change": "first period"}[kind] + ", less 1"
+    values = grid.restore(np.array(list(maps.values()), np.float32))
+    dataset = grid.coords.drop_dims(COARSE, errors="ignore").assign_coords(source=list(maps))
+    dataset[kind] = ("source", *FINE), values, {"long_name": meaning, "units": "1"}
+    dataset.to_netcdf(folder / f"{name.replace('/', '-')}.nc", engine="netcdf4")

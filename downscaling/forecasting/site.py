@@ -1,0 +1,64 @@
+"""The place that a forecast is for, and what a model remembers of it from training."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+
+from downscaling.data.form import FINE
+from downscaling.data.grid import Grid
+from downscaling.data.paired import Fields
+from downscaling.data.region import Region
+from downscaling.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    grid: Grid
+    static: np.ndarray  # [H, W, S], in the model's units
+    cells: np.ndarray | None = None  # [H, W]: see `Family.numbers_cells`.
+
+    def fill(self, fields: np.ndarray) -> np.ndarray:
+        """Gives each cell of `[..., H, W]` that the model does not draw the value of the nearest that it does."""
+        return fields if self._nearest is None else fields[..., *self._nearest]
+
+    @functools.cached_property
+    def _nearest(self) -> np.ndarray | None:
+        if self.cells is None or (self.cells >= 0).all():
+            return None
+        from scipy import ndimage
+
+        return ndimage.distance_transform_edt(self.cells < 0, return_distances=False, return_indices=True)
+
+
+def find_site(region: Region, sites: Mapping[str, Site], static: Fields, is_tied: bool) -> Site:
+    """What the inputs lack of the fine grid comes from the training site with the same coordinates.
+
+    A model that `is_tied` to its `sites` refuses any other.
+    """
+    file = region.first
+    known = next((site for site in sites.values() if site.grid.matches(file.grid)), None)
+    if is_tied and all(site.grid.matches(file.grid) is False for site in sites.values()):
+        raise _elsewhere(region, sites)
+    given = {name: static[name] for name in static if known is None or name in file.dataset}
+    file.require({}, given)
+    fields = np.empty((*file.grid.shape, len(static)), np.float32) if known is None else known.static.copy()
+    fields[..., [name in given for name in static]] = file.read_static(given)
+    if known:
+        return Site(file.grid if FINE[0] in file.dataset.sizes else known.grid, fields, known.cells)
+    for site in sites.values():  # With no coordinates to tell by, the shape and the static fields must do.
+        if site.grid.matches(file.grid) is None and np.allclose(site.static, fields, 1e-3, 1e-3, equal_nan=True):
+            return Site(file.grid, fields, site.cells)
+    if is_tied:
+        raise _elsewhere(region, sites)
+    is_numbered = any(site.cells is not None for site in sites.values())
+    return Site(file.grid, fields, np.zeros(file.grid.shape, np.int32) if is_numbered else None)
+
+
+def _elsewhere(region: Region, sites: Mapping[str, Site]) -> InputError:
+    trained = "; ".join(f"{name}: {site.grid.describe()}" for name, site in sites.items())
+    return InputError(
+        f"The grid of {region.source} ({region.grid.describe()}) is not one that the model learnt its location map on "
+        f"({trained}). Regrid the inputs, or train a model with --config.model.location_channels=0, which takes any."
+    )

@@ -1,0 +1,25 @@
+"""A forecast, from its inputs to its file."""
+
+import dataclasses
+from pathlib import Path
+
+from downscaling import files
+from downscaling.data.fingerprint import file_status
+from downscaling.data.region import Region
+from downscaling.forecasting import journal, output
+from downscaling.forecasting.model import Model
+from downscaling.progress import log
+
+
+def write_forecast(
+    path: Path, model: Model, region: Region, members: int, seed: int, rain_units: str, marks: dict[str, str]
+) -> None:
+    """Goes on from where a killed job with the same model and inputs stopped. `marks` become global attributes."""
+    site = model.check(region)
+    frame = model.frame(region, site, members, seed, rain_units)
+    request = files.digest(model.digest, region.stamps.tolist(), file_status(region), members, seed)
+    with journal.resumable(
+        path, request, members, lambda first: model.blocks(region, site, members, seed, first_case=first)
+    ) as blocks:
+        output.to_file(path, dataclasses.replace(frame, attributes=frame.attributes | marks), blocks)
+    log.info("Wrote %s.", path)
