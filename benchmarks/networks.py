@@ -12,7 +12,10 @@ import numpy as np
 from benchmarks.timing import Work, matmul_gflops, median_seconds, peak_gib, seconds
 from cgan_jax.sampler import Sampler
 from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings
-from cgan_jax.train_step import State, Trainer
+from cgan_jax.train_step import Trainer
+from diffusion_jax import sampler as diffusion_sampler
+from diffusion_jax import settings as diffusion_settings
+from diffusion_jax import train_step as diffusion_step
 from downscaling.family import Batch, Layout
 from downscaling.forecasting.members import MemberProgram, case_key
 from downscaling.layers import conv3x3
@@ -21,6 +24,8 @@ from downscaling.mesh import compile_initializer, compile_step, make_mesh
 
 COLUMNS = ("seconds", "first_call_seconds", "peak_gib", "matmul_gflops", "efficiency")
 PAPER = Layout(predictors=9, static=2, factor=10)
+UKCP18 = Layout(predictors=1, static=0, factor=1, patch=(64, 64), cells=64 * 64)
+NCSNPP_GFLOP, NCSNPP_BATCH = 84.25, 4
 MEMBERS = 8  # Two calls that are as full as those of a large ensemble.
 CONV_SHAPE = (2, 200, 200, 128)  # The generator's fine layers, on a training batch.
 CONV_GFLOP = 3 * 2 * 9 * np.prod(CONV_SHAPE).item() * CONV_SHAPE[-1] / 1e9
@@ -47,25 +52,56 @@ def _random(*shape: int) -> np.ndarray:
     return np.random.default_rng(0).random(shape, np.float32)
 
 
-def _start() -> tuple[Trainer, State]:
+def _cgan() -> Trainer:
     mesh = make_mesh(jax.local_devices()[:1])
-    trainer = Trainer(PAPER, mesh, "bfloat16", ModelSettings(), LossSettings(), OptimizerSettings())
-    return trainer, compile_initializer(trainer.initialize, mesh)(jax.random.key(0))
+    return Trainer(PAPER, mesh, "bfloat16", ModelSettings(), LossSettings(), OptimizerSettings())
 
 
-def _member() -> Work:
-    trainer, state = _start()
+def _diffusion() -> diffusion_step.Trainer:
+    sections = diffusion_settings.ModelSettings(), diffusion_settings.LossSettings()
+    mesh = make_mesh(jax.local_devices()[:1])
+    return diffusion_step.Trainer(UKCP18, mesh, "bfloat16", *sections, diffusion_settings.OptimizerSettings())
+
+
+def _start(trainer: Any) -> Any:
+    return compile_initializer(trainer.initialize, trainer.mesh)(jax.random.key(0))
+
+
+def _cgan_members() -> Work:
     sampler = Sampler(PAPER, "bfloat16", ModelSettings())
-    weights = trainer.weights(state)
-    program = MemberProgram(sampler, jax.local_devices()[:1])
-    cases, static = [(_random(94, 94, 9), case_key(0))], _random(940, 940, 2)
-    return lambda: list(program.blocks(weights, cases, static, MEMBERS))
+    return _members(_cgan(), sampler, [_random(94, 94, 9)], _random(940, 940, 2), MEMBERS)
 
 
-def _step() -> Work:
-    trainer, state = _start()
-    step = compile_step(trainer.step, trainer.mesh, batch_size=2)
-    batches = Batch(*jax.device_put((_random(6, 2, 20, 20, 9), _random(6, 2, 200, 200, 2), _random(6, 2, 200, 200, 1))))
+def _diffusion_fields(steps: int) -> Work:
+    """Two members each of `NCSNPP_BATCH` days."""
+    trainer = _diffusion()
+    sampler = diffusion_sampler.Sampler(
+        UKCP18, "bfloat16", trainer.model, diffusion_settings.SamplerSettings(steps=steps)
+    )
+    return _members(trainer, sampler, list(_random(NCSNPP_BATCH, 64, 64, 1)), _cell_numbers(), 2)
+
+
+def _cell_numbers() -> np.ndarray:
+    return np.arange(UKCP18.cells, dtype=np.float32).reshape(64, 64, 1)
+
+
+def _members(trainer: Any, sampler: Any, predictors: list[np.ndarray], static: np.ndarray, members: int) -> Work:
+    weights, program = trainer.weights(_start(trainer)), MemberProgram(sampler, jax.local_devices()[:1])
+    cases = [(fields, case_key(number)) for number, fields in enumerate(predictors)]
+    return lambda: list(program.blocks(weights, cases, static, members))
+
+
+def _cgan_step() -> Work:
+    return _step(_cgan(), Batch(*jax.device_put([_random(6, 2, n, n, c) for n, c in [(20, 9), (200, 2), (200, 1)]])))
+
+
+def _diffusion_step() -> Work:
+    fields = _random(1, NCSNPP_BATCH, 64, 64, 1)
+    return _step(_diffusion(), Batch(*jax.device_put((fields, np.broadcast_to(_cell_numbers(), fields.shape), fields))))
+
+
+def _step(trainer: Any, batches: Batch) -> Work:
+    state, step = _start(trainer), compile_step(trainer.step, trainer.mesh, batch_size=batches.target.shape[1])
 
     def work() -> dict[str, jax.Array]:
         nonlocal state
@@ -90,7 +126,10 @@ def _flax_conv3x3(x: jax.Array, kernel: jax.Array) -> jax.Array:
 CASES = {
     "conv3x3": Case(functools.partial(_convolution, conv3x3), CONV_GFLOP),
     "conv3x3_flax": Case(functools.partial(_convolution, _flax_conv3x3), CONV_GFLOP),
-    "cgan_member": Case(_member, 2918.5, MEMBERS),
-    "cgan_step": Case(_step, 15_930),
+    "cgan_member": Case(_cgan_members, 2918.5, MEMBERS),
+    "cgan_step": Case(_cgan_step, 15_930),
+    "ncsnpp_call": Case(functools.partial(_diffusion_fields, 5), NCSNPP_GFLOP, 2 * NCSNPP_BATCH * 5),
+    "ncsnpp_step": Case(_diffusion_step, 3 * NCSNPP_GFLOP, NCSNPP_BATCH),
+    "diffusion_field": Case(functools.partial(_diffusion_fields, 0), 1000 * NCSNPP_GFLOP, 2 * NCSNPP_BATCH),
 }
 NAMES = tuple(CASES)

@@ -30,8 +30,8 @@ def shrink_to_cpu(config: ConfigDict) -> None:
 def shrink_to_demo(config: ConfigDict) -> None:
     """Makes an experiment run in minutes on a CPU, on a synthetic climate."""
     shrink_to_cpu(config)
-    config.data.update(paths="", cache="", synthetic_times=1200, synthetic_kind="climate")
-    config.gcm.paths = ""
+    config.data.update(paths="", cache="", synthetic_times=2400, synthetic_kind="climate")
+    config.gcm.update(paths="", members=1)
     config.model.update(features=16, multipliers=(1, 2), dropout=0.0)
     config.optimizer.rate = 4e-3
     config.train.update(steps=1500, checkpoints=3, validation_times=56)

@@ -44,8 +44,8 @@ class NCSNpp(nn.Module):
         """
         fields = static[..., :-1]
         if self.model.location_channels:
-            cells = jnp.maximum(static[..., -1], 0).astype(int)
-            fields = jnp.concatenate([fields, jnp.where(static[..., -1:] < 0, 0, self.location_map[cells])], axis=-1)
+            learnt = jnp.take(self.location_map, static[..., -1].astype(int), axis=0, mode="clip")
+            fields = jnp.concatenate([fields, jnp.where(static[..., -1:] < 0, 0, learnt)], axis=-1)
         smooth = self._fold(upsample(predictors, self.layout.factor))
         smooth = smooth.reshape(*smooth.shape[:3], -1, predictors.shape[-1]).mean(axis=3)
         fields = self._fold(fields)

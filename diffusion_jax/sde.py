@@ -1,6 +1,6 @@
 """The sub-VP SDE of Song et al. (2021), `dx = -beta x / 2 dt + g dw`, for t in (0, 1].
 
-It gives `x = alpha y + sigma z`. Divided by alpha, that is `u = y + level z`, which is all that a network needs to know.
+It gives `x = alpha y + sigma z`. Divided by alpha, that is `u = y + level z`: the form that all samplers share.
 """
 
 import math

@@ -7,7 +7,7 @@ from downscaling.settings import between, one_of
 
 USUAL_STEPS = {
     "dpm_solver": 30,
-    "stochastic_dpm_solver": 30,
+    "stochastic_dpm_solver": 60,
     "euler_maruyama": 1000,
     "predictor_corrector": 1000,
     "probability_flow": 1000,  # At most: it chooses its own.

@@ -67,6 +67,7 @@ def _parse(family: Family, program: str, argv: Sequence[str]) -> tuple[argparse.
 def _experiment(family: Family, arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
     config, workdir = _resolve(family, arguments, overrides)
     _require_data(config)
+    _require_gcms(config)
     configs.ablated(config)  # To refuse a bad one now.
     config, mode = _with_absolute_paths(config), arguments.mode or "all"
     if mode in ("sample", "evaluate") and not workdir.model.exists():
@@ -149,6 +150,9 @@ def _require_data(config: Config) -> None:
             + ". Give their paths as --config.data.paths=FILE[,FILE...]. To try the model on synthetic weather, "
             f"use --config={config.family.demo}."
         )
+
+
+def _require_gcms(config: Config) -> None:
     if missing := [path for path in comma_separated(config.settings.gcm.paths) if not user_path(path).exists()]:
         raise InputError(
             f"Cannot find {', '.join(missing)}. Write the GCM's fields as a paired dataset with no target, and give "

@@ -94,8 +94,8 @@ def ablated(config: Config) -> Config | None:
     changes = dict(item.strip().partition("=")[::2] for item in re.split(r",(?=[^,]*=)", text))
     if shared := [name for name in changes if name.partition(".")[0] not in ("seed", "train", *config.sections)]:
         raise InputError(
-            f"config.evaluate.ablation changes {shared[0]!r}, but both models must be tested alike. Give NAME=VALUE for "
-            f"seed, or for fields of train, {', '.join(config.sections)}."
+            f"config.evaluate.ablation changes {shared[0]!r}, but both models must be tested alike. Give "
+            f"NAME=VALUE for seed, or for fields of train, {', '.join(config.sections)}."
         )
     return override(config, changes | {"evaluate.ablation": ""})
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from cgan_jax.family import CGAN
+from diffusion_jax.family import DIFFUSION
 from downscaling import config
 from tests.helpers import ROOT, TINY, run
 
@@ -112,7 +113,7 @@ def test_the_papers_experiment_with_no_data_says_what_to_prepare_without_importi
 
 
 def test_the_papers_config_has_the_papers_settings():
-    values = config.flatten(config.read_config_file(f"{ROOT}/configs/all_regions.py"))
+    values = config.flatten(config.read_config_file(CGAN, f"{ROOT}/configs/all_regions.py").to_dict())
     published = {
         "train.steps": 320_000,
         "train.batch_size": 2,
@@ -132,12 +133,13 @@ def test_the_papers_config_has_the_papers_settings():
 
 @pytest.mark.parametrize("name", ["all_regions.py:demo", "own_region.py", "own_region.py:gpu"])
 def test_configs_are_valid_and_take_overrides_as_they_are_typed(name):
-    loaded = config.from_dict(CGAN, config.read_config_file(f"{ROOT}/configs/{name}"))
+    loaded = config.read_config_file(CGAN, f"{ROOT}/configs/{name}")
     typed = {"train.steps": "1e3", "data.class_weights": "(1, 2)", "loss.content_weight": "5", "data.test": "2020"}
     values = config.flatten(config.override(loaded, typed).to_dict())
     assert [repr(values[field]) for field in typed] == ["1000", "(1.0, 2.0)", "5.0", "'2020'"]
 
 
-def test_every_field_is_documented():
+@pytest.mark.parametrize("family", [CGAN, DIFFUSION], ids=lambda family: family.name)
+def test_every_field_is_documented(family):
     page = (ROOT / "docs/configuration.md").read_text()
-    assert not [name for name in config.flatten(config.from_dict(CGAN, {}).to_dict()) if f"`{name}`" not in page]
+    assert not [name for name in config.flatten(config.from_dict(family, {}).to_dict()) if f"`{name}`" not in page]

@@ -8,7 +8,7 @@ from downscaling.data.splits import split_regions
 from downscaling.evaluation import baselines
 from downscaling.evaluation.baselines import fit_baselines
 from downscaling.evaluation.scorecard import score_region
-from downscaling.settings import EvaluateSettings, SampleSettings, Settings
+from downscaling.settings import DataSettings, EvaluateSettings, SampleSettings, Settings
 from tests.helpers import normal
 
 SETTINGS = Settings(sample=SampleSettings(members=20), evaluate=EvaluateSettings(variogram_block=2))
@@ -23,7 +23,7 @@ def test_scores_time_by_time_equal_those_of_the_whole_period_in_the_targets_unit
     weather["precipitation"][33] = np.nan
     region, obs = as_region(weather), weather["precipitation"].values[30:]
     ensembles = np.abs(10 * normal(10, 4, 10, 12))
-    card = score_region("model", ensembles, fit_baselines(region[:30]), region[30:], SETTINGS)
+    card = score_region({"model": ensembles}, fit_baselines(region[:30]), region[30:], SETTINGS)
 
     def block_means(fields):
         masked = np.ma.masked_array(fields, np.broadcast_to(np.isnan(obs)[:, None], fields.shape))
@@ -48,7 +48,7 @@ def test_scores_time_by_time_equal_those_of_the_whole_period_in_the_targets_unit
 def test_differences_are_paired(weather):
     region = as_region(weather)
     card = score_region(
-        "model", np.zeros((10, 1, 10, 12), np.float32), fit_baselines(region[:30]), region[30:], SETTINGS
+        {"model": np.zeros((10, 1, 10, 12), np.float32)}, fit_baselines(region[:30]), region[30:], SETTINGS
     )
     assert (
         card.differences["zeros"]["crps"] == (0, 0, 0)
@@ -79,9 +79,9 @@ def test_climatology_takes_each_cell_from_the_times_at_which_it_was_observed(wea
 
 def test_baselines_on_real_data_match_an_independent_calculation(real_data):
     regions = open_regions([real_data / "real/iberia_025deg.nc"])
-    (splits,) = split_regions(regions, dict.fromkeys(["train", "validation", "test"], ""), {})
+    (splits,) = split_regions(regions, DataSettings(), {})
     zeros = np.zeros((181, 1, 50, 70), np.float32)
-    scores = score_region("model", zeros, fit_baselines(splits["train"]), splits["test"], SETTINGS).scores
+    scores = score_region({"model": zeros}, fit_baselines(splits["train"]), splits["test"], SETTINGS).scores
     # The last depends on its random draws.
     for name, expected, tolerance in (
         ("zeros", 1.156, 1e-3),

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import verification
+from cgan_jax.family import CGAN
 from downscaling import InputError
 from downscaling.data import records, synthetic, units
 from downscaling.data.examples import prepare_examples
@@ -25,7 +26,7 @@ from tests.helpers import normal
 def prepare(paths, cache, **changes):
     settings = dataclasses.replace(DataSettings(patch=6, min_observed=0.0), **changes)
     with contextlib.closing(open_study(paths, settings, cache, {})) as study:
-        return prepare_examples(study, settings, cache)
+        return prepare_examples(study, settings, CGAN)
 
 
 def first_batch(examples, size, seed=0, step=0):

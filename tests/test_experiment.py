@@ -54,7 +54,7 @@ def test_the_scores_are_those_of_the_forecast_file_on_the_test_period(finished, 
 
 def test_the_report_is_self_contained_and_says_that_the_weather_is_synthetic(finished):
     page = (finished / "report.html").read_text()
-    assert page.count('src="data:image/png') == page.count("src=") == 2
+    assert page.count('src="data:image/png') == page.count("src=") == 7
     assert "synthetic weather" in page and f"{read_scores(finished / 'scores.csv')['cgan', 'crps']:.3g}" in page
 
 

@@ -1,6 +1,7 @@
 """Forecasts from a stored model. `fixtures/format-1` is in format 1, and every release must give its forecast."""
 
 import dataclasses
+import itertools
 import json
 import shutil
 import tracemalloc
@@ -14,9 +15,10 @@ from downscaling import InputError
 from downscaling.data.paired import as_paired
 from downscaling.data.region import join
 from downscaling.errors import Diverged
-from downscaling.forecasting import output
+from downscaling.forecasting import journal, output
+from downscaling.forecasting.members import Block
 from downscaling.forecasting.storage import load_model
-from tests.helpers import ROOT, run
+from tests.helpers import ROOT, normal, run
 
 STORED = ROOT / "tests/fixtures/format-1"
 BACKWARDS = slice(None, None, -1)
@@ -50,11 +52,12 @@ def test_a_stored_model_gives_its_stored_forecast(inputs, expected):
 
 def test_a_member_depends_on_its_seed_time_and_number_alone(model, inputs, expected):
     assert_same_members(model.sample(inputs, 70, 7).isel(member=slice(3)), expected)
+    compilations = model._program._compiled._cache_size()
     assert_same_members(model.sample(inputs.isel(time=2), 1, 7), expected.isel(time=[2], member=[0]))
     later = inputs.assign_coords(time=inputs["time"] + np.timedelta64(1, "m"))
     for other in model.sample(inputs, 3, 8), model.sample(later, 3, 7), expected.roll(member=1).to_dataset():
         assert np.abs(other["precipitation"].values / expected.values - 1).mean() > 0.01
-    assert model._program._compiled._cache_size() == 1
+    assert model._program._compiled._cache_size() == compilations
 
 
 def test_inputs_are_taken_by_name_unit_and_direction(model, inputs, expected):
@@ -178,3 +181,23 @@ def test_a_grid_mapping_is_carried_over(model, inputs):
     inputs["pole"] = xr.DataArray(np.bytes_(b" "), attrs={"grid_mapping_name": "rotated_latitude_longitude"})
     forecast = model.sample(inputs, 1, 0)
     assert forecast[forecast["precipitation"].attrs["grid_mapping"]].attrs == inputs["pole"].attrs
+
+
+@pytest.mark.parametrize(("again", "resumes_at"), [("same", 2), ("other", 0)])
+def test_only_whole_cases_of_the_same_request_are_taken_up_again(tmp_path, again, resumes_at):
+    blocks = [Block(case, member, normal(2, 2, 3, 3, seed=case + member)) for case in (0, 2, 4) for member in (0, 2)]
+    firsts = []
+
+    def draw(first):
+        firsts.append(first)
+        return blocks[first:]
+
+    with pytest.raises(KeyboardInterrupt), journal.resumable(tmp_path / "a.nc", "same", 4, draw) as stream:
+        list(itertools.islice(stream, 3))
+        with pytest.raises(InputError, match="Another job"), journal.resumable(tmp_path / "a.nc", "same", 4, draw):
+            pass
+        raise KeyboardInterrupt
+    with journal.resumable(tmp_path / "a.nc", again, 4, draw) as stream:
+        found = {block[:2]: block.values for block in stream}
+    np.testing.assert_equal(found, {block[:2]: block.values for block in blocks})
+    assert firsts == [0, resumes_at]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from downscaling import layers
 from downscaling.layers import convolution, winograd
-from tests import plain
+from tests import plain, plain_diffusion
 from tests.helpers import assert_close, normal
 
 WINOGRAD_ERROR = 1e-4  # Of the largest value, in float32.
@@ -30,6 +30,13 @@ def test_convolution_equals_the_plain_one_to_second_order(batch, height, width, 
     assert_close(derivatives(layers.conv3x3, *arguments), derivatives(plain.conv3x3, *arguments), WINOGRAD_ERROR)
 
 
+@pytest.mark.parametrize(("channels", "features"), [(3, 1), (3, 4), (convolution.WIDE, convolution.WIDE)])
+def test_convolution_with_zeros_beyond_the_edge(channels, features):
+    arguments = normal(2, 6, 9, channels), normal(3, 3, channels, features) / channels
+    ours = derivatives(lambda x, kernel: layers.conv3x3(x, kernel, "constant"), *arguments)
+    assert_close(ours, derivatives(plain_diffusion.convolve, *arguments), WINOGRAD_ERROR)
+
+
 def test_convolution_in_bands_that_do_not_divide_the_rows():
     arguments = normal(1, 209, 202, 2), normal(3, 3, 2, 3)
     count, rows = winograd._Bands(1, 209, 202).shape
@@ -37,14 +44,15 @@ def test_convolution_in_bands_that_do_not_divide_the_rows():
     assert_close(derivatives(layers.conv3x3, *arguments), derivatives(plain.conv3x3, *arguments), WINOGRAD_ERROR)
 
 
-def test_the_accelerators_three_operations_equal_the_cpus():
+@pytest.mark.parametrize("edges", ["reflect", "constant"])
+def test_the_accelerators_three_operations_equal_the_cpus(edges):
     x, kernel, cotangent = normal(2, 7, 9, 3), normal(3, 3, 3, 4), normal(2, 7, 9, 4)
     for name, arguments in (
         ("convolve", (x, kernel)),
         ("input_gradient", (cotangent, kernel)),
         ("kernel_gradient", (x, cotangent)),
     ):
-        arguments = tuple(map(jnp.asarray, arguments))
+        arguments = *map(jnp.asarray, arguments), edges
         assert_close(
             getattr(convolution, f"_library_{name}")(*arguments), getattr(winograd, name)(*arguments), WINOGRAD_ERROR
         )
@@ -86,3 +94,21 @@ def test_tiles_give_the_result_of_the_whole(height, width, tile):
 
     x = normal(2, height, width, 1)
     assert_close(*jax.jit(lambda x: (layers.in_tiles(network, x, halo=2, tile=tile), network(x)))(x), 1e-5)
+
+
+@settings(max_examples=8)
+@given(st.integers(1, 20), st.integers(1, 20), st.integers(1, 9), st.integers(1, 3))
+def test_windows_cover_the_grid_with_weights_that_add_up_to_one(height, width, window, factor):
+    def network(fields):
+        coarse, fine = fields
+        return fine * coarse.repeat(factor, 1).repeat(factor, 2)
+
+    fields = normal(2, height, width, 1), normal(2, height * factor, width * factor, 1)
+    assert_close(jax.jit(lambda f: layers.in_windows(network, f, window=(window, 5)))(fields), network(fields), 1e-5)
+
+
+def test_windows_that_disagree_leave_no_seam():
+    ramp = jnp.broadcast_to(jnp.arange(112.0)[:, None], (1, 1, 112, 1))
+    blend = layers.in_windows(lambda x: jnp.full_like(x, x.mean()), ramp, window=(1, 64)).ravel()
+    # Two windows, whose results are 48 apart, overlap by 16 cells.
+    assert blend[0] == 31.5 and blend[-1] == 79.5 and np.diff(blend).max() == pytest.approx(48 / 17, rel=1e-4)

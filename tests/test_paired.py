@@ -1,5 +1,7 @@
 """Reading paired datasets: their forms, units, regions and splits."""
 
+import collections
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -11,8 +13,9 @@ from downscaling.data import units
 from downscaling.data.paired import as_paired
 from downscaling.data.region import join, open_regions
 from downscaling.data.splits import spans, split_regions
+from downscaling.settings import DataSettings
 
-AUTOMATIC = dict.fromkeys(["train", "validation", "test"], "")
+AUTOMATIC = DataSettings()
 BACKWARDS = slice(None, None, -1)
 
 
@@ -76,7 +79,7 @@ def test_every_form_of_a_file_gives_the_same_values(weather, form, tmp_path):
     fields = {"precipitation_coarse": "mm/h", "sp": "Pa", "u700": "m/s"}
     assert set(region.first.static) == {"elevation", "land_fraction"} and len(region.first.predictors) == 9
     assert len(region.first.case_labels) == 1
-    np.testing.assert_allclose(region.target(), weather["precipitation"], rtol=1e-5)
+    np.testing.assert_allclose(region.targets()[:, 0], weather["precipitation"], rtol=1e-5)
     np.testing.assert_allclose(region.predictors(fields)[:, 0], np.stack([weather[n] for n in fields], -1), rtol=1e-5)
     np.testing.assert_allclose(region.first.read_static({"elevation": "m"})[..., 0], weather["elevation"], rtol=1e-5)
 
@@ -84,7 +87,7 @@ def test_every_form_of_a_file_gives_the_same_values(weather, form, tmp_path):
 def test_bounds_that_span_the_stamps_of_a_day_are_refused_unless_the_period_is_given(weather):
     daily_sums = with_bounds(weather, 23)
     with pytest.raises(InputError, match="23 hours apart"):
-        as_region(daily_sums).target()
+        as_region(daily_sums).targets()[:, 0]
     assert as_region(daily_sums.assign_attrs(period_hours=24)).first.period_hours == 24
 
 
@@ -96,7 +99,7 @@ def test_files_on_one_grid_join_in_time_and_others_are_other_regions(weather, tm
     moved.assign_attrs(region="=../<b>north").to_netcdf(tmp_path / "moved.nc")
     joined, other = open_regions([tmp_path / name for name in ("late.zarr", "moved.nc", "early.nc")])
     assert (joined.name, other.name) == ("early", "b_north")
-    np.testing.assert_array_equal(joined.target(), weather["precipitation"])
+    np.testing.assert_array_equal(joined.targets()[:, 0], weather["precipitation"])
     np.testing.assert_array_equal(joined.times(), weather["time"])
 
 
@@ -123,13 +126,13 @@ def test_the_automatic_split_is_70_10_20_in_time_order(count, calendar):
 
 def test_ranges_include_their_ends_and_may_differ_by_region():
     ranges = {"train": "2000/2000-02,b=2000-01", "validation": "2000-03-01:2000-03-30", "test": "2000-04,2000-06"}
-    a, b = split_regions([daily(200, calendar="360_day", name=name) for name in "ab"], ranges, {})
+    a, b = split_regions([daily(200, calendar="360_day", name=name) for name in "ab"], DataSettings(**ranges), {})
     assert [len(times) for times in (*a.values(), b["train"])] == [60, 30, 60, 30]
     assert a["train"].stamps[-1] == "2000-02-30T00:00:00"
 
 
 def test_splits_with_no_range_share_the_other_times():
-    (splits,) = split_regions([daily(111)], AUTOMATIC | {"test": "2000-01"}, {})
+    (splits,) = split_regions([daily(111)], DataSettings(test="2000-01"), {})
     assert [len(times) for times in splits.values()] == [70, 10, 31]
 
 
@@ -161,4 +164,24 @@ def test_a_region_that_lies_within_anothers_training_period_is_refused():
 )
 def test_bad_ranges_are_refused(ranges, message):
     with pytest.raises(InputError, match=message):
-        split_regions([daily(100)], AUTOMATIC | ranges, {})
+        split_regions([daily(100)], DataSettings(**ranges), {})
+
+
+def test_a_climate_run_is_split_by_whole_seasons_within_each_period_and_stays_so():
+    century, settings = daily(100 * 360, calendar="360_day"), DataSettings(split="seasons")
+    slices = [century[330 + 360 * start : 330 + 360 * (start + 10)] for start in (0, 40, 80)]
+    both, three = (
+        join(
+            "region", [as_paired(century.first.dataset.isel(time=np.concatenate([s.places[:, 1] for s in parts])), "a")]
+        )
+        for parts in (slices[::2], slices)
+    )
+    (splits,) = split_regions([both], settings, {})
+    for split, years in ("train", 7), ("validation", 1), ("test", 2):
+        times = splits[split].first.dataset["time"][splits[split].places[:, 1]]
+        days = times.resample(time="QS-DEC").count().dropna("time")
+        days = days[days > 0]
+        assert set(days.values) == {90}
+        assert set(collections.Counter((t.year > 2050, t.month) for t in days["time"].values).values()) == {years}
+    (later,) = split_regions([three], settings, {"region": spans(splits)})
+    assert all(later[split].stamps.tolist() == splits[split].stamps.tolist() for split in splits)

@@ -1,6 +1,6 @@
 """A synthetic climate run and its GCM, in the form of Addison et al.'s data. It is no stand-in for real skill.
 
-Rain follows the vorticity and some hills that no field shows, so only a location map can learn them. Storms deepen
+Rain follows the vorticity and some hills that no field shows, for a location map to learn. Storms deepen
 from period to period. The GCM has other weather, weaker storms and a bias that varies from west to east.
 """
 
@@ -33,7 +33,7 @@ def make_run(days: int) -> xr.Dataset:
     """Independent days, spread evenly over three periods of a 360-day calendar."""
     rng, dates = np.random.default_rng(0), _dates(days)
     storms = _storms(dates, rng)
-    hills = np.maximum(smooth_noise((SIDE, SIDE), 2.5, rng), 0)
+    hills = np.maximum(smooth_noise((SIDE, SIDE), 1.2, rng), 0)
     ascent = ndimage.gaussian_filter(storms, (0, 2, 2)) + 0.3 * smooth_noise(storms.shape, 4, rng) + 0.2
     rain = 3 * np.maximum(ascent, 0) ** 1.5 * np.exp(0.6 * hills + 0.25 * smooth_noise(storms.shape, 1, rng))
     target = ("time", *FINE), rain.astype(np.float32), {"units": "mm/day"}

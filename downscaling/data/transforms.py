@@ -167,7 +167,7 @@ def fields_of(channels: Sequence[Channel]) -> Fields:
 
 
 def fit_root(roots: np.ndarray, scaling: str, cap: float, source: str) -> RootTransform:
-    """To -1...1 for the scaling "peak", and else to a mean of 0 and a spread of 0.5. `roots` has `Survey.roots` as rows."""
+    """To -1...1 for the scaling "peak", and else to a mean of 0 and a spread of 0.5. Rows are `Survey.roots`."""
     (count, total, squares), most = roots[:, :3].sum(axis=0).tolist(), roots[:, 3].max().item()
     mean = total / count
     std = math.sqrt(max(squares / count - mean**2, 0))
@@ -180,7 +180,7 @@ def fit_root(roots: np.ndarray, scaling: str, cap: float, source: str) -> RootTr
 
 
 def fit_channels(fields: Fields, moments: Moments, scaling: str, source: str) -> tuple[Channel, ...]:
-    """Standardises each field. "paper" has Cooper et al.'s ways with some, and "peak" divides by the result's highest."""
+    """Standardises each field. "paper" has Cooper et al.'s ways with some, and "peak" makes the highest 1."""
     channels = []
     for index, (name, field_units) in enumerate(fields.items()):
         count, mean, squares, within, low, high = (float(part[index]) for part in dataclasses.astuple(moments))

@@ -53,7 +53,7 @@ class Scorecard:
 def score_region(
     models: Mapping[str, Iterable[np.ndarray]], baselines: Baselines, region: Region, settings: Settings
 ) -> Scorecard:
-    """Each of `models` has `[M, H, W]` for each case of `region`, in the units of its target. The first is the model."""
+    """Each of `models` has `[M, H, W]` for each case of `region`, in its target's units. The model is the first."""
     name = next(iter(models))
     scale = np.float32(1 / units.rain_scale(region.rain_units, region.first.period_hours))
     cases = len(region.first.case_labels)

@@ -1,0 +1,215 @@
+"""Whole runs of the emulator on a tiny synthetic climate, and forecasts from a stored one."""
+
+import shutil
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import diffusion_jax
+import verification
+from diffusion_jax.family import DIFFUSION
+from diffusion_jax.main import main
+from downscaling import InputError, config
+from downscaling.data import synthetic_climate
+from downscaling.forecasting.members import MemberProgram
+from downscaling.forecasting.storage import load_model
+from tests.helpers import ROOT
+
+STORED = ROOT / "tests/fixtures/format-1-diffusion"
+CORNER = {"y": slice(6), "x": slice(8), "y_coarse": slice(6), "x_coarse": slice(8)}
+TINY = {
+    "model.features": 8,
+    "model.multipliers": 1,
+    "model.blocks": 1,
+    "model.preconditioning": "edm",
+    "model.head_convolutions": 1,
+    "model.dropout": 0,
+    "data.scaling": "standard",
+    "optimizer.rate": 0.01,
+    "optimizer.warmup_steps": 10,
+    "train.steps": 300,
+    "train.checkpoints": 1,
+    "sampler.steps": 8,
+    "sample.members": 4,
+    "gcm.members": 2,
+}
+
+
+def run(*arguments):
+    return main([str(argument) for argument in arguments])
+
+
+def start(folder):
+    """Two runs with their own rain and a corner that is never observed, and a GCM in another calendar."""
+    first = synthetic_climate.make_run(360).isel(CORNER)
+    paired = xr.concat([first, first.roll(time=120)], "input_member")
+    paired["precipitation"][..., :2, :3] = np.nan
+    paired.to_netcdf(folder / "uplands.nc")
+    gcm = synthetic_climate.make_gcm(360).isel(CORNER).convert_calendar("noleap", align_on="date")
+    gcm.to_netcdf(folder / "gcm.nc")
+    options = TINY | {"data.paths": folder / "uplands.nc", "gcm.paths": folder / "gcm.nc"}
+    flags = [f"--config.{name}={value}" for name, value in options.items()]
+    return run(f"--config={ROOT}/configs/ukcp18.py", f"--workdir={folder}/run", *flags)
+
+
+@pytest.fixture(scope="module")
+def emulated(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("emulated")
+    assert start(folder) == 0
+    return folder
+
+
+@pytest.fixture
+def gcm(emulated):
+    return xr.load_dataset(emulated / "gcm.nc")
+
+
+def rain(path):
+    return xr.load_dataset(path)["precipitation"]
+
+
+def test_the_model_learns_and_each_run_is_scored_against_its_own_rain(emulated):
+    forecast, scores = rain(emulated / "run/forecasts/uplands.nc"), pd.read_csv(emulated / "run/scores.csv")
+    crps = scores[scores["metric"] == "crps"].set_index("model")["value"]
+    obs = rain(emulated / "uplands.nc").sel(time=forecast["time"]).transpose("time", ...)
+    assert forecast.dims == ("time", "input_member", "member", "y", "x") and forecast["time"].dt.calendar == "360_day"
+    assert crps["diffusion"] == pytest.approx(np.nanmean(verification.crps(forecast.values, obs.values, axis=2)), 1e-4)
+    assert max(crps["diffusion"], crps["ablation"]) < 0.7 * crps["climatology"]
+
+
+def test_rain_is_finite_and_never_negative_and_unmodelled_cells_are_marked(emulated):
+    forecast = rain(emulated / "run/forecasts/uplands.nc")
+    assert np.isfinite(forecast).all() and forecast.min() == 0
+    np.testing.assert_array_equal(
+        forecast["modelled"], rain(emulated / "uplands.nc").notnull().any(["time", "input_member"])
+    )
+    np.testing.assert_array_equal(forecast[..., 1, 0], forecast[..., 2, 0])
+
+
+def test_the_report_compares_both_models_with_and_without_the_adjustment(emulated):
+    table = pd.read_csv(emulated / "run/climate/scores.csv", index_col=["region", "model", "metric"])["value"]
+    forecast = rain(emulated / "run/ablation/forecasts/uplands.nc")
+    obs = rain(emulated / "uplands.nc").sel(time=forecast["time"])
+    expected = forecast.mean(["time", "input_member", "member"]) / obs.mean(["time", "input_member"]) - 1
+    maps = xr.load_dataset(emulated / "run/climate/bias-uplands.nc")["bias"]
+    np.testing.assert_allclose(maps.sel(source="ablation"), expected, atol=1e-4)
+    assert table["uplands", "ablation", "rms_mean"] == pytest.approx(np.nanmean(expected**2) ** 0.5, rel=1e-3)
+    adjusted, unadjusted = (table["uplands/gcm", f"diffusion_{kind}", "mean"] for kind in ("adjusted", "unadjusted"))
+    assert unadjusted < adjusted - 0.2  # The GCM's storms are too weak.
+    past, future = (rain(emulated / f"run/driven/gcm/adjusted-{p}.nc") for p in ("1980-1985", "2060-2065"))
+    change = future.where(future["modelled"]).mean().item() / past.where(past["modelled"]).mean().item() - 1
+    assert table["uplands/gcm/1980-1985_to_2060-2065", "diffusion_adjusted", "mean"] == pytest.approx(change, abs=1e-4)
+    page = (emulated / "run/report.html").read_text()
+    assert "Driven by a GCM" in page and "From 1980-1985 to 2060-2065" in page and "location_channels=0" in page
+
+
+def test_a_stored_adjustment_serves_a_future_file_on_another_machine(emulated, gcm, tmp_path):
+    expected = rain(emulated / "run/driven/gcm/adjusted-2060-2065.nc")
+    shutil.copytree(emulated / "run/model", tmp_path / "model")
+    future = gcm.sel(time=expected["time"])
+    future.to_netcdf(tmp_path / "future.nc")
+    command = f"--workdir={tmp_path}", f"--inputs={tmp_path}/future.nc", "--config.sample.members=2"
+    assert run(*command, f"--output={tmp_path}/rain.nc", "--adjust=gcm") == 0
+    xr.testing.assert_allclose(rain(tmp_path / "rain.nc"), expected, atol=1e-3)
+    in_memory = diffusion_jax.load(tmp_path).sample(future, 2, adjust="gcm")
+    xr.testing.assert_allclose(in_memory["precipitation"], expected, atol=1e-3)
+    assert "months" in in_memory.attrs["input_adjustment"]
+    assert run(*command, f"--output={tmp_path}/other.nc", "--adjust=other") == 1
+
+
+def test_an_adjustment_is_fitted_on_first_use_and_never_taken_for_another_gcms(emulated, gcm, tmp_path, capsys):
+    workdir = shutil.copytree(emulated / "run", tmp_path / "run")
+    gcm.assign(vo850=(2 * gcm["vo850"] + 1e-5).assign_attrs(units="s-1")).to_netcdf(tmp_path / "other.nc")
+    command = f"--workdir={workdir}", f"--inputs={tmp_path}/other.nc", f"--output={tmp_path}/rain.nc"
+    assert run(*command, "--adjust=gcm") == 1 and "fitted on other values" in capsys.readouterr().err
+    assert run(*command, "--adjust=other", "--config.sample.members=2") == 0
+    expected = rain(workdir / "driven/gcm/adjusted-2020-2025.nc")  # A linear bias is undone whole.
+    xr.testing.assert_allclose(rain(tmp_path / "rain.nc").sel(time=expected["time"]), expected, atol=0.01)
+    assert sorted(diffusion_jax.load(workdir).adjustments) == ["gcm", "other"]
+
+
+def test_another_sampler_replaces_the_forecasts_but_not_the_model(emulated, tmp_path):
+    workdir = shutil.copytree(emulated / "run", tmp_path / "run")
+    command = f"--workdir={workdir}", "--mode=sample", "--config.evaluate.ablation="
+    assert run(*command) == 0 and (workdir / "report.html").exists()
+    assert run(*command, "--config.sampler.method=stochastic_dpm_solver") == 0
+    assert "stochastic" in xr.load_dataset(workdir / "driven/gcm/adjusted-1980-1985.nc").attrs["sampler"]
+    assert not (workdir / "report.html").exists() and not (workdir / "climate").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda d: d.assign_coords(lat=d["lat"] + 1, lat_coarse=d["lat_coarse"] + 1),
+            "lat 53 to.*location map.*lat 52",
+        ),
+        (lambda d: d.isel(x=slice(7), x_coarse=slice(7)), "6x7 cells.*location map"),
+        (lambda d: d.rename(vo850="vo"), "lacks.*vo850"),
+        (lambda d: d.assign(vo850=d["vo850"].assign_attrs(units="m/s")), "'vo850'.*cannot be converted"),
+    ],
+)
+def test_unsuitable_inputs_are_refused(emulated, gcm, change, message):
+    with pytest.raises(InputError, match=message):
+        diffusion_jax.load(emulated / "run").sample(change(gcm), 1)
+
+
+def test_with_no_location_map_a_new_and_larger_region_is_sampled_in_windows(emulated):
+    inputs = synthetic_climate.make_run(30).isel(y=slice(13), y_coarse=slice(13))
+    forecast = diffusion_jax.load(emulated / "run/ablation").sample(inputs, 2)["precipitation"]
+    assert forecast.shape == (30, 2, 13, 24) and "modelled" not in forecast.coords
+    assert xr.corr(np.sqrt(forecast).mean("member"), np.sqrt(inputs["precipitation"])) > 0.7
+
+
+def test_a_killed_job_goes_on_where_it_stopped(emulated, gcm, tmp_path, monkeypatch, capsys):
+    command = f"--workdir={emulated}/run", f"--inputs={emulated}/gcm.nc", f"--output={tmp_path}/rain.nc"
+    journal = tmp_path / ".rain.nc.blocks"
+    with subprocess.Popen([sys.executable, "-m", "diffusion_jax.main", *command]) as process:
+        while not journal.exists() or journal.stat().st_size < 100_000:
+            assert process.poll() is None
+            time.sleep(0.002)
+        process.kill()
+    assert not (tmp_path / "rain.nc").exists()
+    journal.write_bytes(journal.read_bytes()[:-9])  # As if in the middle of a write.
+    blocks, firsts = MemberProgram.blocks, []
+    monkeypatch.setattr(MemberProgram, "blocks", lambda *a: firsts.append(a[-1]) or blocks(*a))
+    assert run(*command) == 0 and firsts[0] >= 64 and "Going on" in capsys.readouterr().err
+    xr.testing.assert_equal(
+        rain(tmp_path / "rain.nc"), diffusion_jax.load(emulated / "run").sample(gcm, 4)["precipitation"]
+    )
+    assert [path.name for path in tmp_path.iterdir()] == ["rain.nc"]
+
+
+def test_a_stored_model_gives_its_stored_forecast():
+    inputs, expected = xr.load_dataset(STORED / "inputs.nc"), rain(STORED / "forecast.nc")
+    forecast = load_model(STORED).sample(inputs, 2, 7, adjust="gcm")["precipitation"]
+    xr.testing.assert_allclose(forecast, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_the_papers_config_has_the_papers_settings():
+    values = config.flatten(config.read_config_file(DIFFUSION, f"{ROOT}/configs/ukcp18.py").to_dict())
+    published = {"train.steps": 100_000, "train.batch_size": 16, "optimizer.rate": 2e-4, "optimizer.warmup_steps": 5000}
+    published |= {"model.features": 128, "model.location_channels": 8, "model.preconditioning": "sub_vp"}
+    assert published.items() <= values.items()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--config=configs/ukcp18.py"], "data/ukcp18_cpm.nc"),
+        (["--config=configs/own_region.py"], "another kind of model"),
+        (["--config=configs/own_region_diffusion.py:gpu", "--config.sampler.method=ddim"], "dpm_solver"),
+        (["--config=configs/ukcp18.py:demo", "--config.gcm.paths=none.nc"], "none.nc"),
+        (["--config=configs/ukcp18.py:demo", "--config.evaluate.ablation=data.test=2000"], "tested alike"),
+        (["--config=configs/ukcp18.py:demo", "--config.evaluate.ablation=model.multipliers=1,2,seed=x"], "seed"),
+        (["--config=configs/ukcp18.py:demo", "--config.model.multipliers="], "1 to 8 numbers"),
+    ],
+)
+def test_a_bad_config_is_refused_before_any_work(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert run(*arguments) == 1 and message in capsys.readouterr().err and not list(tmp_path.iterdir())
