@@ -10,9 +10,8 @@ def get_config(variant: str = "") -> ConfigDict:
     config = diffusion_config.base()
     config.data.update(scaling="standard", patch=70)
     config.model.update(preconditioning="edm", head_convolutions=1)
-    config.loss.predictor_noise = 0.3
     config.sample.members = 20
     if variant != "gpu":
         diffusion_config.shrink_to_cpu(config)
-        config.train.update(steps=5000, checkpoints=9, validation_times=90, validation_members=4)
+        config.train.update(steps=6000, checkpoints=9, validation_times=90, validation_members=4)
     return config

@@ -36,7 +36,6 @@ class LossSettings:
     # With EDM's preconditioning, the logarithm of the noise, relative to the spread of the data, is normal.
     noise_mean: float = between(-10, 10, default=0.5)
     noise_std: float = between(0.01, 10, default=1.8)
-    predictor_noise: float = between(0, 10, default=0.0)  # Added in training, so that no day is known by heart.
 
 
 @dataclasses.dataclass(frozen=True)

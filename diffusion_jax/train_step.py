@@ -79,15 +79,10 @@ class Trainer:
     def _squared_errors(self, params: Any, rows: tuple[Batch, jax.Array, jax.Array]) -> jax.Array:
         """Summed over each example."""
         (predictors, static, target), levels, keys = rows
-        noise_keys, predictor_keys, dropout_keys = jax.vmap(lambda key: jax.random.split(key, 3), out_axes=1)(
-            jax.random.wrap_key_data(keys)
-        )
+        noise_keys, dropout_keys = jax.vmap(jax.random.split, out_axes=1)(jax.random.wrap_key_data(keys))
         is_observed = ~jnp.isnan(target[..., 0])
         noise = jax.vmap(lambda key: jax.random.normal(key, is_observed.shape[1:]))(noise_keys)
         noisy = jnp.where(is_observed, target[..., 0], 0) + levels[:, None, None] * noise
-        if self.loss.predictor_noise:
-            jitter = jax.vmap(lambda key: jax.random.normal(key, predictors.shape[1:]))(predictor_keys)
-            predictors += self.loss.predictor_noise * jitter
         condition = self.network.apply(params, predictors, static, method="condition")
 
         def network(x: jax.Array, time: jax.Array) -> Any:

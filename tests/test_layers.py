@@ -32,14 +32,14 @@ def test_convolution_equals_the_plain_one_to_second_order(batch, height, width, 
 
 @pytest.mark.parametrize(("channels", "features"), [(3, 1), (3, 4), (convolution.WIDE, convolution.WIDE)])
 def test_convolution_with_zeros_beyond_the_edge(channels, features):
-    arguments = normal(2, 6, 9, channels), normal(3, 3, channels, features) / channels
+    arguments = normal(2, 31, 34, channels), normal(3, 3, channels, features) / channels
     ours = derivatives(lambda x, kernel: layers.conv3x3(x, kernel, "constant"), *arguments)
     assert_close(ours, derivatives(plain_diffusion.convolve, *arguments), WINOGRAD_ERROR)
 
 
 def test_convolution_in_bands_that_do_not_divide_the_rows():
     arguments = normal(1, 209, 202, 2), normal(3, 3, 2, 3)
-    count, rows = winograd._Bands(1, 209, 202).shape
+    count, rows = winograd._Bands(1, 209, 202, "reflect").shape
     assert count > 1 and count * rows > 53
     assert_close(derivatives(layers.conv3x3, *arguments), derivatives(plain.conv3x3, *arguments), WINOGRAD_ERROR)
 

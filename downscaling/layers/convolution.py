@@ -5,6 +5,7 @@ two. With custom gradients that call one another they stay on the fast path to a
 """
 
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -15,7 +16,7 @@ from downscaling.layers import winograd
 from downscaling.layers.winograd import Edges
 
 Bilinear = Callable[[jax.Array, jax.Array, Edges], jax.Array]
-WIDE = 128  # Channels.
+WIDE, MANY = 128, 2048  # Channels, and cells in a batch.
 
 
 def conv3x3(x: jax.Array, kernel: jax.Array, edges: Edges = "reflect") -> jax.Array:
@@ -28,7 +29,7 @@ def conv3x3(x: jax.Array, kernel: jax.Array, edges: Edges = "reflect") -> jax.Ar
     kernel = kernel.astype(x.dtype)
     if kernel.shape[-1] == 1:
         return _convolve_to_one_channel(x, kernel, edges)
-    return _convolution(edges, min(kernel.shape[2:]) >= WIDE)(x, kernel)
+    return _convolution(edges, min(kernel.shape[2:]) >= WIDE and math.prod(x.shape[:3]) >= MANY)(x, kernel)
 
 
 def mean_of_conv3x3(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -96,9 +97,9 @@ def _define_gradients(operation: jax.custom_vjp, gradients: Callable[..., tuple[
 
 
 @functools.cache
-def _convolution(edges: Edges, is_wide: bool) -> jax.custom_vjp:
-    # XLA's CPU code is quick for all but the kernel's gradient if it pads with zeros, and beaten only on wide layers.
-    by_hand = is_wide or edges == "reflect"
+def _convolution(edges: Edges, is_large: bool) -> jax.custom_vjp:
+    # XLA's CPU code is quick for all but the kernel's gradient if it pads with zeros, and beaten only on large layers.
+    by_hand = is_large or edges == "reflect"
     convolve = _by_platform(winograd.convolve if by_hand else _library_convolve, _library_convolve, edges)
     input_gradient = _by_platform(
         winograd.input_gradient if by_hand else _library_input_gradient, _library_input_gradient, edges

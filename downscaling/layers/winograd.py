@@ -52,19 +52,19 @@ LONE_BAND_VALUES = 2**14  # Tiles times channels.
 def convolve(x: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Array:
     """`[B, H, W, C]` and `[3, 3, C, F]` -> `[B, H, W, F]`."""
     most_tiles = TILES_PER_BAND if len(x) > 1 else min(TILES_PER_BAND, LONE_BAND_VALUES // x.shape[-1])
-    bands, weights = _Bands(x.shape[0], x.shape[1], x.shape[2], most_tiles), _transform_kernel(kernel)
+    bands, weights = _Bands(x.shape[0], x.shape[1], x.shape[2], edges, most_tiles), _transform_kernel(kernel)
     table = _as_table(x, edges)
 
     def band(_: None, cells: jax.Array) -> tuple[None, jax.Array]:
         return None, bands.to_rows(_apply(_OUTPUT, _transform_tiles(table, cells) @ weights))
 
-    return bands.join(_scan(band, None, bands.cells(edges))[1])
+    return bands.join(_scan(band, None, bands.cells())[1])
 
 
 def input_gradient(cotangent: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Array:
     """The transpose of `convolve` in its input: `[B, H, W, F]` and `[3, 3, C, F]` -> `[B, H, W, C]`."""
     grid, channels = cotangent.shape[:3], kernel.shape[2]
-    bands, weights = _Bands(*grid), _transform_kernel(kernel)
+    bands, weights = _Bands(*grid, edges), _transform_kernel(kernel)
 
     def band(total: jax.Array, inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         cells, rows = inputs
@@ -72,13 +72,13 @@ def input_gradient(cotangent: jax.Array, kernel: jax.Array, edges: Edges) -> jax
         return total.at[cells].add(_apply(_INPUT.T, tiles), mode="promise_in_bounds", wrap_negative_indices=False), None
 
     zeros = _as_table(jnp.zeros((*grid, channels), cotangent.dtype), edges)
-    table = _scan(band, zeros, (bands.cells(edges), bands.split(cotangent)))[0]
+    table = _scan(band, zeros, (bands.cells(), bands.split(cotangent)))[0]
     return table[: math.prod(grid)].reshape(*grid, channels)
 
 
 def kernel_gradient(x: jax.Array, cotangent: jax.Array, edges: Edges) -> jax.Array:
     """The transpose of `convolve` in its kernel: `[B, H, W, C]` and `[B, H, W, F]` -> `[3, 3, C, F]`."""
-    bands, channels = _Bands(*x.shape[:3]), (x.shape[-1], cotangent.shape[-1])
+    bands, channels = _Bands(*x.shape[:3], edges), (x.shape[-1], cotangent.shape[-1])
     table = _as_table(x, edges)
 
     def band(total: jax.Array, inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
@@ -87,7 +87,7 @@ def kernel_gradient(x: jax.Array, cotangent: jax.Array, edges: Edges) -> jax.Arr
         return total + _apply(_KERNEL.T, jnp.einsum("ptc,ptf->pcf", *tiles)), None
 
     zeros = jnp.zeros((9, *channels), x.dtype)
-    return _scan(band, zeros, (bands.cells(edges), bands.split(cotangent)))[0].reshape(3, 3, *channels)
+    return _scan(band, zeros, (bands.cells(), bands.split(cotangent)))[0].reshape(3, 3, *channels)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +97,7 @@ class _Bands:
     batch: int
     height: int
     width: int
+    edges: Edges
     most_tiles: int = TILES_PER_BAND
 
     @property
@@ -112,16 +113,18 @@ class _Bands:
         """The number of bands, and the rows of tiles in each."""
         rows = self.batch * self.down
         fewest = math.ceil(rows / max(1, self.most_tiles // self.across))
+        if self.edges == "constant":  # With no loop, XLA would compute the layer before anew for each tile, and slowly.
+            fewest = max(fewest, 2)
         count = min(range(fewest, fewest * 5 // 4 + 1), key=lambda count: -rows % count)  # Waste the fewest rows.
         return count, math.ceil(rows / count)
 
-    def cells(self, edges: Edges) -> jax.Array:
+    def cells(self) -> jax.Array:
         """`[band, 36, tile]`: the row of `_as_table` that each position of each tile reads."""
         count, rows = self.shape
-        y = _windows(self.height, edges)
+        y = _windows(self.height, self.edges)
         y = np.where(y < 0, -1, np.arange(self.batch)[:, None, None] * self.height + y)
         y = np.resize(y, (count, rows, 6)).transpose(0, 2, 1)  # Spare rows repeat the first ones, and are dropped.
-        down, across = jnp.asarray(y)[:, :, None, :, None], jnp.asarray(_windows(self.width, edges).T)[:, None, :]
+        down, across = jnp.asarray(y)[:, :, None, :, None], jnp.asarray(_windows(self.width, self.edges).T)[:, None, :]
         cells = jnp.where((down < 0) | (across < 0), self.batch * self.height * self.width, down * self.width + across)
         return cells.reshape(count, 36, -1)
 
