@@ -1,0 +1,1 @@
+"""Grids on the Earth, and moving fields between them. It needs no JAX."""

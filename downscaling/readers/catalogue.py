@@ -1,0 +1,114 @@
+"""The records of any files, and what holds between files: running totals, repeats, and the choice of a lead."""
+
+import collections
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from downscaling.data import units
+from downscaling.errors import InputError
+from downscaling.geometry.regridding import WHOLE, Window
+from downscaling.readers import archives, cf, grib, nimrod, odim
+from downscaling.readers.records import HOUR, PRODUCTS, Damaged, Query, Record, stamp
+
+
+def refuse(error: Damaged) -> None:
+    raise error
+
+
+def scan(path: Path, query: Query, on_damage: Callable[[Damaged], None] = refuse) -> Iterator[Record]:
+    """The fields of a file that `query` asks for, however it is packed."""
+    for kind, blob in archives.unpack(path, on_damage):
+        try:
+            for record in _reader(kind, blob)(blob, query):
+                if query.wants(record.name) and record.end >= query.span[0] and record.start <= query.span[1]:
+                    yield record
+        except Damaged as error:
+            on_damage(error)
+
+
+def product_name(text: str | None) -> str:
+    name = re.sub(r"[\s_]+", "-", (text or "").strip().lower())
+    if name and name not in PRODUCTS:
+        choices = "; ".join(f"{product} for {meaning}" for product, meaning in PRODUCTS.items())
+        raise InputError(f"There is no product {text!r}. Most files need none; for the others use {choices}.")
+    return name
+
+
+def field_name(text: str) -> str:
+    """A provider's name for a field, as it is known here: "tp" is "precipitation", and "ua850" is "u850"."""
+    stem, level = re.fullmatch(r"(.*?)(\d*)", text.strip()).groups()  # type: ignore[union-attr]
+    return cf.NAMES.get(stem, stem) + level
+
+
+def lacking(paths: Sequence[Path], name: str, product: str) -> InputError:
+    found = sorted({record.name for record in scan(paths[0], Query(product=product), lambda _: None)})
+    files = str(paths[0]) + (f" and the other {len(paths) - 1} files" if len(paths) > 1 else "")
+    return InputError(
+        f"There is no field {name!r} in {files}; it has {', '.join(found[:40]) or 'no rain, and no other map that is read here'}. "
+        "Give files that hold it."
+    )
+
+
+def settle(records: Iterable[Record]) -> list[Record]:
+    """In order of time, each period once, and with running totals as the amounts since the one before."""
+    copies: dict[tuple, list[Record]] = collections.defaultdict(list)
+    for record in records:
+        if record.doubt:
+            raise InputError(record.doubt)
+        copies[record.name, record.member, record.issued, record.start, record.end].append(record)
+    settled, latest = [], dict[tuple, Record]()
+    for record in sorted(map(_one_of, copies.values()), key=lambda record: (record.end, record.start)):
+        run = record.name, record.member, record.issued, record.start
+        before = latest.get(run) if record.kind == "running" else None
+        if before and before.mesh != record.mesh:
+            raise different_grids(before, record)
+        latest[run] = record
+        settled.append(dataclasses.replace(record, start=before.end, before=before) if before else record)
+    return settled
+
+
+def lead_hours(record: Record) -> float | None:
+    return None if record.issued is None else (record.end - record.issued) / HOUR
+
+
+def different_grids(first: Record, second: Record) -> InputError:
+    return InputError(
+        f"{first.name!r} is on two grids: {first.mesh} in {first.source}, and {second.mesh} in {second.source}. "
+        "Use one of them at a time."
+    )
+
+
+def _reader(kind: str, blob: archives.Blob) -> Callable[[archives.Blob, Query], Iterable[Record]]:
+    if kind == "geotiff":
+        raise InputError(f"{blob.name} is a GeoTIFF, which is read as terrain only. Give it as a recipe's terrain.")
+    if kind == "hdf5" and odim.is_odim(blob):
+        return odim.scan
+    return {"nimrod": nimrod.scan, "grib": grib.scan}.get(kind) or functools.partial(cf.scan, kind=kind)  # type: ignore[return-value]
+
+
+def _one_of(copies: list[Record]) -> Record:
+    """Final data replaces preliminary data. Other repeats must agree, which is checked when they are read."""
+    first, *others = [record for record in copies if not record.is_preliminary] or copies
+    for other in others:
+        if other.mesh != first.mesh:
+            raise different_grids(first, other)
+    return dataclasses.replace(first, load=functools.partial(_load_alike, first, others)) if others else first
+
+
+def _load_alike(first: Record, others: Sequence[Record], window: Window = WHOLE) -> np.ndarray:
+    values = first.load(window)
+    spread = np.fmax.reduce(values, axis=None, initial=-np.inf) - np.fmin.reduce(values, axis=None, initial=np.inf)
+    noise = 1e-3 * max(spread, 0) + (2e-6 if first.units == "m" else 0)  # Of packing, which differs by file.
+    for other in others:
+        again = units.convert(other.load(window), other.units, first.units, f"{other.name!r} in {other.source}")
+        if not np.allclose(values, again, rtol=1e-5, atol=noise, equal_nan=True):
+            raise InputError(
+                f"{first.name!r} at {stamp(first.end, first.calendar)} comes twice with different values, in "
+                f"{first.source} and {other.source}. Remove one of them."
+            )
+    return values

@@ -1,0 +1,119 @@
+"""The Met Office's NIMROD format: big-endian records, each a header of 512 bytes and one field."""
+
+import functools
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from downscaling.data import units
+from downscaling.errors import InputError
+from downscaling.geometry.meshes import BRITISH_NATIONAL_GRID, GEOGRAPHIC, Rectilinear
+from downscaling.geometry.regridding import Window
+from downscaling.readers.archives import Blob
+from downscaling.readers.records import RAIN, Damaged, Query, Record, seconds
+
+UNSET = -32767
+SCAN_MINUTES = 5
+LARGEST_FIELD = 2**28  # Bytes.
+_FIELDS = {  # With their offsets, which count the four bytes of length before the header.
+    "length": (">u4", 0),
+    "time": ("(6,)>i2", 4),
+    "type": (">i2", 26),
+    "item_size": (">i2", 28),
+    "grid": (">i2", 32),
+    "shape": ("(2,)>i2", 34),
+    "origin": (">i2", 50),
+    "missing_integer": (">i2", 52),
+    "period_minutes": (">i2", 54),
+    "axes": ("(4,)>f4", 74),  # The first row's y, the step between rows, and the same for columns.
+    "missing_float": (">f4", 90),
+    "units": ("S8", 358),
+    "title": ("S24", 390),
+    "period_seconds": (">i2", 514),
+    "lengths": ("(2,)>u4", 516),  # Of the header again, and of the data.
+}
+HEADER = np.dtype(_FIELDS)  # type: ignore[call-overload]
+_TYPES = {(0, 4): ">f4", (1, 1): "i1", (1, 2): ">i2", (1, 4): ">i4", (2, 1): "u1"}
+
+
+def scan(blob: Blob, query: Query) -> Iterator[Record]:
+    """Rates and totals of rain. A radar composite is a file's only field, so no more than its header is unpacked."""
+    offset = 0
+    with blob.reading(), blob.open() as stream:
+        while head := stream.read(HEADER.itemsize):
+            header = _checked(head, blob)
+            if record := _record(header, blob, offset):
+                yield record
+            if b"composite" in header["title"].lower() and not blob.path and not offset:
+                return
+            offset += HEADER.itemsize + int(header["lengths"][1]) + 4
+            stream.seek(offset - 4)
+            _require_end(stream, header, blob)
+
+
+def _checked(head: bytes, blob: Blob) -> Any:
+    if len(head) < HEADER.itemsize:
+        raise Damaged(blob.name, "it ends within a header")
+    header = np.frombuffer(head, HEADER)[0]
+    size = int(header["shape"].astype(int).prod()) * int(header["item_size"])
+    is_known = (header["type"], header["item_size"]) in _TYPES and header["shape"].min() > 0 and size <= LARGEST_FIELD
+    if not is_known or [header["length"], *header["lengths"]] != [512, 512, size]:
+        raise Damaged(blob.name, "its header contradicts its length")
+    return header
+
+
+def _require_end(stream: IO[bytes], header: Any, blob: Blob) -> None:
+    if stream.read(4) != int(header["lengths"][1]).to_bytes(4):
+        raise Damaged(blob.name, "a field is incomplete")
+
+
+def _record(header: Any, blob: Blob, offset: int) -> Record | None:
+    # The scale comes from the units: composites leave the header's own at 0.
+    found = re.fullmatch(r"(mm(?:/hr?)?)(?:\*([1-9]\d*))?", header["units"].split(b"\0")[0].decode("latin-1").strip())
+    minutes = int(header["period_minutes"])
+    period = int(header["period_seconds"]) if minutes == -UNSET else 60 * max(minutes, 0)
+    is_total = found is not None and units.rain_kind(found[1]) == "depth"
+    if not found or is_total != (period > 0):  # A rate with a period is a least or a greatest one.
+        return None
+    if header["grid"] not in (0, 1) or header["origin"] not in (0, 1):
+        raise InputError(f"{blob.name} is on a grid that is not read here. Use a National Grid or latitude product.")
+    try:
+        end = seconds(*header["time"][:5].tolist(), max(int(header["time"][5]), 0))
+    except ValueError as error:
+        raise Damaged(blob.name, f"its time is {header['time'].tolist()}") from error
+    if not (np.isfinite(header["axes"]).all() and (header["axes"][1::2] > 0).all()):
+        raise Damaged(blob.name, f"its grid is {header['axes'].tolist()}")
+    mesh = _mesh(int(header["grid"]), int(header["origin"]), *header["shape"].tolist(), *header["axes"].tolist())
+    load = functools.partial(_load, blob, offset, header, int(found[2] or 1))
+    return Record(
+        RAIN,
+        found[1],
+        end - period,
+        end,
+        mesh,
+        blob.name,
+        load,
+        "total" if is_total else "mean",
+        scan_minutes=SCAN_MINUTES,
+    )
+
+
+@functools.lru_cache(8)
+def _mesh(grid: int, origin: int, rows: int, columns: int, y: float, dy: float, x: float, dx: float) -> Rectilinear:
+    down = y + np.arange(rows) * (dy if origin else -dy)
+    return Rectilinear(GEOGRAPHIC if grid else BRITISH_NATIONAL_GRID, down, x + np.arange(columns) * dx, (dy, dx))
+
+
+def _load(blob: Blob, offset: int, header: Any, divisor: int, window: Window) -> np.ndarray:
+    with blob.reading(), blob.open() as stream:
+        stream.seek(offset + HEADER.itemsize)
+        data = stream.read(int(header["lengths"][1]))
+        _require_end(stream, header, blob)
+        stream.read(1)  # A gzip's checksum is tested at its end.
+    raw = np.frombuffer(data, _TYPES[header["type"], header["item_size"]]).reshape(header["shape"])[window]
+    values = raw.astype(np.float32)
+    values[values == header["missing_integer" if header["type"] else "missing_float"]] = np.nan
+    values /= divisor
+    return values

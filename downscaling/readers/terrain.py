@@ -1,0 +1,122 @@
+"""Elevation and the share of land on a fine grid, from mosaics of GeoTIFF tiles or from a model's own fields."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from downscaling.data import units
+from downscaling.errors import InputError
+from downscaling.geometry.meshes import EARTH_RADIUS, GEOGRAPHIC, Rectilinear, is_angular
+from downscaling.geometry.regridding import LEAST_COVER, Regridder, finish, regridder
+from downscaling.readers import archives, catalogue
+from downscaling.readers.records import Query, optional
+
+GRAVITY = 9.80665
+WATER_CLASSES = (0, 80)  # In WorldCover: the open sea has no class, and other water is "permanent".
+PIXELS_AT_ONCE = 2**24
+HIGHEST_SEA = 50.0  # m
+
+
+def read_terrain(
+    elevation: Sequence[Path], land: Sequence[Path], mesh: Rectilinear, method: str
+) -> dict[str, np.ndarray]:
+    """`elevation` in m and `land_fraction`, for those that have files. `method` is for all but land cover."""
+    fields = {}
+    if elevation:
+        total, cover, reach = _mosaic(elevation, mesh, method, is_land=False)
+        if (reach < LEAST_COVER).any():
+            raise InputError(_uncovered(elevation, mesh, reach < LEAST_COVER))
+        fields["elevation"] = finish(total, cover)
+    if land:
+        total, _, reach = _mosaic(land, mesh, method, is_land=True)
+        # There are no tiles of open sea, so only the elevation can tell those from tiles that were forgotten.
+        is_missed = (reach < LEAST_COVER) & (fields.get("elevation", 0) > HIGHEST_SEA)
+        if is_missed.any() or not reach.any():
+            raise InputError(_uncovered(land, mesh, is_missed if is_missed.any() else reach == 0))
+        fields["land_fraction"] = (total / np.maximum(reach, 1)).clip(0, 1)
+    return {name: values.astype(np.float32) for name, values in fields.items()}
+
+
+def tile_mesh(tile: Any, source: str) -> Rectilinear:
+    place = tile.transform
+    if not tile.crs or place.b or place.d:
+        raise InputError(f"{source} has no coordinate system, or is turned against it. Reproject it with gdalwarp.")
+    y, x = place.f + place.e * (np.arange(tile.height) + 0.5), place.c + place.a * (np.arange(tile.width) + 0.5)
+    return Rectilinear(GEOGRAPHIC if tile.crs.is_geographic else tile.crs.to_wkt(), y, x)
+
+
+def _mosaic(paths: Sequence[Path], mesh: Rectilinear, method: str, is_land: bool) -> np.ndarray:
+    """`[3, H, W]`: the weighted sum of the values, that of their weights, and the same with the gaps' too."""
+    sums = np.zeros((3, *mesh.shape))
+    for path in paths:
+        tiles = [blob for kind, blob in archives.unpack(path, catalogue.refuse) if kind == "geotiff"]
+        parts = (part for tile in tiles for part in _tile(tile, mesh, method, is_land))
+        for move, values in parts if tiles else _model_field(path, mesh, method, is_land):
+            sums += *move.sums(values), move.cover
+    return sums
+
+
+def _tile(blob: archives.Blob, mesh: Rectilinear, method: str, is_land: bool) -> Iterator[tuple[Regridder, np.ndarray]]:
+    """Only the window that is needed. Pixels far finer than the cells are first averaged in blocks, strip by strip."""
+    rasterio = optional("rasterio", "geotiff", f"Reading {blob.name}")
+    # GDAL would keep a twentieth of the memory, though no block is read twice.
+    with (
+        blob.reading(),
+        rasterio.Env(GDAL_CACHEMAX=64),
+        rasterio.open(archives.on_disk(blob).name, driver="GTiff") as tile,
+    ):
+        pixels, is_classes = tile_mesh(tile, blob.name), is_land and tile.dtypes[0] == "uint8"
+        method = "conservative" if is_classes else method
+        size = _block_size(pixels, mesh) if method == "conservative" else 1
+        y, x = (axis.reshape(-1, size).mean(axis=1) for axis in (pixels.y, pixels.x))
+        move = regridder.__wrapped__(Rectilinear(pixels.crs, y, x), mesh, method)
+        (top, bottom), (left, right) = ((part.start * size, part.stop * size) for part in move.window)
+        height, strips = size * max(1, PIXELS_AT_ONCE // (size * max(right - left, 1))), []
+        for row in range(top, bottom, height):
+            raw = tile.read(1, window=((row, min(row + height, bottom)), (left, right)))
+            if is_classes and raw.max() == 1:
+                raise InputError(
+                    f"{blob.name} is a mask, but bytes are taken for WorldCover's classes. Save it as float32."
+                )
+            values = (
+                (raw != WATER_CLASSES[0]) & (raw != WATER_CLASSES[1])
+                if is_classes
+                else np.where(raw == tile.nodata, np.nan, raw * tile.scales[0] + tile.offsets[0])
+            )
+            rows = values.reshape(-1, size, right - left).sum(axis=1, dtype=np.uint16 if is_classes else float)
+            strips.append(rows.reshape(len(rows), -1, size).sum(axis=2) / size**2)
+        if strips:
+            yield move, np.concatenate(strips)
+
+
+def _block_size(pixels: Rectilinear, mesh: Rectilinear) -> int:
+    """At most a quarter of a cell. It divides the tile, and a cell too, so that aligned grids stay exact."""
+    pixel, cell = (
+        abs(np.diff(m.edges[0]).mean()) * (math.radians(EARTH_RADIUS) if is_angular(m.crs) else 1)
+        for m in (pixels, mesh)
+    )
+    ratio = cell / pixel
+    common = math.gcd(*pixels.shape, round(ratio) if abs(ratio - round(ratio)) < 1e-6 else 0)
+    return max(size for size in range(1, max(1, min(int(ratio / 4 + 1e-6), 2**15)) + 1) if common % size == 0)
+
+
+def _model_field(path: Path, mesh: Rectilinear, method: str, is_land: bool) -> Iterator[tuple[Regridder, np.ndarray]]:
+    names = ("lsm", "sftlf") if is_land else ("z", "orog", "surface_altitude")
+    if not (record := next(catalogue.scan(path, Query(frozenset(names))), None)):
+        raise catalogue.lacking([path], names[0], "")
+    move = regridder(record.mesh, mesh, method)
+    values, given = record.load(move.window), record.units
+    if units.converts(given, "m2 s-2"):
+        values, given = units.convert(values, given, "m2 s-2", record.source) / GRAVITY, "m"
+    yield move, units.convert(values, given, "1" if is_land else "m", f"{record.name!r} in {record.source}")
+
+
+def _uncovered(paths: Sequence[Path], mesh: Rectilinear, cells: np.ndarray) -> str:
+    lon, lat = (part[cells] for part in mesh.lon_lat())
+    return (
+        f"{paths[0]}{f' and {len(paths) - 1} more files' if len(paths) > 1 else ''} leave part of the region uncovered, within "
+        f"lat {lat.min():.2f} to {lat.max():.2f}, lon {lon.min():.2f} to {lon.max():.2f}. Add the tiles for it."
+    )
