@@ -9,14 +9,16 @@ from typing import Any
 
 import jax
 
-from benchmarks import networks, scores
+from benchmarks import networks, preparation, scores
 
-GROUPS = {"networks": networks, "scores": scores}
+GROUPS = {"networks": networks, "scores": scores, "preparation": preparation}
 
 
 def main() -> None:
-    names = [*GROUPS, *networks.NAMES, *scores.NAMES]
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Times the networks and the scores.")
+    names = [*GROUPS, *(name for group in GROUPS.values() for name in group.NAMES)]
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks", description="Times the networks, the scores and `prepare`."
+    )
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(names)}; default: all")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows there")
     arguments = parser.parse_args()

@@ -4,8 +4,9 @@ import argparse
 import math
 import sys
 from collections.abc import Sequence
+from typing import Any
 
-from downscaling.command import run_command, user_path
+from downscaling.command import parse_with_overrides, run_command, user_path
 from downscaling.settings import comma_separated
 
 
@@ -13,6 +14,39 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command, and gives its exit status."""
     parser = argparse.ArgumentParser(prog="python -m downscaling", allow_abbrev=False)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    prepare = _add_prepare(commands)
+    _add_inspect(commands)
+    _add_score(commands)
+    arguments, overrides = parse_with_overrides(parser, prepare, argv)
+    if vars(arguments).get("windows") and not arguments.thresholds:
+        parser.error("--windows needs --thresholds")
+    arguments.overrides = overrides
+    return run_command(lambda: arguments.command(arguments))
+
+
+def _add_prepare(commands: Any) -> argparse.ArgumentParser:
+    about = "Makes a paired dataset from providers' files. Run it again to go on after a kill, or to add months."
+    epilog = "Any field of the recipe can be set as --config.NAME=VALUE, such as --config.dates=2016/2020."
+    prepare = commands.add_parser("prepare", help=about, description=about, epilog=epilog, allow_abbrev=False)
+    prepare.set_defaults(command=_prepare)
+    add = prepare.add_argument
+    add("--config", metavar="FILE[:VARIANT]", default="configs/prepare_own_region.py", help="default: %(default)s")
+    add("--output", metavar="FILE", help="the NetCDF file, in place of the recipe's own")
+    add("--workers", metavar="N", type=_width, help="local processes; default: one for each core")
+    add("--scheduler", metavar="ADDRESS", help="of a Dask cluster to work on, which must see the same files")
+    return prepare
+
+
+def _add_inspect(commands: Any) -> None:
+    about = "Describes providers' files or a paired dataset, draws maps, and checks that coarse and fine rain line up."
+    inspect = commands.add_parser("inspect", help=about, description=about, allow_abbrev=False)
+    inspect.set_defaults(command=_inspect)
+    inspect.add_argument("paths", metavar="FILE", nargs="+", help="files, folders or patterns")
+    inspect.add_argument("--product", metavar="NAME", help="for files that cannot speak for themselves")
+    inspect.add_argument("--output", metavar="FILE", type=user_path, help="for the maps; default: <name>.png, here")
+
+
+def _add_score(commands: Any) -> None:
     about = "Scores anybody's ensemble file against observations, with 95 percent intervals."
     score = commands.add_parser("score", help=about, description=about, allow_abbrev=False)
     score.set_defaults(command=_score)
@@ -28,10 +62,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--fair", action="store_true", help="correct the CRPS and the Brier scores for the number of members")
     add("--area-weights", action="store_true", help="weight the cells of a latitude-longitude grid by their area")
     add("--output", metavar="FILE", type=user_path, help="also write the scores to this new CSV file")
-    arguments = parser.parse_args(argv)
-    if arguments.windows and not arguments.thresholds:
-        score.error("--windows needs --thresholds")
-    return run_command(lambda: arguments.command(arguments))
+
+
+def _prepare(arguments: argparse.Namespace) -> None:
+    from downscaling.preparation.recipe import read_recipe
+
+    recipe = read_recipe(
+        arguments.config, arguments.overrides | ({"output": arguments.output} if arguments.output else {})
+    )
+
+    from downscaling.preparation.prepare import prepare_and_check  # Slow to import, so after the recipe is checked.
+    from downscaling.preparation.workers import open_workers
+
+    with open_workers(arguments.workers, arguments.scheduler) as workers:
+        prepare_and_check(recipe, workers)
+
+
+def _inspect(arguments: argparse.Namespace) -> None:
+    from downscaling.preparation.inspection import inspect
+
+    inspect(arguments.paths, arguments.product, arguments.output)
 
 
 def _score(arguments: argparse.Namespace) -> None:
@@ -57,7 +107,7 @@ def _widths(text: str) -> tuple[int, ...]:
 
 def _width(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of cells, 1 or more: got {text!r}")
+        raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more: got {text!r}")
     return int(text)
 
 

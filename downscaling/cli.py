@@ -2,13 +2,12 @@
 
 import argparse
 import dataclasses
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from downscaling import config as configs
 from downscaling import files
-from downscaling.command import run_command, user_path
+from downscaling.command import parse_with_overrides, run_command, user_path
 from downscaling.config import Config
 from downscaling.errors import InputError
 from downscaling.family import Family
@@ -20,11 +19,11 @@ FORECAST_OVERRIDES = ("sample.members", "seed", "precision", "sampler.")
 
 def main(family: Family, program: str, argv: Sequence[str] | None = None) -> int:
     """Runs the command, and gives its exit status."""
-    arguments, overrides = _parse(family, program, sys.argv[1:] if argv is None else argv)
+    arguments, overrides = _parse(family, program, argv)
     return run_command(lambda: (_forecast if arguments.inputs else _experiment)(family, arguments, overrides))
 
 
-def _parse(family: Family, program: str, argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
+def _parse(family: Family, program: str, argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, str]]:
     parser = argparse.ArgumentParser(
         prog=program,
         description="Trains a model, forecasts with it, scores it and reports.",
@@ -40,7 +39,11 @@ def _parse(family: Family, program: str, argv: Sequence[str]) -> tuple[argparse.
         help="train: end with validation scores; sample: forecast the test period, or --inputs; "
         "evaluate: score the test period and report; all, the default: train, then evaluate",
     )
-    parser.add_argument("--inputs", metavar="FILE[,FILE...]", help="new inputs to forecast from, with --mode=sample")
+    parser.add_argument(
+        "--inputs",
+        metavar="FILE[,FILE...]",
+        help="new inputs to forecast from, with --mode=sample: a paired dataset, or the provider's own files if the model's data came from 'prepare'",
+    )
     parser.add_argument("--output", metavar="FILE", type=user_path, help="the NetCDF file for that forecast")
     parser.add_argument(
         "--adjust",
@@ -49,19 +52,19 @@ def _parse(family: Family, program: str, argv: Sequence[str]) -> tuple[argparse.
         help="the inputs are a GCM's: adjust them to the training climate. The first use of a name fits the adjustment "
         "on the months that they share with the training period, and stores it with the model",
     )
-    for flag in dict.fromkeys(word.partition("=")[0] for word in argv if word.startswith("--config.")):
-        parser.add_argument(flag, dest=flag, help=argparse.SUPPRESS)
-    arguments = parser.parse_args(argv)
+    parser.add_argument(
+        "--region", metavar="NAME", help="whose recipe prepares providers' files, if the model has several"
+    )
+    arguments, overrides = parse_with_overrides(parser, parser, argv)
     if not (arguments.config or arguments.workdir):
         parser.error(f"give --config to start an experiment (try {family.demo}), or --workdir to use one")
-    if (arguments.inputs or arguments.output or arguments.adjust) and not (
+    if (arguments.inputs or arguments.output or arguments.adjust or arguments.region) and not (
         comma_separated(arguments.inputs or "") and arguments.output and arguments.mode in ("sample", None)
     ):
-        parser.error("--inputs and --output go together, with --mode=sample and any --adjust")
+        parser.error("--inputs and --output go together, with --mode=sample and any --adjust or --region")
     if arguments.adjust and arguments.adjust != files.safe_name(arguments.adjust):
         parser.error(f"--adjust takes a plain name, such as {files.safe_name(arguments.adjust)}")
-    flags = vars(arguments).items()
-    return arguments, {flag.removeprefix("--config."): text for flag, text in flags if flag.startswith("--config.")}
+    return arguments, overrides
 
 
 def _experiment(family: Family, arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
@@ -109,9 +112,10 @@ def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str
         [path.resolve() for path in (workdir.root, *inputs)],
         overrides,
         arguments.config,
-        *filter(None, [arguments.adjust]),
+        *filter(None, [arguments.adjust, arguments.region]),
     )
-    driving.forecast_files(model, inputs, arguments.output, config.settings, workdir, command, arguments.adjust)
+    job = driving.Job(inputs, arguments.output, command, arguments.adjust, arguments.region)
+    driving.forecast_files(model, job, config.settings, workdir)
 
 
 def _resolve(family: Family, arguments: argparse.Namespace, overrides: dict[str, str]) -> tuple[Config, Workdir]:
@@ -142,7 +146,8 @@ def _require_data(config: Config) -> None:
         periods = "; ".join(f"{s} {getattr(data, s)}" for s in ("train", "validation", "test") if getattr(data, s))
         raise InputError(
             (f"Cannot find {', '.join(missing)}. " if missing else "This config names no data. ")
-            + "Prepare a paired dataset for each region, as NetCDF or Zarr (see docs/data.md): the observed "
+            + "Make a paired dataset for each region, with 'python -m downscaling prepare' (docs/preparing.md) or as "
+            "NetCDF or Zarr (docs/data.md): the observed "
             "precipitation(time, y, x), any static fields on (y, x), and the predictors "
             + (f"{', '.join(comma_separated(data.predictors))} " if data.predictors else "")
             + "on (time, y_coarse, x_coarse)"

@@ -1,8 +1,9 @@
 """What every command does: it logs to the terminal, and shows a failure that the user can mend as one paragraph."""
 
+import argparse
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from downscaling.errors import Diverged, InputError
@@ -27,6 +28,18 @@ def run_command(command: Callable[[], None]) -> int:
     finally:
         log.removeHandler(handler)
     return 0
+
+
+def parse_with_overrides(
+    parser: argparse.ArgumentParser, owner: argparse.ArgumentParser, argv: Sequence[str] | None
+) -> tuple[argparse.Namespace, dict[str, str]]:
+    """The arguments, and the text of each `--config.NAME` by its name. `owner` is the parser that takes those."""
+    argv = sys.argv[1:] if argv is None else argv
+    for flag in dict.fromkeys(word.partition("=")[0] for word in argv if word.startswith("--config.")):
+        owner.add_argument(flag, dest=flag, help=argparse.SUPPRESS)
+    arguments = parser.parse_args(argv)
+    flags = vars(arguments).items()
+    return arguments, {flag.removeprefix("--config."): text for flag, text in flags if flag.startswith("--config.")}
 
 
 def user_path(text: str) -> Path:

@@ -48,25 +48,29 @@ def require_variant(variant: str, *known: str) -> None:
 
 
 def read_config_file(family: Family, argument: str) -> Config:
+    defaults = from_dict(family, {}).to_dict()
+    return from_dict(family, run_config_file(argument, defaults, f"{family.name} model", family.demo))
+
+
+def run_config_file(argument: str, defaults: Mapping[str, Any], kind: str, example: str) -> dict[str, Any]:
     """Runs `FILE` or `FILE:VARIANT`. Outside a checkout, `configs/NAME.py` is the installed one."""
     path, variant = split_variant(argument)
     if not path.exists() and path.parent == Path("configs"):
         path = Path(str(importlib.resources.files("configs"))) / path.name
     if not path.is_file():
-        raise InputError(f"There is no config file {argument}. Try {family.demo}, or see docs/configuration.md.")
+        raise InputError(f"There is no config file {argument}. Try {example}.")
     try:
         get_config = runpy.run_path(str(path))["get_config"]
         values = (get_config(variant) if variant else get_config()).to_dict()
     except Exception as error:  # It is the user's own code.
         cause = " ".join(str(error).split()) if isinstance(error, InputError) else " ".join(repr(error).split())
         raise InputError(f"Cannot get a config from get_config() in {path}: {cause}") from error
-    known = flatten(from_dict(family, {}).to_dict())
-    if foreign := [name for name in flatten(values) if name not in known]:
+    if foreign := [name for name in flatten(values) if name not in flatten(defaults)]:
         raise InputError(
-            f"{path} sets config.{foreign[0]}, which a {family.name} model lacks. If it is for another kind of model, "
-            f"run it with that one's package; for this one, try {family.demo}."
+            f"{path} sets config.{foreign[0]}, which a {kind} lacks. If it is for another kind of model or another "
+            f"command, run it with that; for this one, try {example}."
         )
-    return from_dict(family, values)
+    return values
 
 
 def split_variant(argument: str) -> tuple[Path, str]:
@@ -75,8 +79,11 @@ def split_variant(argument: str) -> tuple[Path, str]:
 
 
 def override(config: Config, overrides: Mapping[str, str]) -> Config:
+    return from_dict(config.family, with_overrides(config.to_dict(), overrides))
+
+
+def with_overrides(values: dict[str, Any], overrides: Mapping[str, str]) -> dict[str, Any]:
     """Sets fields by their dotted names, from text as it was typed."""
-    values = config.to_dict()
     current = flatten(values)
     for name, text in overrides.items():
         if name not in current:
@@ -84,7 +91,7 @@ def override(config: Config, overrides: Mapping[str, str]) -> Config:
             raise InputError(f"There is no config.{name}. Did you mean --config.{nearest}?")
         section, _, field = name.rpartition(".")
         (values[section] if section else values)[field] = _parse(name, text, current[name])
-    return from_dict(config.family, values)
+    return values
 
 
 def ablated(config: Config) -> Config | None:

@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from downscaling import sources
 from downscaling.data import periods
 from downscaling.data.adjustment import fit_adjustment
+from downscaling.data.paired import is_paired
 from downscaling.data.region import Region, open_regions
 from downscaling.data.study import Study
 from downscaling.data.transforms import fields_of
@@ -58,27 +60,47 @@ def open_gcms(study: Study, settings: Settings, workdir: Workdir) -> list[Gcm]:
     return gcms
 
 
-def forecast_files(
-    model: Model, inputs: Sequence[Path], path: Path, settings: Settings, workdir: Workdir, command: str, adjust: str
-) -> None:
-    """Forecasts new inputs. A file at `path` is replaced only if it was written with the same `command`."""
-    if path.exists() and output.read_attribute(path, "command") != command:
+class Job(NamedTuple):
+    """What `--mode=sample --inputs` asks for."""
+
+    inputs: Sequence[Path]
+    output: Path
+    command: str  # A digest. A file at `output` is replaced only if it was written with the same.
+    adjust: str
+    region: str | None
+
+
+def forecast_files(model: Model, job: Job, settings: Settings, workdir: Workdir) -> None:
+    if job.output.exists() and output.read_attribute(job.output, "command") != job.command:
         raise InputError(
-            f"{path} exists, and this same command did not write it. Remove it, or choose another --output."
+            f"{job.output} exists, and this same command did not write it. Remove it, or choose another --output."
         )
-    region, *others = open_regions(inputs, model.factor)
+    if not model.history.get("recipes") or all(map(is_paired, job.inputs)):
+        _forecast_paired(model, job, settings, workdir)
+        return
+    from downscaling.preparation.forecast_inputs import prepared_inputs  # The readers are slow to import.
+
+    names = [channel.name for channel in model.transforms.predictors]
+    with prepared_inputs(model.history["recipes"], job.region, names, job.inputs, job.output) as path:
+        _forecast_paired(model, job._replace(inputs=[path]), settings, workdir)
+
+
+def _forecast_paired(model: Model, job: Job, settings: Settings, workdir: Workdir) -> None:
+    region, *others = open_regions(job.inputs, model.factor)
     if others:
         raise InputError(f"{region.source} and {others[0].source} are on different grids. Forecast them one at a time.")
-    if adjust:
-        model.check(region)
-        if not _has_adjustment(model, adjust, region) and workdir.record.exists():
-            with contextlib.closing(sources.open_data(settings, workdir)) as study:
-                workdir.check_data(study.identity)
-                model = _add_adjustment(model, adjust, region, _training_period(region, study), workdir.model)
-        model = model.adjusted(adjust)
-    elif model.adjustments:
-        log.info("The inputs are not adjusted. If they are a GCM's, give --adjust=%s.", "|".join(model.adjustments))
-    write_forecast(path, model, region, settings.sample.members, settings.seed, model.rain_units, {"command": command})
+    with contextlib.closing(region.first.dataset):
+        if job.adjust:
+            model.check(region)
+            if not _has_adjustment(model, job.adjust, region) and workdir.record.exists():
+                with contextlib.closing(sources.open_data(settings, workdir)) as study:
+                    workdir.check_data(study.identity)
+                    model = _add_adjustment(model, job.adjust, region, _training_period(region, study), workdir.model)
+            model = model.adjusted(job.adjust)
+        elif model.adjustments:
+            log.info("The inputs are not adjusted. If they are a GCM's, give --adjust=%s.", "|".join(model.adjustments))
+        members, marks = settings.sample.members, {"command": job.command}
+        write_forecast(job.output, model, region, members, settings.seed, model.rain_units, marks)
 
 
 def _training_period(inputs: Region, study: Study) -> Region:

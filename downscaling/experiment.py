@@ -212,6 +212,9 @@ class Experiment:
                 "steps": settings.train.steps,
                 "members": settings.sample.members,
                 "dates_seen": seen,
+                "recipes": {
+                    r.name: r.first.dataset.attrs["recipe"] for r in regions if "recipe" in r.first.dataset.attrs
+                },
                 "synthetic": any(region.first.dataset.attrs.get("synthetic") == "true" for region in regions),
             },
             patch=(examples.patch[0] * study.factor, examples.patch[1] * study.factor),

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from downscaling.errors import InputError
 
 FORMAT_VERSION = 1  # Of all that users keep: work directories, checkpoints, models and forecasts.
@@ -32,6 +34,23 @@ def atomically(path: Path) -> Iterator[Path]:
             partial.replace(path)
     finally:
         remove(partial)
+
+
+@contextlib.contextmanager
+def exclusively(path: Path) -> Iterator[None]:
+    """Keeps other jobs from writing the same file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock_path = path.with_name(f".{path.name}.lock")
+    try:
+        lock = filelock.FileLock(lock_path).acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"Another job is writing {path}. Wait for it, or choose another output.") from None
+    with lock:
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # Some systems keep a file that is locked.
+                lock_path.unlink()
 
 
 def remove(path: Path) -> None:

@@ -18,6 +18,7 @@ from downscaling.data.reading import (
     require_dates,
     require_declared_gaps,
     require_rain,
+    time_bounds,
 )
 from downscaling.errors import InputError
 
@@ -35,6 +36,14 @@ class Paired:
     @functools.cached_property
     def stamps(self) -> np.ndarray:
         return as_stamps(self.dataset.indexes["time"])
+
+    @functools.cached_property
+    def months(self) -> np.ndarray:
+        """Those that the periods start in, if the file has bounds: the day that ends on 1 December is November's."""
+        bounds = time_bounds(self.dataset)
+        if bounds is None or bounds.dims[1:] != ("time",) or bounds.dtype.kind not in "MO":
+            return self.stamps.astype("U7")
+        return np.array([str(start) for start in bounds.values[0]], "U7")
 
     @functools.cached_property
     def cases(self) -> dict[str, xr.Variable]:
@@ -153,6 +162,15 @@ def as_paired(dataset: xr.Dataset, source: str, factor: int | None = None) -> Pa
     dataset = tidy(dataset)
     require_dates(dataset, source)
     return Paired(dataset, source, find_grid(dataset, source, factor))
+
+
+def is_paired(path: Path) -> bool:
+    """As against a provider's own file."""
+    try:
+        with open_dataset(path) as dataset:
+            return COARSE[0] in dataset.dims
+    except InputError:
+        return False
 
 
 def open_paired(path: Path, factor: int | None = None) -> Paired:

@@ -18,17 +18,17 @@ Periods = dict[str, Span]  # In order, by names such as "1980-2000".
 
 
 def parse_ranges(field: str, text: str, names: Sequence[str]) -> dict[str, list[Span]]:
-    """The spans of each region in `config.data.<field>`: its own if it is named, and the unnamed ones if not."""
+    """The spans of each region in the config's `field`: its own if it is named, and the unnamed ones if not."""
     found: dict[str | None, list[Span]] = {}
     for item in filter(None, map(str.strip, text.split(","))):
         match = _RANGE.fullmatch(item)
         if not match:
             raise InputError(
-                f"config.data.{field} has {item!r}. Write a range as START/END, such as 2016/2018 or "
+                f"{field} has {item!r}. Write a range as START/END, such as 2016/2018 or "
                 "2016-01-01/2018-06-30, with REGION= before it if it is for one region."
             )
         if match["region"] not in (None, *names):
-            raise InputError(f"config.data.{field} names the region {match['region']!r}. Use one of {list(names)}.")
+            raise InputError(f"{field} names the region {match['region']!r}. Use one of {list(names)}.")
         found.setdefault(match["region"], []).append((match["start"], match["end"] or match["start"]))
     return {name: found.get(name, found.get(None, [])) for name in names}
 
@@ -42,7 +42,7 @@ def of_region(region: Region, text: str) -> Periods:
     stamps = np.concatenate([file.stamps for file in region.files])
     if "=" in text:
         raise InputError(f"config.data.periods is {text!r}, but all regions have the same. Give ranges with no names.")
-    if not (spans := sorted(parse_ranges("periods", text, [""])[""])):
+    if not (spans := sorted(parse_ranges("config.data.periods", text, [""])[""])):
         years = np.unique(stamps.astype("U4"))
         stretches = np.split(years, 1 + np.flatnonzero(np.diff(years.astype(int)) > LONGEST_GAP))
         spans = [(str(stretch[0]), str(stretch[-1])) for stretch in stretches]
@@ -61,7 +61,7 @@ def index_of(stamps: np.ndarray, periods: Periods) -> np.ndarray:
     return np.select([within(stamps, [span]) for span in periods.values()], range(len(periods)), -1)
 
 
-def years_and_seasons(stamps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def years_and_seasons(months: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A year starts in the December before it, so that no winter is cut. Seasons are indices of `SEASONS`."""
-    months = np.array([12 * int(stamp[:4]) + int(stamp[5:7]) for stamp in stamps], int)
-    return months // 12, months % 12 // 3
+    counts = np.array([12 * int(month[:4]) + int(month[5:]) for month in months], int)
+    return counts // 12, counts % 12 // 3

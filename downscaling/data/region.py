@@ -57,7 +57,7 @@ class Region:
     @property
     def months(self) -> np.ndarray:
         """Of each time, as in "1999-12". They match across calendars, where days do not."""
-        return self.stamps.astype("U7")
+        return self._read(lambda file, rows: file.months[rows]) if len(self) else self.stamps
 
     def targets(self) -> np.ndarray:
         """`[time, run, H, W]` in mm/h, NaN where not observed."""

@@ -26,7 +26,7 @@ def split_regions(
         earlier: By region, the `spans` that this experiment began with, so that adding data moves no split.
     """
     names = [region.name for region in regions]
-    asked = {split: periods.parse_ranges(split, getattr(settings, split), names) for split in TENTHS}
+    asked = {split: periods.parse_ranges(f"config.data.{split}", getattr(settings, split), names) for split in TENTHS}
     masks = [_split(region, asked, settings, earlier.get(region.name, {})) for region in regions]
     seen = np.array([], "U19")
     for split in TENTHS:
@@ -81,17 +81,17 @@ def _split(
         return masks | {split: free & within(region.stamps, stretches[split]) for split in shares}
     if settings.split == "seasons" and shares:
         period = periods.index_of(region.stamps, periods.of_region(region, settings.periods))
-        share_of_time = _deal_seasons(region.stamps, period, free, list(shares.values()))
+        share_of_time = _deal_seasons(region.months, period, free, list(shares.values()))
     else:
         sizes = [free.sum() * tenths // sum(shares.values()) for tenths in shares.values()]
         share_of_time = np.searchsorted(np.cumsum(sizes[:-1]), np.cumsum(free))
     return masks | {split: free & (share_of_time == index) for index, split in enumerate(shares)}
 
 
-def _deal_seasons(stamps: np.ndarray, period: np.ndarray, free: np.ndarray, tenths: Sequence[int]) -> np.ndarray:
+def _deal_seasons(months: np.ndarray, period: np.ndarray, free: np.ndarray, tenths: Sequence[int]) -> np.ndarray:
     """The share of each time. Within a period, the years of each season are dealt at random, the same in every run."""
-    years, seasons = periods.years_and_seasons(stamps)
-    shares = np.zeros(len(stamps), int)
+    years, seasons = periods.years_and_seasons(months)
+    shares = np.zeros(len(months), int)
     for group in np.unique(np.c_[period, seasons][free], axis=0):
         is_in_group = free & (period == group[0]) & (seasons == group[1])
         order = np.random.default_rng(group + 1).permutation(np.unique(years[is_in_group]))

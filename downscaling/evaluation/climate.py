@@ -26,7 +26,8 @@ _TERMS = 3 + len(WET)  # 1, the depth, its square, and whether it is wet.
 class Climate:
     """Sums of depths in mm. The members of a time share the weight of one."""
 
-    stamps: np.ndarray  # [time]
+    stamps: np.ndarray  # [time], like `months`
+    months: np.ndarray
     periods: Periods
     by_time: np.ndarray  # [time, term and bin], summed over cells
     by_cell: dict[tuple[int, int], np.ndarray]  # [term, H, W], for each period and season
@@ -54,7 +55,7 @@ WET_NAMES = tuple(f"wet_{depth:g}mm" for depth in WET)
 def summarise(cases: Iterable[np.ndarray], region: Region, to_depth: float, spans: Periods) -> Climate:
     """`cases` has `[M, H, W]` for each case of `region`, NaN where it is not to count. `to_depth` converts to mm."""
     shape, count = region.grid.shape, len(region.first.case_labels)
-    (years, seasons), period = periods.years_and_seasons(region.stamps), periods.index_of(region.stamps, spans)
+    (years, seasons), period = periods.years_and_seasons(region.months), periods.index_of(region.stamps, spans)
     by_time = np.zeros((len(region), _TERMS + len(EDGES) - 1))
     by_cell: dict[tuple[int, int], np.ndarray] = collections.defaultdict(lambda: np.zeros((_TERMS, *shape)))
     maxima, maximum_sums = dict[int, np.ndarray](), np.zeros((2, *shape))
@@ -68,7 +69,7 @@ def summarise(cases: Iterable[np.ndarray], region: Region, to_depth: float, span
         if case == count - 1 and (time == len(region) - 1 or years[time + 1] != years[time]):
             series, maxima = np.concatenate(list(maxima.values())), {}
             maximum_sums += np.nansum(series, axis=0), np.sum(~np.isnan(series), axis=0)
-    return Climate(region.stamps, spans, by_time, dict(by_cell), ratio(*maximum_sums))
+    return Climate(region.stamps, region.months, spans, by_time, dict(by_cell), ratio(*maximum_sums))
 
 
 def pooled(sums: Any) -> dict[str, jax.Array]:

@@ -61,7 +61,7 @@ class Comparison:
         """What is resampled together: times, or months if the days do not pair."""
         if self.is_paired:
             return climate.by_time
-        return np.add.reduceat(climate.by_time, np.unique(climate.stamps.astype("U7"), return_index=True)[1])
+        return np.add.reduceat(climate.by_time, np.unique(climate.months, return_index=True)[1])
 
 
 @dataclasses.dataclass(frozen=True)

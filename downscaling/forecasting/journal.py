@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import filelock
 import numpy as np
 
-from downscaling.errors import InputError
+from downscaling import files
 from downscaling.forecasting.members import Block
 from downscaling.progress import log
 
@@ -25,19 +24,12 @@ def resumable(
 
     The log is deleted if the `with` block ends well.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    journal, lock_path = (path.with_name(f".{path.name}.{suffix}") for suffix in ("blocks", "lock"))
-    try:
-        lock = filelock.FileLock(lock_path).acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"Another job is writing {path}. Wait for it, or choose another --output.") from None
-    with lock:
+    journal = path.with_name(f".{path.name}.blocks")
+    with files.exclusively(path):
         journal.touch()
         with journal.open("r+b") as file:
             yield _blocks(file, request.encode(), members, draw)
         journal.unlink()
-        with contextlib.suppress(OSError):  # Some systems keep a file that is locked.
-            lock_path.unlink()
 
 
 def _blocks(file: BinaryIO, request: bytes, members: int, draw: Callable[[int], Iterable[Block]]) -> Iterator[Block]:

@@ -93,14 +93,20 @@ class Mesh(abc.ABC):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mesh) and self._key == other._key
 
+    def outline(self) -> Pair:
+        """The longitudes and latitudes of enough centres to show where it lies."""
+        rows, columns = (
+            np.linspace(0, side - 1, min(side, 4000 // min(self.shape[0], 64))).astype(int) for side in self.shape
+        )
+        x, y = (np.broadcast_to(part, self.shape)[np.ix_(rows, columns)].ravel() for part in self.centres())
+        lon, lat = transform(x, y, self.crs, GEOGRAPHIC)
+        lon, lat = lon[~np.isnan(lon)], lat[~np.isnan(lon)]
+        return wrap(lon, np.angle(np.exp(1j * np.radians(lon)).mean(), deg=True) * (not self.is_cyclic)), lat
+
     def __str__(self) -> str:
-        height, width = self.shape
-        rows, columns = (np.linspace(0, side - 1, 41).astype(int) for side in self.shape)
-        sample = (np.broadcast_to(part, self.shape)[np.ix_(rows, columns)] for part in self.centres())
-        lon, lat = transform(*sample, self.crs, GEOGRAPHIC)  # type: ignore[call-arg]
-        lon = lon if self.is_cyclic else wrap(lon, wrap(np.broadcast_to(lon, (41, 41))[20, 20]))
-        extent = f"lat {np.nanmin(lat):.4g} to {np.nanmax(lat):.4g}, lon {np.nanmin(lon):.5g} to {np.nanmax(lon):.5g}"
-        return f"{height}x{width} cells, {extent}"
+        lon, lat = self.outline()
+        extent = f"lat {lat.min():.5g} to {lat.max():.5g}, lon {lon.min():.5g} to {lon.max():.5g}"
+        return f"{self.shape[0]}x{self.shape[1]} cells, {extent}"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -138,10 +144,6 @@ class Rectilinear(Mesh):
     def locate(self, x: np.ndarray, y: np.ndarray) -> Pair:
         x = wrap(x, self.edges[1][[0, -1]].mean()) if is_angular(self.crs) else x
         return _position(y, self.y, self.edges[0]), _position(x, self.x, self.edges[1])
-
-    def part(self, rows: slice, columns: slice) -> "Rectilinear":
-        steps = tuple(float(np.ptp(edges) / (len(edges) - 1)) for edges in self.edges)
-        return Rectilinear(self.crs, self.y[rows], self.x[columns], (steps[0], steps[1]))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -45,11 +45,11 @@ def field_name(text: str) -> str:
     return cf.NAMES.get(stem, stem) + level
 
 
-def lacking(paths: Sequence[Path], name: str, product: str) -> InputError:
+def lacking(paths: Sequence[Path], name: str, product: str, when: str = "") -> InputError:
     found = sorted({record.name for record in scan(paths[0], Query(product=product), lambda _: None)})
     files = str(paths[0]) + (f" and the other {len(paths) - 1} files" if len(paths) > 1 else "")
     return InputError(
-        f"There is no field {name!r} in {files}; it has {', '.join(found[:40]) or 'no rain, and no other map that is read here'}. "
+        f"There is no field {name!r} in {files}{when}; it has {', '.join(found[:40]) or 'no rain, and no other map that is read here'}. "
         "Give files that hold it."
     )
 

@@ -3,7 +3,7 @@
 import dataclasses
 import datetime
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
@@ -96,6 +96,17 @@ class Record:
                 "that its gaps are declared, and that it is the product that you take it for."
             )
         return np.maximum(rain, 0, out=rain) if low < 0 else rain
+
+
+def joined(records: Iterable[Record]) -> list[Record]:
+    """Consecutive steps of a running total become one, since each difference would add its packing's noise."""
+    result: list[Record] = []
+    for record in records:
+        if result and record.before and record.before.load is result[-1].load:
+            first = result.pop()
+            record = dataclasses.replace(record, start=first.start, before=first.before)
+        result.append(record)
+    return result
 
 
 def seconds(*fields: int, calendar: str = "standard") -> int:

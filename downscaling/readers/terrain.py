@@ -1,5 +1,6 @@
 """Elevation and the share of land on a fine grid, from mosaics of GeoTIFF tiles or from a model's own fields."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -40,6 +41,18 @@ def read_terrain(
     return {name: values.astype(np.float32) for name, values in fields.items()}
 
 
+def tiles_in(path: Path) -> list[archives.Blob]:
+    return [blob for kind, blob in archives.unpack(path, catalogue.refuse) if kind == "geotiff"]
+
+
+@contextlib.contextmanager
+def open_tile(blob: archives.Blob) -> Iterator[Any]:
+    rasterio, local = optional("rasterio", "geotiff", f"Reading {blob.name}"), archives.on_disk(blob)
+    # GDAL's cache would take a twentieth of the memory, though few blocks are read twice.
+    with blob.reading(), rasterio.Env(GDAL_CACHEMAX=128 * 2**20), rasterio.open(local.name, driver="GTiff") as tile:
+        yield tile
+
+
 def tile_mesh(tile: Any, source: str) -> Rectilinear:
     place = tile.transform
     if not tile.crs or place.b or place.d:
@@ -52,7 +65,7 @@ def _mosaic(paths: Sequence[Path], mesh: Rectilinear, method: str, is_land: bool
     """`[3, H, W]`: the weighted sum of the values, that of their weights, and the same with the gaps' too."""
     sums = np.zeros((3, *mesh.shape))
     for path in paths:
-        tiles = [blob for kind, blob in archives.unpack(path, catalogue.refuse) if kind == "geotiff"]
+        tiles = tiles_in(path)
         parts = (part for tile in tiles for part in _tile(tile, mesh, method, is_land))
         for move, values in parts if tiles else _model_field(path, mesh, method, is_land):
             sums += *move.sums(values), move.cover
@@ -61,13 +74,7 @@ def _mosaic(paths: Sequence[Path], mesh: Rectilinear, method: str, is_land: bool
 
 def _tile(blob: archives.Blob, mesh: Rectilinear, method: str, is_land: bool) -> Iterator[tuple[Regridder, np.ndarray]]:
     """Only the window that is needed. Pixels far finer than the cells are first averaged in blocks, strip by strip."""
-    rasterio = optional("rasterio", "geotiff", f"Reading {blob.name}")
-    # GDAL would keep a twentieth of the memory, though no block is read twice.
-    with (
-        blob.reading(),
-        rasterio.Env(GDAL_CACHEMAX=64),
-        rasterio.open(archives.on_disk(blob).name, driver="GTiff") as tile,
-    ):
+    with open_tile(blob) as tile:
         pixels, is_classes = tile_mesh(tile, blob.name), is_land and tile.dtypes[0] == "uint8"
         method = "conservative" if is_classes else method
         size = _block_size(pixels, mesh) if method == "conservative" else 1

@@ -1,0 +1,114 @@
+"""`python -m downscaling prepare` on synthetic radar days of the UK's full size, beside iris."""
+
+import datetime
+import gzip
+import importlib.util
+import subprocess
+import sys
+import tarfile
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import nimrod_files
+from benchmarks.timing import seconds
+
+COLUMNS = ("days", "seconds", "peak_gib", "peer_seconds", "speedup")
+DAYS = {"nimrod_day": 1, "nimrod_ten_days": 10}
+NAMES = tuple(DAYS)
+START = datetime.datetime(2018, 1, 1)
+VARIABLES = ("tp", "cp", "sp", "tisr", "cape", "tclw", "tcwv", "u700", "v700")
+
+
+def measure(name: str) -> list[dict[str, Any]]:
+    """The whole command on one core, start-up and the nine predictors included. Iris does only the radar."""
+    if not importlib.util.find_spec("pyproj"):  # The other benchmarks run without the data stack.
+        return []
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, days = Path(temporary), DAYS[name]
+        _write_files(folder, days)
+        options = {
+            "target.paths": folder / "radar",
+            "inputs.paths": folder / "era5.nc",
+            "dates": "",
+            "inputs.product": "era5",
+        }
+        options |= {"terrain.elevation": "", "terrain.land": "", "on_misalignment": "warn", "output": folder / "uk.nc"}
+        command = [
+            sys.executable,
+            "-m",
+            "downscaling",
+            "prepare",
+            "--config=configs/prepare_cooper.py:uk",
+            "--workers=1",
+        ]
+        command += [f"--config.{field}={value}" for field, value in options.items()]
+        # Through a small process of its own, since a child's peak memory starts from its parent's.
+        launcher = "import os, resource, sys; os.spawnv(os.P_WAIT, sys.argv[1], sys.argv[1:]) and sys.exit(1); "
+        launcher += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        printed: list[str] = []
+        ours = seconds(
+            lambda: printed.append(subprocess.check_output([sys.executable, "-c", launcher, *command], text=True))
+        )
+        peak = int(printed[0].split()[-1]) / (2**30 if sys.platform == "darwin" else 2**20)
+        theirs = seconds(lambda: _with_iris(folder)) if days == 1 and importlib.util.find_spec("iris") else None
+    return [dict(zip(COLUMNS, (str(days), ours, peak, theirs, theirs and theirs / ours), strict=True))]
+
+
+def _write_files(folder: Path, days: int) -> None:
+    """Like a real composite, two thirds is out of range, and a scan compresses to about 250 kB."""
+    import xarray as xr
+
+    from downscaling.data.synthetic import smooth_noise
+
+    rng, (y, x) = np.random.default_rng(0), np.ogrid[:2175, :1725]
+    rain = 2 * np.maximum(smooth_noise((2175, 1725), 40, rng) + 0.2 * smooth_noise((2175, 1725), 2, rng) - 1, 0) ** 1.5
+    gaps = np.where(np.hypot((y - 1120) / 720, (x - 700) / 520) < 1, 0, np.nan)
+    scans = [nimrod_files.composite(np.roll(rain, 7 * n, axis=1) + gaps, START) for n in range(12)]
+    (folder / "radar").mkdir()
+    for day in range(days):
+        times = [START + datetime.timedelta(days=day, minutes=5 * n) for n in range(288)]
+        dated = (
+            (t, s[:4] + np.array(t.timetuple()[:6], ">i2").tobytes() + s[16:])
+            for t, s in zip(times, scans * 24, strict=True)
+        )
+        nimrod_files.write_day(folder / f"radar/{day}.tar", dated)
+    coords = {
+        "time": xr.date_range(START, periods=24 * days + 1, freq="h"),
+        "latitude": np.arange(60, 48.4, -0.25),
+        "longitude": np.arange(-8.5, 3.1, 0.25),
+    }
+    shape, units = [len(values) for values in coords.values()], {"tp": "m", "cp": "m", "tisr": "J m**-2"}
+    fields = {
+        name: (list(coords), rng.random(shape, np.float32) / 1000, {"units": units.get(name, "1")})
+        for name in VARIABLES
+    }
+    xr.Dataset(fields, coords, {"GRIB_centre": "ecmf"}).to_netcdf(folder / "era5.nc")
+
+
+def _with_iris(folder: Path) -> list[Any]:
+    """At its best: each scan is cropped, an hour is averaged before it is regridded, and the regridder is kept."""
+    import iris
+    import iris.fileformats.nimrod
+
+    system = iris.coord_systems.GeogCS(6378137, inverse_flattening=298.257223563)
+    axes = [
+        (iris.coords.DimCoord(start + 0.01 * np.arange(940), name, units="degrees", coord_system=system), axis)
+        for axis, (name, start) in enumerate([("latitude", 49.555), ("longitude", -7.445)])
+    ]
+    target, regridder, hours = iris.cube.Cube(np.zeros((940, 940), np.float32), dim_coords_and_dims=axes), None, []
+    with tarfile.open(folder / "radar/0.tar") as archive, warnings.catch_warnings(action="ignore"):
+        members = archive.getmembers()
+        for first in range(0, len(members), 12):
+            scans = []
+            for member in members[first : first + 12]:
+                (folder / "scan.dat").write_bytes(gzip.decompress(archive.extractfile(member).read()))  # type: ignore[union-attr]
+                cube = next(iris.fileformats.nimrod.load_cubes([str(folder / "scan.dat")]))
+                scans.append(cube[570:1650, 400:1110])
+            hour = scans[0].copy(np.ma.mean([scan.data for scan in scans], axis=0))
+            regridder = regridder or iris.analysis.Linear("mask").regridder(hour, target)
+            hours.append(regridder(hour).data)
+    return hours

@@ -1,0 +1,1 @@
+"""From providers' files to a paired dataset, by a recipe. It needs no JAX."""

@@ -1,0 +1,78 @@
+"""Whether the coarse and the fine rain agree best as they are, or shifted in time, or flipped."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from downscaling.data.form import COARSE_RAIN
+from downscaling.data.region import Region
+from downscaling.data.units import RAIN_UNITS
+
+STRETCHES, STRETCH = 8, 48  # The times that are read: so many runs of so many.
+LONGEST_SHIFT = 12  # Steps.
+FLIPS = {"north to south": (1,), "east to west": (2,), "both ways": (1, 2)}
+# A forecast's own errors of timing can favour a shift a little, and a short sample can favour anything.
+LEAST_GAIN, LEAST_STANDARD_ERRORS, FEWEST_TIMES = 0.05, 3, 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Alignment:
+    correlation: float
+    fault: str = ""
+    best: float = math.nan
+
+    def __str__(self) -> str:
+        if math.isnan(self.correlation):
+            return "There is too little rain to check that the coarse and the fine rain line up."
+        found = f"The coarse and the fine rain correlate at {self.correlation:.2f}"
+        return (
+            f"{found}, but at {self.best:.2f} {self.fault}."
+            if self.fault
+            else f"{found}, and no shift or flip is clearly better."
+        )
+
+
+def check_alignment(region: Region) -> Alignment:
+    starts = np.linspace(0, max(len(region) - STRETCH, 0), STRETCHES).astype(int)
+    sample = region[np.unique(np.add.outer(starts, np.arange(min(STRETCH, len(region)))))]
+    coarse = np.concatenate([chunk.predictors({COARSE_RAIN: RAIN_UNITS})[:, 0, ..., 0] for chunk in sample.chunks()])
+    fine = np.array(
+        [_block_means(rain[0], region.grid.factor) for chunk in sample.chunks() for rain in chunk.targets()]
+    )
+    coarse, fine = _anomalies(coarse), _anomalies(fine)
+    others = {f"with the coarse rain flipped {name}": np.flip(coarse, axes) for name, axes in FLIPS.items()}
+    times = sample.times().values
+    hours = np.asarray(times - times[0]).astype("m8[s]").astype(float) / 3600
+    rows, step = {hour: row for row, hour in enumerate(hours.round(4))}, np.diff(hours).min(initial=24)
+    padded = np.concatenate([coarse, np.full_like(coarse[:1], np.nan)])
+    for shift in step * np.r_[-LONGEST_SHIFT:0, 1 : LONGEST_SHIFT + 1]:
+        name = f"with the coarse rain of {abs(shift):g} hours {'later' if shift > 0 else 'earlier'}"
+        others[name] = padded[[rows.get(hour, -1) for hour in (hours + shift).round(4)]]
+
+    found = Alignment(float(_shares(coarse, fine, ~np.isnan(coarse + fine)).sum()))
+    for name, other in others.items():
+        is_shared = ~np.isnan(coarse + fine + other)
+        if (is_used := is_shared.any(axis=(1, 2))).sum() >= FEWEST_TIMES:
+            theirs, ours = (_shares(rain, fine, is_shared)[is_used] for rain in (other, coarse))
+            margin = max(LEAST_GAIN, LEAST_STANDARD_ERRORS * np.std(theirs - ours) * math.sqrt(len(ours)))
+            if theirs.sum() - ours.sum() > margin and not theirs.sum() <= found.best:
+                found = Alignment(found.correlation, name, float(theirs.sum()))
+    return found
+
+
+def _block_means(rain: np.ndarray, factor: int) -> np.ndarray:
+    blocks = np.ma.masked_invalid(rain).reshape(len(rain) // factor, factor, -1, factor)
+    return blocks.mean(axis=(1, 3)).filled(np.nan)
+
+
+def _anomalies(rain: np.ndarray) -> np.ndarray:
+    """Of the root, so that no one storm decides; and from each cell's mean, since terrain is the same at every shift."""
+    roots = np.ma.masked_invalid(np.sqrt(rain))
+    return (roots - roots.mean(axis=0)).filled(np.nan)
+
+
+def _shares(a: np.ndarray, b: np.ndarray, is_shared: np.ndarray) -> np.ndarray:
+    """What each time adds to the correlation."""
+    a, b = np.where(is_shared, a, 0), np.where(is_shared, b, 0)
+    return np.sum(a * b, axis=(1, 2)) / (np.linalg.norm(a) * np.linalg.norm(b) or np.nan)

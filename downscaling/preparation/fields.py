@@ -1,0 +1,163 @@
+"""The work of one chunk: its target and its predictors, time by time."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from downscaling.data import units
+from downscaling.data.form import TARGET
+from downscaling.errors import InputError
+from downscaling.geometry import winds
+from downscaling.geometry.meshes import GEOGRAPHIC, Curvilinear, Rectilinear
+from downscaling.preparation.aggregation import Incomplete, over_period
+from downscaling.preparation.grids import cover, mover
+from downscaling.preparation.plan import Chunk, Plan, queries
+from downscaling.preparation.store import Result, pack
+from downscaling.preparation.survey import FileSurvey, predictors, winds_of
+from downscaling.readers import catalogue
+from downscaling.readers.records import HOUR, RAIN, Damaged, Query, Record, stamp
+
+Lookup = Callable[[str], Sequence[Record]]  # By a field's name, its records of one member and forecast.
+
+
+def make_chunk(plan: Plan, chunk: Chunk) -> Result:
+    result, span = Result(), (chunk.ends[0] - plan.recipe.period_hours * HOUR, chunk.ends[-1])
+    target, inputs = (
+        _Shelf(plan, surveys, query._replace(span=span), mesh)
+        for surveys, query, mesh in zip(
+            (chunk.target, chunk.inputs), queries(plan.recipe), (plan.grids.fine, plan.grids.coarse), strict=True
+        )
+    )
+    for end in chunk.ends:
+        try:
+            fields = _inputs(plan, inputs, end)
+            if TARGET in plan.variables:
+                fields[TARGET], problem = _target(plan, target, end)
+                result.notes |= {end: f"the target {problem}"} if problem else {}
+            result.fields[end] = {name: pack(values) for name, values in fields.items()}
+        except Incomplete as error:
+            result.notes[end] = str(error)
+        except Damaged as error:
+            if plan.recipe.on_damage == "stop":
+                raise
+            result.notes[end] = str(error)
+    return result
+
+
+class _Shelf:
+    """The settled records of some files that reach a grid."""
+
+    def __init__(self, plan: Plan, surveys: Sequence[FileSurvey], query: Query, mesh: Rectilinear) -> None:
+        on_damage = catalogue.refuse if plan.recipe.on_damage == "stop" else lambda _: None  # The survey has noted it.
+        records = (record for survey in surveys for record in catalogue.scan(survey.path, query, on_damage))
+        is_ensemble = len(plan.members) > 1
+        kept = (r if is_ensemble else dataclasses.replace(r, member="") for r in records if cover(r.mesh, mesh))
+        self._records = collections.defaultdict[tuple, list[Record]](list)
+        self.forecasts = collections.defaultdict[int, set[int]](set)  # By valid time, when they were issued.
+        for record in catalogue.settle(kept):
+            self._records[record.name, record.member, record.issued].append(record)
+            if record.issued is not None:
+                self.forecasts[record.end].add(record.issued)
+
+    def lookup(self, member: str, issued: int | None) -> Lookup:
+        """A field that belongs to no member, or to no forecast, serves them all."""
+        keys = [(owner, start) for owner in (member, "") for start in (issued, None)]
+        return lambda name: next((self._records[name, *key] for key in keys if (name, *key) in self._records), [])
+
+    def every(self, member: str | None) -> list[Record]:
+        return [record for key, found in self._records.items() if member in (None, key[1]) for record in found]
+
+
+def _target(plan: Plan, shelf: _Shelf, end: int) -> tuple[np.ndarray, str]:
+    """NaN if it is incomplete, and then why."""
+    variable, fields, problems = plan.variables[TARGET], [], []
+    move = functools.partial(mover, target=plan.grids.fine, method=plan.recipe.target.method)
+    for member in plan.members if "input_member" in variable.dims else [None]:
+        try:
+            fields.append(over_period(shelf.every(member), end, plan.recipe, variable.units, move))
+        except Incomplete as error:
+            fields.append(np.full(plan.grids.fine.shape, np.nan))
+            problems.append(error)
+    if len(problems) == len(fields) and all(error.is_empty for error in problems):
+        raise Incomplete("the target is in none of the files")
+    return np.array(fields), str(problems[0]) if problems else ""
+
+
+def _inputs(plan: Plan, shelf: _Shelf, end: int) -> dict[str, np.ndarray]:
+    """Each is `[lead, member, h, w]`, with no members if they are summarised."""
+    leads = [_forecast(plan, shelf, end, window) for window in plan.recipe.inputs.windows]
+    fields = {name: np.array([lead[name] for lead in leads]) for name in leads[0]}
+    if plan.recipe.inputs.ensemble == "members":
+        return fields
+    return {name: values.mean(axis=1) for name, values in fields.items()} | {
+        f"{name}_spread": values.std(axis=1, ddof=1) for name, values in fields.items()
+    }
+
+
+def _forecast(plan: Plan, shelf: _Shelf, end: int, window: tuple[float, float]) -> dict[str, np.ndarray]:
+    """From the latest start in the window of leads that has every field and member; or from an analysis."""
+    starts = sorted((s for s in shelf.forecasts[end] if window[0] <= (end - s) / HOUR <= window[1]), reverse=True)
+    if len(starts) > 1 and not plan.recipe.inputs.leads:
+        leads = ", ".join(f"{(end - start) / HOUR:g}" for start in starts)
+        raise InputError(
+            f"The inputs have forecasts for {stamp(end, plan.calendar)} at leads of {leads} hours. Choose among them, "
+            "with --config.inputs.leads=LOW/HIGH."
+        )
+    if not starts and plan.recipe.inputs.leads:
+        raise Incomplete("no forecast has a lead in config.inputs.leads")
+    problems = []
+    for issued in starts or [None]:  # type: ignore[list-item]
+        try:
+            return {
+                name: np.array(
+                    [_predictor(plan, shelf.lookup(member, issued), end, name, field) for member in plan.members]
+                )
+                for name, field in predictors(plan.recipe.inputs.variables).items()
+            }
+        except Incomplete as error:
+            problems.append(error)
+    raise problems[0]
+
+
+def _predictor(plan: Plan, lookup: Lookup, end: int, name: str, field: str) -> np.ndarray:
+    grids, inputs, wanted_units = plan.grids, plan.recipe.inputs, plan.variables[name].units
+    is_derived = field.startswith("vo") and bool(winds_of(field)) and not lookup(field)
+    mesh = grids.working if inputs.via or is_derived else grids.coarse
+    move = functools.partial(mover, target=mesh, method="conservative" if inputs.via else inputs.method)
+
+    def read(part: str, part_units: str) -> np.ndarray:
+        try:
+            return over_period(lookup(part), end, plan.recipe, part_units, move)
+        except Incomplete as error:
+            member = " for some member" if len(plan.members) > 1 else ""
+            raise Incomplete(f"the input {'rain' if part == RAIN else part} {error}{member}") from None
+
+    if is_derived or (field in winds_of(field) and _axes(lookup(field)) != GEOGRAPHIC):
+        u, v = (read(part, "m s-1") for part in winds_of(field))
+        u, v = winds.turn(u, v, _axes(lookup(winds_of(field)[0])), mesh, mesh.crs if is_derived else GEOGRAPHIC)
+        values, found_units = (
+            (winds.vorticity(u, v, mesh), "s-1") if is_derived else (u if field[0] == "u" else v, "m s-1")
+        )
+        values = units.convert(values, found_units, wanted_units, name)
+    else:
+        values = read(field, wanted_units)
+    if mesh is not grids.coarse:
+        back = mover(mesh, grids.coarse, inputs.method if inputs.via else "nearest")
+        values = back(values[back.window])
+    if np.isnan(values).all():
+        raise Incomplete(f"the input {name} is missing all over the region")
+    return values
+
+
+def _axes(records: Sequence[Record]) -> str:
+    """The coordinate system that a wind's components lie along."""
+    if not records or not records[0].is_along_grid:
+        return GEOGRAPHIC
+    if isinstance(records[0].mesh, Curvilinear):
+        raise InputError(
+            f"The winds of {records[0].source} lie along a grid with no mapping. Give eastward and northward ones."
+        )
+    return records[0].mesh.crs

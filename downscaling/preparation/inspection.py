@@ -1,0 +1,144 @@
+"""`python -m downscaling inspect`: what a provider's files or a paired dataset hold, in words and in maps."""
+
+import collections
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from downscaling import files
+from downscaling.data.form import COARSE_RAIN, TARGET
+from downscaling.data.paired import is_paired
+from downscaling.data.region import Region, open_regions
+from downscaling.data.units import RAIN_UNITS
+from downscaling.errors import InputError
+from downscaling.geometry.meshes import GEOGRAPHIC, Mesh, Rectilinear
+from downscaling.geometry.regridding import regridder
+from downscaling.preparation.alignment import check_alignment
+from downscaling.readers import archives, catalogue, terrain
+from downscaling.readers.records import RAINS, Query, Record, stamp
+
+MOST_MAPS, CANDIDATES, MAP_SIDE = 12, 8, 300
+SIGNATURE = "python -m downscaling inspect"
+
+
+class Map(NamedTuple):
+    title: str
+    values: np.ndarray  # From the south.
+    extent: tuple[float, float, float, float] | None = None
+
+
+def inspect(patterns: Sequence[str], product: str | None, output: Path | None) -> None:
+    paths = archives.find_files(patterns)
+    output = output or Path(f"{files.safe_name(paths[0].name)}.png")
+    if output.exists() and SIGNATURE.encode() not in output.read_bytes()[:300]:
+        raise InputError(f"{output} exists, and 'inspect' did not write it. Choose another --output.")
+    if is_paired(paths[0]):
+        maps = [found for region in open_regions(paths) for found in _paired(region)]
+    else:
+        maps = _provided(paths, catalogue.product_name(product))
+    if maps:
+        with files.atomically(output) as partial:
+            _figure(maps[:MOST_MAPS]).savefig(partial, format="png", dpi=110, metadata={"Software": SIGNATURE})
+        print(f"Maps are in {output}.")
+
+
+def _paired(region: Region) -> list[Map]:
+    file = region.first
+    with contextlib.closing(file.dataset):
+        period = "not stated" if file.period_hours is None else f"{file.period_hours:g} hours"
+        print(f"{region.source}: {region.grid.describe()}, a factor of {region.grid.factor}.")
+        print(f"{len(region):,} times from {region.stamps[0]} to {region.stamps[-1]}; the period is {period}.")
+        for title, fields in ("Predictors", file.predictors), ("Static fields", file.static):
+            print(f"{title}: {', '.join(f'{name} ({file.units_of(name)})' for name in fields) or 'none'}.")
+        for dim, labels in file.cases.items():
+            print(f"{dim}: {labels.values}.")
+        sample, maps = region.at_most(4 * CANDIDATES), []
+        if file.has_target:
+            totals, gaps = np.array(
+                [(np.nansum(rain), np.isnan(rain).mean()) for chunk in sample.chunks() for rain in chunk.targets()]
+            ).T
+            print(f"In {len(sample)} of those times, {1 - gaps.mean():.0%} of the target is observed.")
+            sample = sample[np.argsort(-totals)]
+            maps.append(Map(f"{TARGET} ({RAIN_UNITS}), {sample.stamps[0]}", sample[:1].targets()[0, 0]))
+        if file.has_target and COARSE_RAIN in file.predictors:
+            print(check_alignment(region))
+        predictors = dict(sorted(file.predictors.items(), key=lambda item: item[0] != COARSE_RAIN))
+        for fields, values in (
+            (predictors, sample[:1].predictors(predictors)[0, 0]),
+            (file.static, file.read_static(file.static)),
+        ):
+            maps += [Map(f"{name} ({units})", values[..., n]) for n, (name, units) in enumerate(fields.items())]
+        return maps
+
+
+def _provided(paths: Sequence[Path], product: str) -> list[Map]:
+    series, maps = collections.defaultdict[tuple, list[Record]](list), []
+    for path in paths:
+        if tiles := terrain.tiles_in(path):
+            maps += [found for tile in tiles for found in _tile(tile)]
+            continue
+        for record in catalogue.scan(path, Query(product=product)):
+            series[record.name not in RAINS, record.name, record.mesh, record.doubt].append(record)
+    if not series and not maps:
+        raise InputError(f"{paths[0]} holds no rain, and no other map that is read here. See docs/providers.md.")
+    for (_, name, mesh, doubt), found in sorted(series.items(), key=lambda item: item[0][:2]):
+        records = found if doubt else catalogue.settle(found)
+        print(f"{name} ({found[0].read_units}): {mesh}\n    {doubt or _times(records)}")
+        if len(maps) < MOST_MAPS and not (doubt and name in RAINS):
+            maps.append(_quick_look(records, mesh))
+    return maps
+
+
+def _times(records: Sequence[Record]) -> str:
+    def span(values: set[float]) -> str:
+        return " to ".join(f"{value:g}" for value in dict.fromkeys([min(values), max(values)]))
+
+    first, last, hours = records[0], records[-1], {record.hours for record in records}
+    parts = [
+        f"{len({record.end for record in records}):,} times, {stamp(first.end, first.calendar)} to {stamp(last.end, last.calendar)}",
+        f"ends of periods of {span(hours)} hours" if any(hours) else "snapshots",
+        f"{first.calendar} calendar",
+    ]
+    if leads := {lead for record in records if (lead := catalogue.lead_hours(record)) is not None}:
+        parts.append(f"leads of {span(leads)} hours")
+    members = {record.member for record in records}
+    return "; ".join(parts + [f"{len(members)} members"] * (len(members) > 1))
+
+
+def _quick_look(records: Sequence[Record], mesh: Mesh) -> Map:
+    """In latitude and longitude, whatever the file's grid. For rain it is the wettest of a few times."""
+    lon, lat = mesh.outline()
+    extent = lon.min() - 1e-3, lon.max() + 1e-3, lat.min() - 1e-3, lat.max() + 1e-3
+    view = Rectilinear(GEOGRAPHIC, np.linspace(*extent[2:], MAP_SIDE), np.linspace(*extent[:2], MAP_SIDE))
+    move = regridder(mesh, view, "nearest")
+    candidates = records[:: math.ceil(len(records) / CANDIDATES)] if records[0].name in RAINS else records[:1]
+    record, values = max(((r, move(r.read(move.window))) for r in candidates), key=lambda pair: np.nansum(pair[1]))
+    return Map(f"{record.name} ({record.read_units}), {stamp(record.end, record.calendar)}", values, extent)
+
+
+def _tile(blob: archives.Blob) -> Iterator[Map]:
+    with terrain.open_tile(blob) as tile:
+        mesh = terrain.tile_mesh(tile, blob.name)
+        print(f"{blob.name}: a GeoTIFF of {tile.dtypes[0]}, {mesh}.")
+        values = tile.read(1, out_shape=(min(tile.height, MAP_SIDE), min(tile.width, MAP_SIDE)), masked=True)
+        left, bottom, right, top = tile.bounds
+        yield Map(Path(blob.name).name, values.astype(float).filled(np.nan)[::-1], (left, right, bottom, top))
+
+
+def _figure(maps: Sequence[Map]) -> Figure:
+    columns, rows = min(len(maps), 3), math.ceil(len(maps) / 3)
+    figure = Figure(figsize=(5 * columns, 4 * rows), layout="constrained")
+    for number, (title, values, extent) in enumerate(maps, 1):
+        axes = figure.add_subplot(rows, columns, number, facecolor="0.8")
+        axes.set_title(title, fontsize=10, parse_math=False)
+        top = np.quantile(values[np.isfinite(values)], 0.999) if np.isfinite(values).any() else 1
+        image = axes.imshow(
+            values, "YlGnBu", vmax=top, origin="lower", extent=extent, aspect="auto", interpolation="nearest"
+        )
+        figure.colorbar(image, extend="max")
+    return figure

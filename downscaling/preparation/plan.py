@@ -1,0 +1,160 @@
+"""What a dataset will hold, and the chunks of time that it is made in."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from downscaling import files
+from downscaling.data import periods
+from downscaling.data.form import COARSE, FINE, TARGET
+from downscaling.errors import InputError
+from downscaling.preparation.grids import Grids, grids_of
+from downscaling.preparation.recipe import Recipe
+from downscaling.preparation.survey import FileSurvey, Holding, predictors, winds_of
+from downscaling.readers import catalogue
+from downscaling.readers.arrays import member_order
+from downscaling.readers.records import DAY, HOUR, RAIN, RAINS, Query, dates, seconds
+
+CHUNK_VALUES = 2**25
+MOST_TIMES = 10**7
+
+
+class Variable(NamedTuple):
+    dims: tuple[str, ...]  # After time.
+    units: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    calendar: str
+    members: tuple[str, ...]  # Of the inputs. There is one, with no name, unless they are an ensemble.
+    variables: dict[str, Variable]
+
+    @property
+    def grids(self) -> Grids:
+        return grids_of(self.recipe.grid, self.recipe.inputs.via)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        cases = {"lead_time": len(self.recipe.inputs.windows), "input_member": len(self.members)}
+        return cases | dict(zip(FINE + COARSE, self.grids.fine.shape + self.grids.coarse.shape, strict=True))
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self.sizes[dim] for dim in self.variables[name].dims)
+
+    def description(self) -> dict[str, object]:
+        """What all the times of one dataset must share."""
+        found = {"calendar": self.calendar, "members": self.members, "variables": self.variables}
+        return self.recipe.treatment() | {"files": found}
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    ends: tuple[int, ...]
+    target: tuple[FileSurvey, ...]
+    inputs: tuple[FileSurvey, ...]
+
+    @property
+    def key(self) -> str:
+        return files.digest(self.ends)
+
+    @property
+    def sources(self) -> set[str]:
+        return {survey.identity for survey in self.target + self.inputs}
+
+
+def queries(recipe: Recipe) -> tuple[Query, Query]:
+    """For the target, and for the inputs. Their spans are wide enough for any calendar."""
+    fields, span = predictors(recipe.inputs.variables).values(), Query().span
+    if ranges := _ranges(recipe):
+        years = min(int(start[:4]) for start, _ in ranges), max(int(end[:4]) for _, end in ranges) + 1
+        ends = [seconds(max(year, 1), 1, 1, calendar=c) for year in years for c in ("360_day", "all_leap")]
+        span = min(ends) - DAY, max(ends) + DAY
+    names = frozenset([*fields, *(wind for field in fields for wind in winds_of(field))])
+    target, inputs = (catalogue.product_name(part.product) for part in (recipe.target, recipe.inputs))
+    return Query(frozenset([RAIN]), span, target), Query(names, span, inputs)
+
+
+def make_plan(
+    recipe: Recipe, target: Sequence[FileSurvey], inputs: Sequence[FileSurvey], held: dict[str, Holding]
+) -> Plan:
+    calendars = {calendar: survey.path for survey in [*target, *inputs] for calendar in survey.calendars}
+    if len(calendars) > 1:
+        found = "; ".join(f"{path} has {calendar}" for calendar, path in calendars.items())
+        raise InputError(f"The files have different calendars, so their days do not pair: {found}. Use one model's.")
+    runs, members = (
+        tuple(sorted({member for survey in part for member in survey.members} - {""}, key=member_order))
+        for part in (target, inputs)
+    )
+    is_summarised = recipe.inputs.ensemble == "statistics"
+    if set(runs) - {"0"} and max(len(runs), len(members)) > 1 and (runs != members or is_summarised):
+        raise InputError(
+            f"The target has the members {runs}, and the inputs {members}. Each run's rain belongs with its own "
+            "fields: give the same members for both, and keep config.inputs.ensemble at 'members'."
+        )
+    if is_summarised and len(members) < 2:
+        raise InputError(
+            f"{inputs[0].path} holds no ensemble to take a spread of. Give all its members, or set --config.inputs.ensemble=members."
+        )
+    rain_units = "mm/day" if recipe.period_hours == 24 else "mm/h"
+    cases = ("lead_time",) * recipe.inputs.keeps_leads + ("input_member",) * (len(members) > 1 and not is_summarised)
+    variables = {TARGET: Variable(("input_member",) * (len(runs) > 1) + FINE, rain_units)} if target else {}
+    for name, field in predictors(recipe.inputs.variables).items():
+        variable = Variable(
+            cases + COARSE, rain_units if field in RAINS else held[field].units if field in held else "s-1"
+        )
+        variables |= dict.fromkeys([name, f"{name}_spread"][: 1 + is_summarised], variable)
+    return Plan(recipe, next(iter(calendars)), members if len(members) > 1 else ("",), variables)
+
+
+def make_chunks(plan: Plan, target: Sequence[FileSurvey], inputs: Sequence[FileSurvey]) -> list[Chunk]:
+    """Their bounds are fixed in time, so that adding files changes no chunk but those that they reach."""
+    period, origin = plan.recipe.period_hours * HOUR, plan.recipe.day_start * HOUR
+    values = sum(math.prod(plan.shape(name)) for name in plan.variables)
+    length = period * next(size for size in (96, 24, 4, 1) if size == 1 or size * values <= CHUNK_VALUES)
+    reaching = [collections.defaultdict[int, list[FileSurvey]](list) for _ in range(2)]
+    for found, surveys in zip(reaching, (target, inputs), strict=True):
+        for survey in (survey for survey in surveys if survey.fields):
+            for number in range((survey.start - origin - 1) // length, (survey.end - origin) // length + 1):
+                found[number].append(survey)
+    ends = _ends(plan, [[survey for survey in part if survey.fields] for part in (target, inputs) if part])
+    numbers, firsts = np.unique((ends - origin - 1) // length, return_index=True)
+    return [
+        Chunk(tuple(part.tolist()), tuple(reaching[0][number]), tuple(reaching[1][number]))
+        for number, part in zip(numbers.tolist(), np.split(ends, firsts[1:]), strict=True)
+    ]
+
+
+def _ranges(recipe: Recipe) -> list[periods.Span]:
+    return periods.parse_ranges("config.dates", recipe.dates, [""])[""]
+
+
+def _ends(plan: Plan, parts: Sequence[Sequence[FileSurvey]]) -> np.ndarray:
+    """Of the periods that `dates` asks for, or else of those within the times of both the target and the inputs."""
+    recipe, period = plan.recipe, plan.recipe.period_hours * HOUR
+    spans = np.array([(min(s.start for s in part), max(s.end for s in part)) for part in parts])
+    first, last = spans[:, 0].max(), spans[:, 1].min()
+    if ranges := _ranges(recipe):
+        first = seconds(max(min(int(start[:4]) for start, _ in ranges), 1), 1, 1, calendar=plan.calendar) + 1
+        last = seconds(max(int(end[:4]) for _, end in ranges) + 1, 1, 1, calendar=plan.calendar)
+    if (last - first) / period > MOST_TIMES:
+        raise InputError(f"The files span over {MOST_TIMES:,} periods. Choose some, with --config.dates=START/END.")
+    ends = np.arange(first + (recipe.day_start * HOUR - first) % period, last + period + 1, period)
+    if ranges:
+        ends = ends[
+            periods.within(np.array([date.isoformat() for date in dates(ends - period, plan.calendar)]), ranges)
+        ]
+    if not len(ends) or spans[:, 0].max() > spans[:, 1].min() + period:
+        found = " and ".join(
+            f"{part[0].path} etc. from {dates(a, plan.calendar)} to {dates(b, plan.calendar)}"
+            for part, (a, b) in zip(parts, spans, strict=True)
+        )
+        raise InputError(
+            f"The target, the inputs and config.dates have no time in common: there is {found}. Give files of the same times."
+        )
+    return ends

@@ -1,0 +1,127 @@
+"""`python -m downscaling prepare`: makes a paired dataset, goes on with one, or adds to one."""
+
+import collections
+import contextlib
+import functools
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+from downscaling import files
+from downscaling.data.form import COARSE_RAIN, TARGET
+from downscaling.data.region import open_regions
+from downscaling.errors import InputError
+from downscaling.preparation.alignment import check_alignment
+from downscaling.preparation.fields import make_chunk
+from downscaling.preparation.grids import grids_of
+from downscaling.preparation.plan import Plan, make_chunks, make_plan, queries
+from downscaling.preparation.recipe import Recipe
+from downscaling.preparation.store import Result, Store
+from downscaling.preparation.survey import FileSurvey, Holding, identity_of, predictors, require_fields, survey_file
+from downscaling.preparation.workers import Workers
+from downscaling.progress import log
+from downscaling.readers.archives import find_files
+from downscaling.readers.records import HOUR, RAIN, stamp
+from downscaling.readers.terrain import read_terrain
+from downscaling.settings import comma_separated
+
+FILES_AT_ONCE = 8
+MOST_LISTED = 4
+
+
+def prepare(recipe: Recipe, workers: Workers, inputs: Sequence[Path] | None = None) -> str:
+    """Writes `recipe.output`, and gives an account of its times. `inputs` replaces the recipe's own."""
+    target, elevation, land = map(_find, (recipe.target.paths, recipe.terrain.elevation, recipe.terrain.land))
+    path, inputs = Path(recipe.output).expanduser(), inputs or _find(recipe.inputs.paths)
+    with files.exclusively(path):
+        of_inputs, held = _survey(recipe, inputs, workers, is_target=False)
+        of_target, held_rain = _survey(recipe, target, workers, is_target=True) if target else ([], {})
+        plan = make_plan(recipe, of_target, of_inputs, held)
+        store, chunks = Store(path, plan), make_chunks(plan, of_target, of_inputs)
+        if (terrain := set(map(identity_of, elevation + land))) and not store.has("terrain", terrain):
+            log.info("Reading the terrain.")
+            static = read_terrain(elevation, land, plan.grids.fine, recipe.terrain.method)
+            store.add("terrain", terrain, Result(static=static))
+        remaining = [chunk for chunk in chunks if not store.has(chunk.key, chunk.sources)]
+        if len(remaining) < len(chunks):
+            log.info("%d of %d chunks are already done.", len(chunks) - len(remaining), len(chunks))
+        for chunk, result in workers.run(functools.partial(make_chunk, plan), remaining, "Preparing"):
+            store.add(chunk.key, chunk.sources, result)
+        account = _account(plan, store, [note for survey in of_target + of_inputs for note in survey.damage])
+        if not store.places.keys() - store.notes.keys():
+            examples = "; ".join(
+                f"{name}: {one.example}" for name, one in [*held.items(), *held_rain.items()][-MOST_LISTED:]
+            )
+            raise InputError(
+                f"No period of {recipe.period_hours} hours is complete. {account} The files have periods such as these: "
+                f"{examples}. Check config.period_hours, day_start, inputs.snapshot_hours and inputs.leads against them."
+            )
+        store.finish()
+    return account
+
+
+def prepare_and_check(recipe: Recipe, workers: Workers) -> None:
+    print(prepare(recipe, workers))
+    path = Path(recipe.output).expanduser()
+    (region,) = open_regions([path])
+    with contextlib.closing(region.first.dataset):
+        print(f"{path}: {region.grid.describe()}.")
+        if not {TARGET, COARSE_RAIN} <= set(region.first.dataset):
+            return
+        alignment = check_alignment(region)
+    if alignment.fault and recipe.on_misalignment == "stop":
+        raise InputError(
+            f"{path} is written, but do not train on it yet. {alignment} Check the files' times and coordinates, and "
+            "config.day_start. If they are right, set --config.on_misalignment=warn."
+        )
+    print(alignment)
+
+
+def _find(paths: str) -> list[Path]:
+    return find_files(comma_separated(paths)) if comma_separated(paths) else []
+
+
+def _survey(
+    recipe: Recipe, paths: Sequence[Path], workers: Workers, is_target: bool
+) -> tuple[list[FileSurvey], dict[str, Holding]]:
+    grids, query = grids_of(recipe.grid, recipe.inputs.via), queries(recipe)[not is_target]
+    region, fields = (
+        (grids.fine, [RAIN]) if is_target else (grids.coarse, list(predictors(recipe.inputs.variables).values()))
+    )
+    look = functools.partial(
+        survey_file, query=query, region=region, needs_all=not is_target, skips_damage=recipe.on_damage == "skip"
+    )
+    groups = [paths[start : start + FILES_AT_ONCE] for start in range(0, len(paths), FILES_AT_ONCE)]
+    results = workers.run(
+        functools.partial(_each, look), groups, f"Surveying the {'target' if is_target else 'inputs'}"
+    )
+    surveys = sorted((survey for _, found in results for survey in found), key=lambda survey: survey.path)
+    return surveys, require_fields(surveys, fields, region, query, recipe.period_hours)
+
+
+def _each(look: functools.partial[FileSurvey], paths: Sequence[Path]) -> list[FileSurvey]:
+    return list(map(look, paths))
+
+
+def _account(plan: Plan, store: Store, damage: Sequence[str]) -> str:
+    groups = collections.defaultdict(list)
+    for end in sorted(store.places.keys() | store.notes.keys()):
+        verdict = "Used" if end not in store.notes else "Kept as NaN" if end in store.places else "Left out"
+        groups[verdict, store.notes.get(end)].append(end)
+    lines = [
+        f"{verdict}{f', since {note}' if note else ''}: {_stretches(ends, plan)}."
+        for (verdict, note), ends in sorted(groups.items(), key=lambda group: group[0][0] != "Used")
+    ]
+    return "\n".join([*lines, *(f"Skipped: {note}" for note in damage)])
+
+
+def _stretches(ends: Sequence[int], plan: Plan) -> str:
+    period = plan.recipe.period_hours * HOUR
+    runs = [[end for _, end in run] for _, run in itertools.groupby(enumerate(ends), lambda n: n[1] - n[0] * period)]
+    texts = [" to ".join(stamp(end, plan.calendar) for end in dict.fromkeys([run[0], run[-1]])) for run in runs]
+    listed = (
+        texts
+        if len(texts) <= MOST_LISTED
+        else [*texts[: MOST_LISTED - 1], f"{len(texts) - MOST_LISTED} more stretches", texts[-1]]
+    )
+    return f"{len(ends):,} period{'s' * (len(ends) > 1)}, ending {', '.join(listed)}"

@@ -1,0 +1,137 @@
+"""A recipe: which files make a paired dataset, on which grid, and how they are treated."""
+
+import dataclasses
+import math
+import re
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from downscaling import config, settings
+from downscaling.errors import InputError
+from downscaling.settings import between, comma_separated, one_of
+
+METHODS = ("auto", "bilinear", "nearest", "conservative")  # "auto" is conservative from a finer grid, else bilinear.
+PERIODS = (1, 2, 3, 4, 6, 8, 12, 24)
+MOST_CELLS = 10**8
+
+
+@dataclasses.dataclass(frozen=True)
+class GridRecipe:
+    box: tuple[float, ...] = between(-720, 720, default=())  # The outer edges: south, north, west and east.
+    resolution: float = between(1e-4, 10, default=0.01)  # Of the fine grid, in degrees.
+    factor: int = between(1, 64, default=10)
+    pole: tuple[float, ...] = between(-360, 360, default=())  # Its latitude and longitude, if the box is rotated.
+
+    @property
+    def coarse_shape(self) -> tuple[int, int]:
+        """The box grows northwards and eastwards to whole coarse cells."""
+        south, north, west, east = self.box
+        sides = north - south, (east - west) % 360 or 360
+        rows, columns = (math.ceil(side / (self.resolution * self.factor) - 1e-6) for side in sides)
+        return rows, columns
+
+
+@dataclasses.dataclass(frozen=True)
+class TargetRecipe:
+    paths: str = ""  # Files, folders or patterns, separated by commas. With none, the dataset has inputs only.
+    product: str = ""  # For files that cannot speak for themselves.
+    method: str = one_of(*METHODS)
+    scan_minutes: int = between(0, 60, default=0)  # How often a radar has a snapshot; as its product does, if 0.
+    least_scans: float = between(0.01, 1, default=0.8)  # The share of an hour's snapshots that a cell needs.
+
+
+@dataclasses.dataclass(frozen=True)
+class InputRecipe:
+    paths: str = ""
+    product: str = ""
+    variables: str = "precipitation_coarse"  # ECMWF's short names or the files' own, with any pressure level: "u700".
+    method: str = one_of(*METHODS)
+    leads: str = ""  # In hours: "6/18" takes the latest forecast in that window, and "24,48" keeps each.
+    ensemble: str = one_of("members", "statistics")  # Each member, or their mean and spread.
+    snapshot_hours: int = between(0, 24, default=0)  # Average the snapshots this far apart; take the last, if 0.
+    via: tuple[float, ...] = between(1e-3, 30, default=())  # The steps in latitude and longitude of a GCM's grid.
+
+    @property
+    def windows(self) -> list[tuple[float, float]]:
+        """The shortest and the longest lead, for each lead time of the dataset."""
+        ends = [[float(end) for end in item.split("/")] for item in comma_separated(self.leads)]
+        return [(pair[0], pair[-1]) for pair in ends] or [(0, math.inf)]
+
+    @property
+    def keeps_leads(self) -> bool:
+        return bool(self.leads.strip()) and "/" not in self.leads
+
+
+@dataclasses.dataclass(frozen=True)
+class TerrainRecipe:
+    elevation: str = ""  # GeoTIFF tiles, or a model's surface geopotential.
+    land: str = ""  # WorldCover's tiles, or a model's land-sea mask.
+    method: str = one_of("conservative", "nearest", "bilinear")
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    output: str = ""
+    dates: str = ""  # Ranges such as "2016/2020", of the periods' starts; all that the files share, if empty.
+    period_hours: int = between(1, 24, default=1)
+    day_start: int = between(0, 23, default=0)  # The hour, in UTC, at which a period starts.
+    on_damage: str = one_of("stop", "skip")
+    on_misalignment: str = one_of("stop", "warn")
+    grid: GridRecipe = GridRecipe()
+    target: TargetRecipe = TargetRecipe()
+    inputs: InputRecipe = InputRecipe()
+    terrain: TerrainRecipe = TerrainRecipe()
+
+    def treatment(self) -> dict[str, Any]:
+        """All that decides what is made of a file, and nothing of where the files are."""
+        values = dataclasses.asdict(self)
+        kept = {name: values[name] for name in ("period_hours", "day_start", "grid")}
+        for name in "target", "inputs", "terrain":
+            kept[name] = {field: v for field, v in values[name].items() if field not in ("paths", "elevation", "land")}
+        return kept
+
+
+def base() -> ConfigDict:
+    """For a recipe's file to change. It is locked, so a misspelt field is an error."""
+    return ConfigDict(dataclasses.asdict(Recipe())).lock()
+
+
+def read_recipe(argument: str, overrides: dict[str, str]) -> Recipe:
+    values = config.run_config_file(argument, dataclasses.asdict(Recipe()), "recipe", "configs/prepare_own_region.py")
+    recipe = settings.build(Recipe, values)
+    return checked(settings.build(Recipe, config.with_overrides(dataclasses.asdict(recipe), overrides)))
+
+
+def checked(recipe: Recipe) -> Recipe:
+    grid, inputs, number = recipe.grid, recipe.inputs, r"\s*\d+(\.\d+)?\s*"
+    is_box = len(grid.box) == 4 and -90 <= grid.box[0] < grid.box[1] <= 90 and grid.box[2] != grid.box[3]
+    rules = {
+        "grid.box": (is_box, "SOUTH,NORTH,WEST,EAST in degrees, such as 36,44,-10,4"),
+        "grid.resolution": (
+            not is_box or math.prod(grid.coarse_shape) * grid.factor**2 <= MOST_CELLS,
+            f"one that makes at most {MOST_CELLS:,} cells of the box, whose west comes before its east",
+        ),
+        "grid.pole": (len(grid.pole) in (0, 2), "the LATITUDE,LONGITUDE of the rotated north pole, or nothing"),
+        "period_hours": (recipe.period_hours in PERIODS, f"one of {PERIODS}"),
+        "inputs.paths": (comma_separated(inputs.paths), "the files, folders or patterns of the coarse fields"),
+        "inputs.variables": (comma_separated(inputs.variables), "names such as precipitation_coarse,sp,u700"),
+        "inputs.leads": (
+            re.fullmatch(rf"\s*|{number}/{number}|{number}(,{number})*", inputs.leads)
+            and all(low <= high for low, high in inputs.windows)
+            and len(set(inputs.windows)) == len(inputs.windows),
+            "hours as one window, such as 6/18, or as a list, such as 24,48",
+        ),
+        "inputs.snapshot_hours": (
+            not recipe.period_hours % (inputs.snapshot_hours or 1),
+            "hours that divide the period",
+        ),
+        "inputs.via": (len(inputs.via) in (0, 2), "the steps in LATITUDE,LONGITUDE, or nothing"),
+        "output": (recipe.output.endswith(".nc"), "the path of the NetCDF file to write, ending in .nc"),
+    }
+    for name, (holds, wanted) in rules.items():
+        if not holds:
+            raise InputError(
+                f"config.{name} is {config.flatten(dataclasses.asdict(recipe))[name]!r}. Set --config.{name} to {wanted}."
+            )
+    return recipe

@@ -1,0 +1,163 @@
+"""The dataset's file, and the finished chunks that wait to join it.
+
+Workers compress each time as HDF5 would. Joining, and adding to a file, then only copies bytes.
+"""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import h5py
+import netCDF4
+import numpy as np
+import xarray as xr
+from isal import isal_zlib
+
+from downscaling import files
+from downscaling.config import flatten
+from downscaling.data.form import FINE
+from downscaling.errors import InputError
+from downscaling.preparation.plan import Plan
+from downscaling.readers.arrays import member_labels
+from downscaling.readers.records import HOUR, cf_calendar
+
+LOG = "preparation/log"  # In a group, where readers of the dataset do not look.
+STATIC_UNITS = {"elevation": "m", "land_fraction": "1"}
+
+
+@dataclasses.dataclass
+class Result:
+    """Both are by the end of a period. A time with a note but no fields is left out."""
+
+    fields: dict[int, dict[str, bytes]] = dataclasses.field(default_factory=dict)
+    notes: dict[int, str] = dataclasses.field(default_factory=dict)
+    static: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+
+def pack(values: np.ndarray) -> bytes:
+    return isal_zlib.compress(values.astype("<f4").tobytes(), 2)
+
+
+class Store:
+    """What has been made so far, in the file and beside it. A time that is once whole is never lost."""
+
+    def __init__(self, path: Path, plan: Plan) -> None:
+        self._path, self._plan = path, plan
+        self._description = json.loads(json.dumps(plan.description()))
+        self._parts = path.with_name(f".{path.name}.parts") / files.digest(self._description)
+        self._done: dict[str, list[str]] = {}  # By a piece of work, the files that it was made from.
+        self._static: dict[str, np.ndarray] = {}
+        self.places: dict[int, Path | int] = {}  # Of each time: a part, or a row of the file.
+        self.notes: dict[int, str] = {}
+        if path.exists():
+            self._read_file()
+        self._count = 0
+        for part in sorted(self._parts.glob("[!.]*.npz")):
+            self._read_part(part)
+
+    def has(self, key: str, sources: set[str]) -> bool:
+        """Files that have gone since do not count, so that they can be deleted once they are used."""
+        return key in self._done and sources <= set(self._done[key])
+
+    def add(self, key: str, sources: Iterable[str], result: Result) -> None:
+        log = {"key": key, "sources": sorted(sources), "ends": list(result.fields), "notes": result.notes}
+        arrays: dict[str, Any] = {
+            f"{end}/{name}": np.frombuffer(data, np.uint8)
+            for end, found in result.fields.items()
+            for name, data in found.items()
+        }
+        path = self._parts / f"{self._count:08d}.npz"
+        with files.atomically(path) as partial, partial.open("wb") as file:
+            np.savez(file, log=json.dumps(log), **arrays, **result.static)
+        self._read_part(path)
+
+    def finish(self) -> None:
+        """Writes the file anew, if anything has been added."""
+        if self._count:
+            with files.atomically(self._path) as partial:
+                self._create(partial)
+                self._copy(partial)
+        files.remove(self._parts.parent)
+
+    def _read_file(self) -> None:
+        try:
+            with h5py.File(self._path) as file:
+                log, ends = json.loads(file[LOG][()].tobytes()), file["time"][:]
+                self._static = {name: file[name][:] for name in STATIC_UNITS if name in file}
+        except (OSError, KeyError, ValueError):
+            raise InputError(
+                f"{self._path} exists, and is not as 'prepare' wrote it. Remove it, or choose another output."
+            ) from None
+        old, new = flatten(log["description"]), flatten(self._description)
+        if changes := [
+            f"its {name} is {old[name]}, not {new[name]}" for name in new if old.get(name, new[name]) != new[name]
+        ]:
+            raise InputError(
+                f"{self._path} was made another way: {'; '.join(changes)}. Remove it, or choose another output."
+            )
+        self._done, self.notes = log["done"], {int(end): note for end, note in log["notes"].items()}
+        self.places = {int(end) * HOUR: row for row, end in enumerate(ends)}
+
+    def _read_part(self, path: Path) -> None:
+        with np.load(path) as part:
+            log = json.loads(part["log"].item())
+            self._static |= {name: part[name] for name in STATIC_UNITS if name in part}
+        self._done[log["key"]], self._count = log["sources"], int(path.stem) + 1
+        notes = {int(end): note for end, note in log["notes"].items()}
+        self.notes |= {end: note for end, note in notes.items() if end not in self.places}
+        for end in log["ends"]:
+            if end not in notes:
+                self.notes.pop(end, None)
+            if end not in notes or end not in self.places:
+                self.places[end] = path
+
+    def _create(self, path: Path) -> None:
+        plan, ends = self._plan, np.array(sorted(self.places)) // HOUR
+        hours, used = plan.recipe.period_hours, {dim for variable in plan.variables.values() for dim in variable.dims}
+        time = {"units": "hours since 1970-01-01", "calendar": cf_calendar(plan.calendar), "standard_name": "time"}
+        cases = {
+            "lead_time": ("lead_time", [low for low, _ in plan.recipe.inputs.windows], {"units": "hours"}),
+            "input_member": ("input_member", member_labels(plan.members)),
+        }
+        coordinates = plan.grids.coordinates()
+        dataset = coordinates.reset_coords().assign({dim: cases[dim] for dim in cases if dim in used})
+        dataset["time"] = "time", ends, time | {"bounds": "time_bounds"}
+        dataset["time_bounds"] = ("time", "bounds"), np.c_[ends - hours, ends]
+        for name, values in self._static.items():
+            dataset[name] = FINE, values, {"units": STATIC_UNITS[name]} | _placing(coordinates, FINE)
+        dataset.attrs = {"Conventions": "CF-1.8", "period_hours": hours, "recipe": json.dumps(plan.recipe.treatment())}
+        dataset.to_netcdf(path, engine="netcdf4", encoding={name: {"_FillValue": None} for name in coordinates.coords})
+        with netCDF4.Dataset(path, "a") as file:
+            for name, (dims, units) in plan.variables.items():
+                options: dict[str, Any] = {"shuffle": False, "chunksizes": (1, *plan.shape(name)), "endian": "little"}
+                variable = file.createVariable(name, "<f4", ("time", *dims), "zlib", fill_value=np.nan, **options)
+                variable.setncatts({"units": units} | _placing(coordinates, dims))
+            log = json.dumps({"description": self._description, "done": self._done, "notes": self.notes}).encode()
+            group, name = LOG.split("/")
+            file.createGroup(group).createDimension("byte", len(log))
+            file[group].createVariable(name, "u1", "byte", "zlib")[:] = np.frombuffer(log, np.uint8)
+
+    def _copy(self, path: Path) -> None:
+        with (
+            h5py.File(path, "r+") as new,
+            h5py.File(self._path) if self._path.exists() else contextlib.nullcontext() as old,
+        ):
+            for name, variable in ((name, new[name]) for name in self._plan.variables):
+                corner, opened, part = (0,) * (variable.ndim - 1), None, None
+                for row, (end, place) in enumerate(sorted(self.places.items())):
+                    if isinstance(place, int):
+                        data = old[name].id.read_direct_chunk((place, *corner))[1]  # type: ignore[index]
+                    else:
+                        opened, part = place, part if place == opened else np.load(place)
+                        data = part[f"{end}/{name}"].tobytes()  # type: ignore[index]
+                    variable.id.write_direct_chunk((row, *corner), data)
+
+
+def _placing(coordinates: xr.Dataset, dims: tuple[str, ...]) -> dict[str, str]:
+    names = [
+        str(name) for name, coord in coordinates.coords.items() if coord.dims and {*coord.dims} <= {*dims} - {name}
+    ]
+    return {"coordinates": " ".join(names)} | ({"grid_mapping": "crs"} if "crs" in coordinates else {})

@@ -1,0 +1,121 @@
+"""A first look at every file: when it is, what it holds, and whether the recipe can be made from it."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from downscaling import files
+from downscaling.data.form import COARSE_RAIN
+from downscaling.errors import InputError
+from downscaling.geometry.meshes import Rectilinear
+from downscaling.preparation.grids import cover
+from downscaling.readers import catalogue
+from downscaling.readers.records import RAIN, Damaged, Query, stamp
+from downscaling.settings import comma_separated
+
+
+@dataclasses.dataclass(frozen=True)
+class Holding:
+    """Of one field in one file."""
+
+    units: str
+    shortest_hours: float
+    example: str  # Of its periods, for messages.
+
+
+@dataclasses.dataclass
+class FileSurvey:
+    """Of the wanted fields that reach the region."""
+
+    path: Path
+    identity: str  # Another if the file changes, and the same if its folder moves.
+    start: int = 2**62
+    end: int = -(2**62)
+    calendars: set[str] = dataclasses.field(default_factory=set)
+    members: set[str] = dataclasses.field(default_factory=set)
+    fields: dict[str, Holding] = dataclasses.field(default_factory=dict)
+    elsewhere: str = ""  # A grid of it that misses the region.
+    damage: list[str] = dataclasses.field(default_factory=list)
+
+
+def predictors(variables: str) -> dict[str, str]:
+    """By its name in the dataset, each predictor's name in the readers."""
+    fields = {name: RAIN if name == COARSE_RAIN else catalogue.field_name(name) for name in comma_separated(variables)}
+    return {COARSE_RAIN if field == RAIN else name: field for name, field in fields.items()}
+
+
+def winds_of(field: str) -> tuple[str, ...]:
+    """The two components that a wind may have to be turned with, or a vorticity derived from."""
+    level = re.fullmatch(r"(?:u|v|vo)(\d[\d.]*|as)", field)
+    return (f"u{level[1]}", f"v{level[1]}") if level else ()
+
+
+def identity_of(path: Path) -> str:
+    entries = [path, *sorted(path.rglob("*"))]
+    return files.digest([(entry.name, entry.stat().st_size, int(entry.stat().st_mtime)) for entry in entries])[:12]
+
+
+def survey_file(path: Path, query: Query, region: Rectilinear, needs_all: bool, skips_damage: bool) -> FileSurvey:
+    found, last_mesh, share = FileSurvey(path, identity_of(path)), None, 0.0
+
+    def note(error: Damaged) -> None:
+        found.damage.append(str(error))
+
+    for record in catalogue.scan(path, query, note if skips_damage else catalogue.refuse):
+        if record.mesh is not last_mesh:
+            last_mesh, share = record.mesh, cover(record.mesh, region)
+        if not share:
+            found.elsewhere = found.elsewhere or str(record.mesh)
+            continue
+        if record.doubt:
+            raise InputError(record.doubt)
+        if needs_all and share < 1:
+            raise InputError(
+                f"{record.source} ({record.mesh}) covers only {share:.0%} of the region ({region}). Download a larger "
+                "area, or shrink --config.grid.box."
+            )
+        found.start, found.end = min(found.start, record.start), max(found.end, record.end)
+        found.calendars.add(record.calendar)
+        found.members.add(record.member)
+        hours = 0 if record.kind == "running" else record.hours  # What a running total gives depends on the others.
+        if record.name not in found.fields or hours < found.fields[record.name].shortest_hours:
+            example = f"{record.hours:g} hours to {stamp(record.end, record.calendar)} in {record.source}"
+            found.fields[record.name] = Holding(record.read_units, hours, example)
+    return found
+
+
+def require_fields(
+    surveys: Sequence[FileSurvey], fields: Sequence[str], region: Rectilinear, query: Query, period_hours: int
+) -> dict[str, Holding]:
+    """The finest holding of each field that the files have, once it is certain that all of `fields` can be made."""
+    held: dict[str, Holding] = {}
+    for name, holding in (item for survey in surveys for item in survey.fields.items()):
+        if holding.shortest_hours > 24:
+            raise _too_long(name, holding, period_hours)
+        first = held.setdefault(name, holding)
+        held[name] = dataclasses.replace(min(first, holding, key=lambda one: one.shortest_hours), units=first.units)
+    if not held and (outside := next((survey for survey in surveys if survey.elsewhere), None)):
+        raise InputError(
+            f"The region ({region}) is outside {outside.path} ({outside.elsewhere}). Correct --config.grid.box, which is "
+            "SOUTH,NORTH,WEST,EAST, or give files that cover it."
+        )
+    for field in fields:
+        parts = [field] if field in held or not field.startswith("vo") else winds_of(field) or [field]
+        for part in parts:
+            if part not in held:
+                paths = [survey.path for survey in surveys]
+                raise catalogue.lacking(
+                    paths, part, query.product, "" if query.span == Query().span else " within config.dates"
+                )
+            if held[part].shortest_hours > period_hours:
+                raise _too_long(part, held[part], period_hours)
+    return held
+
+
+def _too_long(name: str, holding: Holding, period_hours: int) -> InputError:
+    kind = "are monthly or longer means" if holding.shortest_hours >= 28 * 24 else "are too long"
+    return InputError(
+        f"The periods of {name!r} {kind}, such as the {holding.example}, but the recipe's are of {period_hours} hours. "
+        "Give files of periods that short, or set a longer --config.period_hours."
+    )

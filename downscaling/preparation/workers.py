@@ -1,0 +1,70 @@
+"""Runs work here, in local processes or on a Dask cluster, with only a few results waiting at a time."""
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, NamedTuple
+
+from downscaling.errors import InputError
+from downscaling.progress import progress
+from downscaling.readers.records import optional
+
+
+class Workers(NamedTuple):
+    executor: futures.Executor | None
+    count: Callable[[], int]  # A cluster's may grow.
+
+    def run(self, work: Callable[[Any], Any], items: Sequence[Any], title: str) -> Iterator[tuple[Any, Any]]:
+        """Each item and its result, as they finish. After a failure, work that has begun is still handed over."""
+        if self.executor is None or len(items) <= 1:
+            yield from ((item, work(item)) for item in progress(items, title))
+            return
+        waiting, running, failure = iter(items), dict[futures.Future, Any](), None
+        with progress(None, title, total=len(items)) as bar:
+            while True:
+                room = 0 if failure else max(0, 2 * self.count() - len(running))
+                running |= {self.executor.submit(work, item): item for item in itertools.islice(waiting, room)}
+                if not running:
+                    break
+                for future in futures.wait(running, return_when=futures.FIRST_COMPLETED).done:
+                    item, failure = running.pop(future), failure or future.exception()
+                    if not future.exception():
+                        yield item, future.result()
+                        bar.update()
+        if isinstance(failure, BrokenProcessPool):
+            raise InputError("A worker was killed, perhaps for want of memory. Run it again with fewer --workers.")
+        if failure:
+            raise failure
+
+
+@contextlib.contextmanager
+def open_workers(count: int | None, scheduler: str | None) -> Iterator[Workers]:
+    """By default there is a process for each core that this job may use."""
+    if scheduler:
+        with optional("distributed", "cluster", "--scheduler").Client(scheduler) as client:
+            yield Workers(client.get_executor(pure=False), lambda: max(1, sum(client.nthreads().values())))
+        return
+    cores = count or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) or 1
+    if cores == 1:
+        yield Workers(None, lambda: 1)
+        return
+    pool = futures.ProcessPoolExecutor(cores, multiprocessing.get_context("spawn"), _end_with_parent)
+    try:
+        yield Workers(pool, lambda: cores)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _end_with_parent() -> None:
+    """The workers of a killed job would otherwise wait for ever."""
+
+    def watch() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

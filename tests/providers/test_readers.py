@@ -1,0 +1,309 @@
+"""Each product, on files that the tests write."""
+
+import datetime
+import gzip
+import sys
+import zipfile
+
+import ncompress
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks import nimrod_files
+from downscaling import InputError, open_field, open_rainfall
+from downscaling.geometry.meshes import GEOGRAPHIC, Rectilinear
+from downscaling.readers import archives
+from downscaling.readers.terrain import read_terrain
+from tests.providers import writers
+from tests.providers.writers import LAT, LON, era5, ifs, message
+
+HOURS = pd.date_range("2020-01-30T01", periods=72, freq="h")
+DEPTHS = np.random.default_rng(0).gamma(0.5, 1e-3, (72, 9, 9))  # In m, north first.
+RATES = 1000 * DEPTHS[:, ::-1]
+SINCE_MIDNIGHT = DEPTHS.reshape(3, 24, 9, 9).cumsum(1).reshape(72, 9, 9)
+LAND = {"lat": 53 - 0.1 * np.arange(9), "lon": 0.1 * np.arange(9)}
+SCAN = nimrod_files.composite(np.array([[1.0, np.nan, 3], [0, 0.5, 0]]), datetime.datetime(2018, 1, 1, 0, 5))
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(content, name="data"):
+        if isinstance(content, xr.Dataset):
+            content.to_netcdf(tmp_path / name, format="NETCDF3_64BIT" if "history" in content.attrs else "NETCDF4")
+        else:
+            (tmp_path / name).write_bytes(content)
+        return tmp_path / name
+
+    return save
+
+
+def zipped(path, members):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return path
+
+
+def assert_rain(rain, expected, times, hours):
+    np.testing.assert_allclose(rain, expected, rtol=1e-4, atol=2e-4)
+    np.testing.assert_array_equal(rain["time"], pd.DatetimeIndex(times))
+    assert rain.attrs["period_hours"] == hours and rain.attrs["units"] == "mm/h"
+
+
+@pytest.mark.parametrize("form", ["old", "new", "zip", "grib", "zarr", "every third hour"])
+def test_era5_in_all_its_forms(save, tmp_path, form):
+    dataset, kept = era5(HOURS, old=form in ("old", "zarr"), tp=DEPTHS), slice(None, None, 3 if "third" in form else 1)
+    if form == "grib":
+        issued = (HOURS - pd.Timedelta(hours=7)).floor("12h") + pd.Timedelta(hours=6)
+        steps = [f"{n - 1}-{n}" for n in (HOURS - issued) // pd.Timedelta(hours=1)]
+        keys = {"marsClass": "ea", "marsType": "fc", "stepType": "accum"}
+        path = save(b"".join(message(d, t, **keys, stepRange=s) for d, t, s in zip(DEPTHS, issued, steps, strict=True)))
+    elif form == "zarr":
+        dataset = dataset.rename(tp="total_precipitation").drop_attrs(deep=False)
+        dataset.assign_attrs(valid_time_start="2020-01-01").to_zarr(path := tmp_path / "arco", zarr_format=2)
+    else:
+        path = save(dataset.isel({"time" if form == "old" else "valid_time": kept}))
+    if form == "zip":
+        members = {"../a.nc": path.read_bytes(), "b.nc": save(era5(HOURS, sp=1e5)).read_bytes(), "c.json": b"{}"}
+        path = zipped(tmp_path / "download.nc", members)
+    rain = open_rainfall(path)
+    assert_rain(rain, RATES[kept], HOURS[kept], 1)
+    np.testing.assert_allclose([rain["lat"], rain["lon"]], [LAT[::-1], LON])
+    assert not (tmp_path.parent / "a.nc").exists()
+
+
+def test_an_array_reads_only_what_is_asked_in_any_order(save):
+    rain, index = open_rainfall(save(era5(HOURS, tp=DEPTHS))), {"time": [5, 2], "y": slice(7, 1, -2), "x": 3}
+    assert not rain.variable._in_memory
+    np.testing.assert_allclose(rain.isel(index), RATES[[5, 2], 7:1:-2, 3], rtol=1e-5)
+    assert rain.isel(time=[]).values.shape == (0, 9, 9)
+
+
+def test_final_data_comes_before_preliminary_data(save):
+    final, early = era5(HOURS, old=True, tp=DEPTHS), era5(HOURS, old=True, tp=DEPTHS)
+    final["tp"][50:], early["tp"][:40], early["tp"][40:50] = np.nan, np.nan, 0.5
+    assert_rain(open_rainfall(save(xr.concat([early, final], pd.Index([5, 1], name="expver")))), RATES, HOURS, 1)
+    files = [
+        save(era5(HOURS, tp=DEPTHS * n).assign_coords(expver=("valid_time", [f"000{n}"] * 72)), str(n)) for n in (5, 1)
+    ]
+    assert_rain(open_rainfall(files), RATES, HOURS, 1)
+
+
+@pytest.mark.parametrize(("name", "units"), [("level", "millibars"), ("pressure_level", "hPa"), ("plev", "Pa")])
+def test_pressure_levels(save, name, units):
+    levels = xr.DataArray(np.array([500, 700]) * (100 if units == "Pa" else 1), dims=name, attrs={"units": units})
+    path = save(xr.concat([era5(HOURS, u=5), era5(HOURS, u=7)], name).assign_coords({name: levels}))
+    assert (open_field(path, "u700") == 7).all() and open_field(path, "u500").attrs["period_hours"] == 0
+
+
+def test_era5_land_is_differenced_across_files_and_told_from_era5_on_its_grid(save):
+    land = era5(HOURS, **LAND, tp=SINCE_MIDNIGHT)
+    files = [save(land.isel(valid_time=part), str(n)) for n, part in enumerate([slice(47, None), slice(47)])]
+    assert_rain(open_rainfall(files), RATES, HOURS, 1)
+    assert_rain(open_rainfall(files[0]), np.r_[RATES[:1] * np.nan, RATES[48:]], HOURS[47:], 1)
+    assert_rain(open_rainfall(save(era5(HOURS, **LAND, tp=DEPTHS))), RATES, HOURS, 1)
+    with pytest.raises(InputError, match="declared as era5, but"):
+        open_rainfall(files, product="era5")
+    days = save(land.isel(valid_time=slice(23, None, 24)), "days")
+    with pytest.raises(InputError, match=r"days does not show.*era5-land"):
+        open_rainfall(days)
+    assert_rain(open_rainfall(days, product="ERA5_Land"), RATES.reshape(3, 24, 9, 9).mean(1), HOURS[23::24], 24)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "message"),
+    [
+        (era5(HOURS, tp=SINCE_MIDNIGHT), "does not show"),  # ERA5-Land, ordered on a coarser grid.
+        (era5(HOURS, **LAND, tp=DEPTHS.cumsum(0)), "Forecasts are read from GRIB"),
+        (era5(["2020-01-01", "2020-02-01"], old=True, tp=1e-3), "era5-monthly"),
+        (era5(["2020-01-01T00", "2020-01-01T12", "2020-02-01"], old=True, tp=1e-3), "by hour of the day"),
+        (era5(HOURS, old=True, tp=DEPTHS).drop_attrs(deep=False), "no time bounds"),
+    ],
+)
+def test_what_the_content_cannot_tell_is_asked(save, dataset, message):
+    with pytest.raises(InputError, match=message):
+        open_rainfall(save(dataset))
+
+
+def test_monthly_means_are_per_day(save):
+    dataset = era5(["2020-01-01T06", "2020-02-01T06"], tp=0.0024)
+    dataset["tp"].attrs["GRIB_stepType"] = "avgad"
+    rain = open_rainfall(save(dataset))
+    assert_rain(rain, 0.1, ["2020-02-01", "2020-03-01"], 720)
+    assert rain["period_hours"].values.tolist() == [744, 696]
+
+
+def test_forecast_totals_are_differenced_within_each_start_and_member(save):
+    def run(issued, rate):
+        return b"".join(
+            ifs(1e-3 * rate * (n + 1) * step, issued, step, number=n) for n in (1, 0) for step in (12, 0, 3, 6)
+        )
+
+    first, second = save(run("2020-01-01T00", 1), "a"), save(run("2020-01-01T06", 10), "b")
+    rain = open_rainfall(first)
+    assert_rain(rain[..., 0, 0], [[1, 2]] * 3, ["2020-01-01T03", "2020-01-01T06", "2020-01-01T12"], 4)
+    assert rain["period_hours"].values.tolist() == [3, 3, 6] and rain["input_member"].values.tolist() == [0, 1]
+    with pytest.raises(InputError, match=r"overlap.*leads="):
+        open_rainfall([first, second])
+    assert_rain(
+        open_rainfall([first, second], leads=(12, 12))[:, 0, 0, 0], [1, 10], ["2020-01-01T12", "2020-01-01T18"], 6
+    )
+
+
+def test_a_reduced_gaussian_grid_keeps_its_points(save):
+    rain = open_rainfall(
+        save(ifs(np.arange(6114) * 1e-6, "2020-01-01", 1, sample="reduced_gg_pl_32_grib1", levtype="sfc"))
+    )
+    assert rain.dims == ("time", "cell") and rain[0, 21].item() == pytest.approx(0.021, rel=1e-3)
+    np.testing.assert_allclose([rain["lat"][21], rain["lon"][21]], [85.0965, 360 / 27], atol=1e-3)
+
+
+def test_stage4_periods_are_never_stacked_however_they_are_packed(tmp_path):
+    depth = np.zeros((881, 1121))
+    depth[398, 729], depth[0] = 12, np.nan
+    members = {"a.Z": ncompress.compress(writers.stage4(depth, "2016-01-01T06", 1)), "map.gif": b"GIF89a"}
+    members["b.gz"] = gzip.compress(b"heading\r\n" + writers.stage4(depth, "2016-01-01T06", 6))
+    path = nimrod_files.write_tar(
+        tmp_path / "month", [("day", nimrod_files.write_tar(tmp_path / "day", members.items()).read_bytes())]
+    )
+    with pytest.raises(InputError, match="period_hours=6 or 1"):
+        open_rainfall(path)
+    for hours in 1, 6:
+        rain = open_rainfall(path, period_hours=hours)
+        assert_rain(rain, depth[None] / hours, ["2016-01-01T06"], hours)
+    np.testing.assert_allclose([rain["lat"][398, 729], rain["lon"][398, 729]], [36.9546, -89.6634], atol=1e-4)
+
+
+@pytest.mark.parametrize(("parameter", "hours"), [(1, 0), (9, 1), (39, 6), (45, 0.25)])
+def test_mrms(save, parameter, hours):
+    rain = open_rainfall(
+        save(gzip.compress(writers.mrms(np.resize([6.0, -3, -1], (9, 9)), "2022-01-01T12", parameter)))
+    )
+    assert_rain(rain[:, 0, :3], [[6 / (hours or 1), np.nan, np.nan]], ["2022-01-01T12"], hours)
+    np.testing.assert_allclose(rain["lon"], LON, atol=1e-6)
+
+
+def test_imerg_is_stamped_at_its_start_in_a_calendar_that_it_does_not_mean(tmp_path):
+    time = "time", [1_262_304_000], {"units": "seconds since 1980-01-06 00:00:00 UTC", "calendar": "julian"}
+    rain = (
+        ("time", "lon", "lat"),
+        [[[1, 2, -9999.9], [4, 5, 6]]],
+        {"units": "mm/hr", "DimensionNames": "time,lon,lat", "_FillValue": -9999.9},
+    )
+    xr.Dataset({"precipitation": rain}, {"time": time, "lon": [0.05, 0.15], "lat": [0.05, 0.15, 0.25]}).to_netcdf(
+        tmp_path / "a", group="Grid"
+    )
+    assert_rain(open_rainfall(tmp_path / "a"), [[[1, 4], [2, 5], [np.nan, 6]]], ["2020-01-06T00:30"], 0.5)
+
+
+@pytest.mark.parametrize(("quantity", "inner", "end", "hours"), [("RATE", False, "12", 0), ("ACRR", True, "13", 2)])
+def test_odim(tmp_path, quantity, inner, end, hours):
+    rain = open_rainfall(writers.odim(tmp_path / "a", np.uint8([[0, 255], [5, 9]]), quantity, inner))
+    assert_rain(rain, np.array([[[2, 4], [0, np.nan]]]) / (hours or 1), [f"2024-01-01T{end}"], hours)
+    np.testing.assert_allclose([rain["y"], rain["x"]], [[-3000, -1000], [1000, 3000]], atol=0.01)
+    with pytest.raises(InputError, match="only DBZH"):
+        open_rainfall(writers.odim(tmp_path / "b", np.uint8([[0]]), "DBZH", inner))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_nimrod(save, pack):
+    rain = open_rainfall(save(pack(SCAN)))
+    assert_rain(rain, [[[0, 0.5, 0], [1, np.nan, 3]]], ["2018-01-01T00:05"], 0)
+    assert (rain["y"][1], rain["x"][0]) == nimrod_files.UK_CORNER
+
+
+@settings(max_examples=150)
+@given(st.integers(0, len(SCAN) - 1), st.integers(0, 255), st.booleans())
+def test_a_damaged_nimrod_file_is_read_or_refused_but_never_crashes(tmp_path_factory, place, byte, is_cut):
+    path = tmp_path_factory.mktemp("fuzz") / "scan"
+    path.write_bytes(SCAN[:place] + (b"" if is_cut else bytes([byte]) + SCAN[place + 1 :]))
+    try:
+        values = open_rainfall(path).values
+    except InputError as error:
+        assert "scan" in str(error)
+    else:
+        assert not is_cut and values.size == 6 and not (values < 0).any()
+
+
+@pytest.mark.parametrize("calendar", ["360_day", "365_day", "all_leap", "gregorian", "julian"])
+def test_a_climate_models_flux_ends_at_its_upper_bound(save, calendar):
+    dataset = writers.climate(
+        "pr", np.full((3, 2, 2), 1e-4), "kg m-2 s-1", "2051-02-27", [[0, 1], [359, 361]], (37.5, 177.5), calendar
+    )
+    rain = open_rainfall([save(dataset.assign_attrs(variant_label=label), label) for label in ("r10i1p1", "r2i1p1")])
+    last = {"360_day": "2051-02-30", "all_leap": "2051-03-01"}.get(calendar, "2051-03-02")
+    assert rain.indexes["time"][-1].isoformat() == f"{last}T00:00:00" and rain.attrs["period_hours"] == 24
+    assert rain["input_member"].values.tolist() == ["r2i1p1", "r10i1p1"] and np.allclose(rain, 0.36)
+    assert rain["lon"][0].mean() == pytest.approx(-2.5) and rain["lat"][0, 0] == pytest.approx(52.5, abs=0.02)
+
+
+def test_zeros_on_the_unified_models_pressure_levels_are_below_ground(save):
+    pressure = (), 850.0, {"units": "hPa"}
+    dataset = writers.climate("x_wind", [[[0, 3], [4, 5]]], "m s-1", "2000-01-01", [[0, 1], [0, 1]], pressure=pressure)
+    np.testing.assert_array_equal(open_field(save(dataset), "u850"), [[[np.nan, 3], [4, 5]]])
+
+
+def test_terrain_mosaics(tmp_path):
+    mesh = Rectilinear(GEOGRAPHIC, np.array([50.25, 50.75]), np.array([-0.25, 0.25, 0.75, 1.25]))
+    heights = np.int16(np.arange(20 * 40).reshape(20, 40))
+    tiles = [writers.geotiff(tmp_path / f"e{n}", heights[:, 20 * n : 20 * n + 20], 51, n - 0.5, 0.05) for n in (0, 1)]
+    classes = np.random.default_rng(0).choice(np.uint8([0, 10, 50, 80]), (40, 60))
+    cover = [writers.geotiff(tmp_path / "c", classes, 51, -0.5, 0.025, nodata=0)]
+    elevation = read_terrain(tiles, [], mesh, "conservative")["elevation"]
+    np.testing.assert_allclose(elevation, heights.reshape(2, 10, 4, 10).mean((1, 3))[::-1], atol=0.5)
+    expected = np.isin(classes, [10, 50]).reshape(2, 20, 3, 20).mean((1, 3))[::-1]
+    np.testing.assert_allclose(
+        read_terrain([], cover, mesh, "nearest")["land_fraction"], np.c_[expected, [0, 0]], atol=1e-3
+    )
+    for files in (tiles[:1], []), (tiles, cover):  # The second lacks a tile where the elevation shows land.
+        with pytest.raises(InputError, match=r"uncovered.*lon .* to 1\.25"):
+            read_terrain(*files, mesh, "nearest")
+
+
+def test_the_ifss_own_terrain(save):
+    path = save(message(9806.65, "2020-01-01", "z") + message(0.25, "2020-01-01", "lsm"))
+    fields = read_terrain([path], [path], Rectilinear(GEOGRAPHIC, np.array([52, 52.1]), np.array([0, 0.1])), "bilinear")
+    assert np.allclose(fields["elevation"], 1000) and np.allclose(fields["land_fraction"], 0.25)
+
+
+@pytest.mark.parametrize("share", [0.3, 0.97])
+@pytest.mark.parametrize("form", ["old", "new", "grib", "gzip", "zip", "tar", "odim"])
+def test_a_file_that_is_cut_short_is_named(save, tmp_path, form, share):
+    makers = {
+        "grib": lambda: save(ifs(1e-3, "2020-01-01", 3) + ifs(DEPTHS[0], "2020-01-01", 6)),
+        "gzip": lambda: save(gzip.compress(SCAN)),
+        "zip": lambda: zipped(tmp_path / "data", {"a": SCAN}),
+        "tar": lambda: save(nimrod_files.write_tar(tmp_path / "data", [("a", SCAN)]).read_bytes()[:2048]),
+        "odim": lambda: writers.odim(tmp_path / "data", np.uint8([[1]]), "RATE", True),
+    }
+    whole = makers.get(form, lambda: save(era5(HOURS, old=form == "old", tp=DEPTHS)))().read_bytes()
+    with pytest.raises(InputError, match=r"cut\.nc is damaged or cut short"):
+        open_rainfall(save(whole[: int(share * len(whole))], "cut.nc")).load()
+
+
+def test_other_bad_files_are_named_with_the_cause(save, tmp_path, monkeypatch):
+    def refused(paths, message):
+        with pytest.raises(InputError, match=message):
+            open_rainfall(paths).load()
+
+    refused(save(b"<!DOCTYPE html>\n<title>403 Forbidden", "rain.grib"), r"rain\.grib.*error page.*403")
+    refused(save(b"", "none.nc"), r"none\.nc.*empty")
+    refused(tmp_path / "*.hdf", "no file at")
+    first, second = (save(era5(HOURS, tp=DEPTHS * n), f"copy{n}") for n in (1, 2))
+    refused([first, second], "2020-01-30T01:00 comes twice.*copy1.*copy2")
+    assert_rain(open_rainfall([first, save(era5(HOURS, old=True, tp=DEPTHS.round(6)))]), RATES, HOURS, 1)
+    monkeypatch.setattr(archives, "FREE_BYTES", 10**5)
+    bomb = b"CDF\x01" + bytes(10**7)
+    refused(save(gzip.compress(bomb), "a.gz"), r"a\.gz unpacks to over")
+    refused(save(ncompress.compress(bomb), "a.Z"), r"a\.Z unpacks to over")
+    refused(zipped(tmp_path / "a.zip", {"a": bomb}), r"a\.zip unpacks to over")
+    for _ in range(5):
+        bomb = gzip.compress(bomb[:999])
+    refused(save(bomb, "deep"), "packed more than 4 deep")
+    grib = save(ifs(1e-3, "2020-01-01", 3), "new.grib")
+    monkeypatch.setitem(sys.modules, "eccodes", None)
+    refused(grib, r"needs the package eccodes.*\[grib\]")
