@@ -91,7 +91,7 @@ def _write_files(folder: Path, days: int) -> None:
 
 def _with_iris(folder: Path) -> list[Any]:
     """At its best: each scan is cropped, an hour is averaged before it is regridded, and the regridder is kept."""
-    import iris
+    import iris.analysis
     import iris.fileformats.nimrod
 
     system = iris.coord_systems.GeogCS(6378137, inverse_flattening=298.257223563)

@@ -20,12 +20,15 @@ def offline_with_a_compilation_cache(tmp_path_factory):
     def refuse(*arguments):
         pytest.fail(f"A connection was attempted: {arguments}")
 
+    def resolve(host, *arguments, look_up=socket.getaddrinfo, **options):
+        return look_up(host, *arguments, **options) if host == "127.0.0.1" else refuse(host)
+
     cache = str(tmp_path_factory.mktemp("xla"))
     jax.config.update("jax_compilation_cache_dir", cache)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_COMPILATION_CACHE_DIR", cache)
         patch.setattr(socket.socket, "connect", refuse)
-        patch.setattr(socket, "getaddrinfo", refuse)
+        patch.setattr(socket, "getaddrinfo", resolve)
         yield
 
 

@@ -15,6 +15,9 @@ from downscaling.progress import progress
 from downscaling.readers.records import optional
 
 
+_ONE_AT_A_TIME = threading.Lock()  # A cluster's workers may have threads, which the NetCDF library does not survive.
+
+
 class Workers(NamedTuple):
     executor: futures.Executor | None
     count: Callable[[], int]  # A cluster's may grow.
@@ -28,7 +31,7 @@ class Workers(NamedTuple):
         with progress(None, title, total=len(items)) as bar:
             while True:
                 room = 0 if failure else max(0, 2 * self.count() - len(running))
-                running |= {self.executor.submit(work, item): item for item in itertools.islice(waiting, room)}
+                running |= {self.executor.submit(_alone, work, item): item for item in itertools.islice(waiting, room)}
                 if not running:
                     break
                 for future in futures.wait(running, return_when=futures.FIRST_COMPLETED).done:
@@ -47,7 +50,7 @@ def open_workers(count: int | None, scheduler: str | None) -> Iterator[Workers]:
     """By default there is a process for each core that this job may use."""
     if scheduler:
         with optional("distributed", "cluster", "--scheduler").Client(scheduler) as client:
-            yield Workers(client.get_executor(pure=False), lambda: max(1, sum(client.nthreads().values())))
+            yield Workers(client.get_executor(pure=False), lambda: max(1, len(client.nthreads())))
         return
     cores = count or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) or 1
     if cores == 1:
@@ -58,6 +61,11 @@ def open_workers(count: int | None, scheduler: str | None) -> Iterator[Workers]:
         yield Workers(pool, lambda: cores)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _alone(work: Callable[[Any], Any], item: Any) -> Any:
+    with _ONE_AT_A_TIME:
+        return work(item)
 
 
 def _end_with_parent() -> None:

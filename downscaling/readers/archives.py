@@ -151,7 +151,7 @@ def _format(head: bytes) -> str | None:
 def _gzip(blob: Blob) -> list[Blob]:
     @contextlib.contextmanager
     def opener() -> Iterator[Any]:
-        with blob.open() as packed, igzip.IGzipFile(fileobj=packed) as stream:
+        with blob.open() as packed, igzip.IGzipFile(mode="rb", fileobj=packed) as stream:
             yield stream
 
     return [blob.inside(blob.name, 0, opener)]

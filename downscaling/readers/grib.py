@@ -78,9 +78,16 @@ def _is_mrms(keys: Keys) -> bool:
     return keys("centre:i") == 161 and keys("discipline:i") == 209
 
 
+def _is_ncep_rain(keys: Keys) -> bool:
+    """In GRIB1, where ecCodes knows it from some sub-centres only."""
+    return keys("centre") == "kwbc" and keys("indicatorOfParameter") == 61 and keys("table2Version") <= 3
+
+
 def _name(keys: Keys) -> str | None:
     if _is_mrms(keys):
         return RAIN if keys("parameterCategory") == 6 and keys("parameterNumber") in MRMS_HOURS else None
+    if _is_ncep_rain(keys):
+        return RAIN
     name, levels = keys("cfVarName"), keys("typeOfLevel")
     name = keys("shortName") if name == "unknown" else name
     suffix = {"isobaricInhPa": f"{keys('level')}", "hybrid": f"_level{keys('level')}"}.get(levels, "")
@@ -101,7 +108,7 @@ def _meaning(keys: Keys, name: str, blob: Blob) -> dict[str, Any]:
     is_total = step == "accum" or ecmwf.is_accumulated(name, keys("units"))  # GRIB1 calls the IFS's totals instant.
     first, last = keys("startStep:i"), keys("endStep:i")
     found = {
-        "units": keys("units"),
+        "units": "mm" if _is_ncep_rain(keys) else keys("units"),
         "start": issued + (end - issued) * first // last if last and step in ("accum", "avg") else end,
         "end": end,
         "kind": "total" if is_total else "mean",

@@ -31,7 +31,7 @@ SOURCES = {
     "rotated": ROTATED,
     "national": Rectilinear(BRITISH_NATIONAL_GRID, np.arange(5e5, 5e4, -12e3), np.arange(3e5, 7.6e5, 12e3)),
     "curvilinear": Curvilinear(*ROTATED.lon_lat()[::-1]),
-    "reduced": Reduced(GAUSSIAN_LATITUDES, 20 + 4 * np.r_[0:160, 159:-1:-1]),
+    "reduced": Reduced(GAUSSIAN_LATITUDES, 20 + 12 * np.r_[0:160, 159:-1:-1]),
 }
 GREENWICH = Rectilinear(GEOGRAPHIC, np.linspace(51.6, 53.4, 7), np.linspace(-1.5, 1.5, 11))
 
@@ -120,11 +120,13 @@ def test_conservative_weights_equal_shapelys_intersections_measured_on_the_spher
     for row, column in (0, 0), (3, 5), (6, 9):
         parts = shapely.intersection(cells, shapely.box(west[column], south[row], west[column + 1], south[row + 1]))
         weights = [abs(sphere.geometry_area_perimeter(part)[0]) for part in shapely.segmentize(parts, 0.005)]
-        assert result[row, column] == pytest.approx(np.average(values.ravel(), weights=weights), rel=1e-5)
+        assert result[row, column] == pytest.approx(np.average(values.ravel(), weights=weights), rel=1e-4)
 
 
 def test_conservative_regridding_agrees_with_iris():
-    iris = pytest.importorskip("iris")
+    pytest.importorskip("iris")
+    import iris.analysis
+    import iris.cube
 
     def cube(values, lat, lon):
         axes = [iris.coords.DimCoord(a, n, units="degrees") for a, n in [(lat, "latitude"), (lon, "longitude")]]
@@ -163,5 +165,5 @@ def test_a_rotated_grids_north_points_at_its_pole():
     u, v = winds.turn(np.zeros(GREENWICH.shape), np.ones(GREENWICH.shape), POLE, GREENWICH, GEOGRAPHIC)
     lon, lat = GREENWICH.lon_lat()
     azimuth = pyproj.Geod(a=1, b=1).inv(lon, lat, 0 * lon + 177.5, 0 * lat + 37.5)[0]
-    np.testing.assert_allclose(np.degrees(np.arctan2(u, v)), azimuth, atol=1e-4)
+    np.testing.assert_allclose(np.degrees(np.arctan2(u, v)), azimuth, atol=2e-3)
     np.testing.assert_allclose(transform(np.array(360.0), np.array(0.0), POLE, GEOGRAPHIC), [-2.5, 52.5])

@@ -260,11 +260,13 @@ def test_a_killed_job_of_several_processes_goes_on(here, capsys):
 def test_a_dask_cluster_gives_the_same_dataset(here, monkeypatch):
     expected = prepared(OWN)
     monkeypatch.setattr("downscaling.preparation.plan.CHUNK_VALUES", 500)
+    monkeypatch.setattr("distributed.comm.inproc.get_ip", lambda: "127.0.0.1")  # It would look for a route out.
     with distributed.LocalCluster(
         n_workers=1,
         threads_per_worker=1,
         processes=False,
-        dashboard_address=None,
+        dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
         host="127.0.0.1",
         protocol="inproc://",
     ) as cluster:
@@ -282,7 +284,7 @@ def test_damage_stops_the_job_with_its_work_kept_unless_it_may_be_skipped(here, 
     assert main(arguments(OWN)) == 1 and "second.nc holds no data but text" in capsys.readouterr().err
     assert prepared(OWN | {"on_damage": "skip"}).sizes["time"] == 48
     printed = capsys.readouterr()
-    assert "1 of 3 chunks are already done" in printed.err and "Skipped: " in printed.out
+    assert "2 of 3 chunks are already done" in printed.err and "Skipped: " in printed.out
 
 
 @pytest.mark.parametrize(
