@@ -1,4 +1,4 @@
-"""A paired dataset for any box, from any files: set `grid.box`, `grid.resolution`, `target.paths` and `inputs.paths`."""
+"""A paired dataset for any box and files: set `grid.box`, `grid.resolution`, `target.paths` and `inputs.paths`."""
 
 from ml_collections import ConfigDict
 

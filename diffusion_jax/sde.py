@@ -41,4 +41,4 @@ def time_at(level: ArrayLike) -> jax.Array:
 
 def _integral(time: ArrayLike) -> jax.Array:
     """Of beta."""
-    return time * (BETA_START + BETA_SLOPE / 2 * jnp.asarray(time))
+    return jnp.multiply(time, BETA_START + BETA_SLOPE / 2 * time)

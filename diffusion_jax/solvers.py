@@ -1,7 +1,7 @@
 """From noise to samples. Each method is one XLA loop, and treats each example apart from the others of its batch."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ LAST_TIME = 1e-3  # Of the paper's methods.
 LOWEST_LEVEL = 0.002  # Of the fast ones.
 SIGNAL_TO_NOISE = 0.16  # Of the corrector.
 TOLERANCE = 1e-5  # Of the probability flow, both absolute and relative.
+
+Arrays = Any  # A tuple of them.
 
 
 class Problem(NamedTuple):
@@ -30,7 +32,7 @@ def dpm_solver(problem: Problem, steps: int, *, stochastic: bool = False) -> jax
     following = np.append(levels[1:], 0)  # So the last step gives the denoised field itself.
     kept = (following / levels) ** (2 if stochastic else 1)
 
-    def step(state: tuple[jax.Array, jax.Array], inputs: tuple[jax.Array, ...]) -> tuple[tuple[jax.Array, ...], None]:
+    def step(state: Arrays, inputs: Arrays) -> tuple[Arrays, None]:
         (noisy, previous), (number, level, keep, fresh) = state, inputs
         denoised = noisy - level * problem.predict_noise(noisy, jnp.full(len(noisy), level))
         # A flow never forgets its start, and one that is not centred on this case's own mean flattens wet days.
@@ -47,7 +49,7 @@ def dpm_solver(problem: Problem, steps: int, *, stochastic: bool = False) -> jax
 def euler_maruyama(problem: Problem, steps: int, *, corrects: bool = False) -> jax.Array:
     """The reverse SDE, to first order. If it `corrects`, a Langevin step comes before each of its own."""
 
-    def step(state: tuple[jax.Array, jax.Array], inputs: tuple[jax.Array, ...]) -> tuple[tuple[jax.Array, ...], None]:
+    def step(state: Arrays, inputs: Arrays) -> tuple[Arrays, None]:
         x, (number, time) = state[0], inputs
         if corrects:
             score, noise = _score(problem, x, time), problem.normal(2 + 2 * number)
@@ -69,7 +71,7 @@ def probability_flow(problem: Problem, steps: int) -> jax.Array:
     def slope(x: jax.Array, time: jax.Array) -> jax.Array:  # Backwards in time.
         return (sde.beta(time) * x + sde.g_squared(time) * _score(problem, x, time)) / 2
 
-    def step(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def step(state: Arrays) -> Arrays:
         x, first_slope, left, size = state
         size = jnp.minimum(jnp.maximum(size, 1 / steps), left)
         moved, last_slope, error = runge_kutta(slope, x, first_slope, LAST_TIME + left, size)

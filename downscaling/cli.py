@@ -42,7 +42,8 @@ def _parse(family: Family, program: str, argv: Sequence[str] | None) -> tuple[ar
     parser.add_argument(
         "--inputs",
         metavar="FILE[,FILE...]",
-        help="new inputs to forecast from, with --mode=sample: a paired dataset, or the provider's own files if the model's data came from 'prepare'",
+        help="new inputs to forecast from, with --mode=sample: a paired dataset, or the provider's own files "
+        "if the model's data came from 'prepare'",
     )
     parser.add_argument("--output", metavar="FILE", type=user_path, help="the NetCDF file for that forecast")
     parser.add_argument(

@@ -79,7 +79,10 @@ def split_variant(argument: str) -> tuple[Path, str]:
 
 
 def override(config: Config, overrides: Mapping[str, str]) -> Config:
-    return from_dict(config.family, with_overrides(config.to_dict(), overrides))
+    values = config.to_dict()
+    if "sampler" in values and overrides.get("sampler.method") not in (None, values["sampler"]["method"]):
+        values["sampler"] = dataclasses.asdict(config.family.sections["sampler"]())  # Its steps were for the old one.
+    return from_dict(config.family, with_overrides(values, overrides))
 
 
 def with_overrides(values: dict[str, Any], overrides: Mapping[str, str]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +10,8 @@ import numpy as np
 
 from downscaling import sources
 from downscaling.data import periods
-from downscaling.data.adjustment import fit_adjustment
+from downscaling.data.adjustment import drift, fit_adjustment
+from downscaling.data.fingerprint import file_status
 from downscaling.data.paired import is_paired
 from downscaling.data.region import Region, open_regions
 from downscaling.data.study import Study
@@ -18,10 +19,14 @@ from downscaling.data.transforms import fields_of
 from downscaling.errors import InputError
 from downscaling.forecasting import output, storage
 from downscaling.forecasting.model import Model
-from downscaling.forecasting.writing import write_forecast
+from downscaling.forecasting.writing import request_of, write_forecast
 from downscaling.progress import log
 from downscaling.settings import Settings
 from downscaling.workdir import Workdir
+
+LARGEST_DRIFT = (
+    0.75  # Of a predictor's mean, in standard deviations. Beyond it a typical day was a rare one in training.
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,16 +51,57 @@ class Gcm:
             return model
         return _add_adjustment(model, self.inputs.name, self.inputs, self.training, folder)
 
+    def sample(self, model: Model, workdir: Workdir, settings: Settings, on_change: Callable[[], None]) -> None:
+        """Draws the files that are missing or out of date, and deletes any others that another model or data left."""
+        members, seed, rain_units = settings.gcm.members, settings.seed, self.training.rain_units
+        models = {"unadjusted": model} | (
+            {"adjusted": model.adjusted(name)} if (name := self.inputs.name) in model.adjustments else {}
+        )
+        jobs = {
+            path: (
+                kind,
+                times,
+                request_of(models[kind], times, [times.stamps.tolist(), file_status(times)], members, seed, rain_units),
+            )
+            for kind in models
+            for path, times in self.files(workdir, kind).items()
+        }
+        for path in sorted({*jobs, *(workdir.driven / self.inputs.name).glob("*adjusted-*.nc")}):
+            kind, times, request = jobs.get(path, ("", self.times, ""))
+            if (found := output.read_attribute(path, "request")) != request and kind in self.kinds:
+                on_change()
+                self._warn_of_drift(models[kind], times)
+                write_forecast(path, models[kind], times, members, seed, rain_units, {"request": request})
+            elif found not in (None, request):
+                log.info("Deleting %s, which is out of date.", path)
+                path.unlink()
+
+    def _warn_of_drift(self, model: Model, times: Region) -> None:
+        fields = fields_of(model.transforms.predictors)
+        for name, size in drift(times, self.training, fields, model.adjustments.get(model.adjust)).items():
+            if size > LARGEST_DRIFT:
+                log.warning(
+                    "Warning: from %s, %r in %s is %.1f standard deviations from its mean in training. The model will "
+                    "take that for weather. Train on such a climate too, or leave it out of config.data.predictors.",
+                    *(times.months[0], name, times.source, size),
+                )
+
 
 def open_gcms(study: Study, settings: Settings, workdir: Workdir) -> list[Gcm]:
     gcms, kinds = [], ("adjusted", "unadjusted") if settings.gcm.inputs == "both" else (settings.gcm.inputs,)
-    for inputs in open_regions(sources.paths(settings, workdir)[1], study.factor):
+    try:
+        regions = open_regions(sources.paths(settings, workdir)[1], study.factor)
+    except InputError as error:
+        raise InputError(f"In config.gcm.paths, which takes one GCM for each region: {error}") from error
+    for inputs in regions:
         training, spans = _training_period(inputs, study), periods.of_region(inputs, settings.data.periods)
         is_wanted = periods.index_of(inputs.stamps, spans) >= 0
         if settings.gcm.times == "test":
             is_wanted &= np.isin(inputs.months, study.regions[training.name]["test"].months)
         if not is_wanted.any():
             raise InputError(f"{inputs.source} has no month of the test period. Set --config.gcm.times=all.")
+        if len(spans) == 1:
+            log.info("%s is one period. To see its change, name two with --config.data.periods=A/B,C/D.", inputs.source)
         gcms.append(Gcm(inputs, training, inputs[is_wanted], spans, kinds))
     return gcms
 
@@ -118,8 +164,8 @@ def _has_adjustment(model: Model, name: str, inputs: Region) -> bool:
     stored = model.adjustments.get(name)
     if stored and stored.is_for_another(inputs, fields_of(model.transforms.predictors)):
         raise InputError(
-            f"The adjustment {name!r} was fitted on other values than {inputs.source} has at the same times. Give this "
-            f"GCM another name, or delete model/{storage.ADJUSTMENTS}/{name}.npz to fit it again."
+            f"The adjustment {name!r} was fitted on another calendar or climate than that of {inputs.source}. Give "
+            f"this GCM another name, or delete model/{storage.ADJUSTMENTS}/{name}.npz to fit it again."
         )
     return stored is not None
 

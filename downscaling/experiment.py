@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,18 +11,18 @@ import numpy as np
 from downscaling import driving, files, sources
 from downscaling.config import Config, ablated
 from downscaling.data import periods, splits, units
-from downscaling.data.fingerprint import file_status, fingerprint
+from downscaling.data.fingerprint import fingerprint
 from downscaling.data.region import Region
 from downscaling.data.study import Study
 from downscaling.errors import InputError
 from downscaling.evaluation import scorecard, tables
 from downscaling.evaluation.baselines import fit_baselines
-from downscaling.evaluation.climate_study import ClimateStudy, study_climate, write_climate
+from downscaling.evaluation.climate_study import ClimateStudy, Driven, study_climate, write_climate
 from downscaling.forecasting import output
 from downscaling.forecasting.model import Model
 from downscaling.forecasting.site import Site
 from downscaling.forecasting.storage import load_model, save_model
-from downscaling.forecasting.writing import write_forecast
+from downscaling.forecasting.writing import request_of, write_forecast
 from downscaling.mesh import make_mesh
 from downscaling.progress import log
 from downscaling.settings import Settings
@@ -66,7 +65,7 @@ class Experiment:
     @functools.cached_property
     def ablation(self) -> "Experiment | None":
         config = ablated(self.config)
-        return config and dataclasses.replace(self, config=config, workdir=self.workdir.ablation)
+        return dataclasses.replace(self, config=config, workdir=self.workdir.ablation) if config else None
 
     @property
     def models(self) -> dict[str, "Experiment"]:
@@ -127,22 +126,15 @@ class Experiment:
         """
         model, members, seed = self.load(), self.settings.sample.members, self.settings.seed
 
-        def forecast(path: Path, model: Model, region: Region, data: Any, members: int, rain_units: str) -> None:
-            request = files.digest(model.digest, data, members, seed, rain_units, region.grid.reversed_dims)
-            if output.read_attribute(path, "request") != request:
-                on_change()
-                write_forecast(path, model, region, members, seed, rain_units, {"request": request})
-
         for region in self.times(split):
             path = self.workdir.forecast(split, region.name)
-            forecast(path, model, region, self.fingerprint(region), members, region.rain_units)
+            wanted = request_of(model, region, self.fingerprint(region), members, seed, region.rain_units)
+            if output.read_attribute(path, "request") != wanted:
+                on_change()
+                write_forecast(path, model, region, members, seed, region.rain_units, {"request": wanted})
         for gcm in self.gcms if split == "test" else []:
             model = gcm.prepare(model, self.workdir.model)
-            for kind in gcm.kinds:
-                driven = model.adjusted(gcm.inputs.name) if kind == "adjusted" else model
-                for path, times in gcm.files(self.workdir, kind).items():
-                    data = times.stamps.tolist(), file_status(times)
-                    forecast(path, driven, times, data, self.settings.gcm.members, gcm.training.rain_units)
+            gcm.sample(model, self.workdir, self.settings, on_change)
 
     def evaluate(self, split: str) -> None:
         """Scores a period's forecasts beside the baselines. For the test period it also writes the report."""
@@ -153,26 +145,34 @@ class Experiment:
                 for name, experiment in self.models.items()
             }
             cards.append(scorecard.score_region(ensembles, fit_baselines(training), region, self.settings))
+        self.workdir.discard_scores(split)
         files.write_text(self.workdir.scores(split), tables.to_csv({card.region.name: card.scores for card in cards}))
         texts = (tables.to_text(f"{card.region.name} ({card.region.rain_units})", card.scores) for card in cards)
         print(f"Scores on the {split} period:", *texts, sep="\n\n")
         if split == "test":
             from downscaling.evaluation.report import render_report  # Matplotlib is slow to import.
 
-            studies = [self._study_climate(card.region) for card in cards]
+            model = self.load()
+            studies = [self._study_climate(model, card.region) for card in cards]
             write_climate(studies, self.workdir.climate)
-            files.write_text(self.workdir.report, render_report(self.load(), cards, studies, self.settings))
+            files.write_text(self.workdir.report, render_report(model, cards, studies, self.settings))
             log.info("Wrote %s.", self.workdir.report)
 
-    def _study_climate(self, region: Region) -> ClimateStudy:
+    def _study_climate(self, model: Model, region: Region) -> ClimateStudy:
         workdirs = {name: experiment.workdir for name, experiment in self.models.items()}
         driven = [
-            (gcm.times, {f"{name}_{k}": list(gcm.files(workdirs[name], k)) for name in workdirs for k in gcm.kinds})
+            Driven(
+                gcm.times,
+                model.site(gcm.times).grid,
+                {f"{name}_{kind}": list(gcm.files(workdirs[name], kind)) for name in workdirs for kind in gcm.kinds},
+            )
             for gcm in self.gcms
             if gcm.training.name == region.name
         ]
         forecasts = {name: [workdir.forecast("test", region.name)] for name, workdir in workdirs.items()}
-        return study_climate(region, forecasts, driven, self.settings.data.periods)
+        return study_climate(
+            region, forecasts, self.study.regions[region.name]["test"], driven, self.settings.data.periods
+        )
 
     def fingerprint(self, region: Region) -> str:
         return fingerprint(region, self.study.predictors, self.study.static, self.study.cache)

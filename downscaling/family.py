@@ -53,6 +53,9 @@ class Trainer(Protocol):
 class Sampler(Protocol):
     """Pure functions from transformed inputs, `[B, h, w, P]` and `[1, H, W, S]`, to transformed rain."""
 
+    def __hash__(self) -> int:
+        """Equal samplers share their compiled code."""
+
     def condition(self, weights: Any, predictors: jax.Array, static: jax.Array) -> Any:
         """All that the members have in common."""
 

@@ -74,8 +74,11 @@ class Workdir:
 
     def discard_scores(self, split: str) -> None:
         """For when their model or forecasts are replaced, so that they cannot pass for those of the new ones."""
-        for path in [self.scores(split), *([self.report, self.climate] if split == "test" else [])]:
-            files.remove(path)
+        climate = (
+            path for pattern in ("scores.csv", "bias-*.nc", "change-*.nc") for path in self.climate.glob(pattern)
+        )
+        for path in [self.scores(split), *([self.report, *climate] if split == "test" else [])]:
+            path.unlink(missing_ok=True)
 
     def saved_config(self, family: Family) -> Config:
         if not self.record.exists():
@@ -136,6 +139,8 @@ class Workdir:
             raise self._taken("; ".join(f"its {name} is {old[name]!r}, not {new[name]!r}" for name in changed))
 
     def _taken(self, reason: str) -> InputError:
+        if self.root.name == "ablation" and (self.root.parent / self.record.name).exists():
+            return InputError(f"{self.root} holds another ablation: {reason}. Move or delete it, to train the new one.")
         return InputError(
             f"{self.root} holds a different experiment: {reason}. Nothing there was overwritten. Choose another "
             "--workdir, or give --workdir with no --config to go on with the one that it holds."

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import verification
 from downscaling import InputError
 from downscaling.data import periods, synthetic_climate
-from downscaling.data.adjustment import fit_adjustment
+from downscaling.data.adjustment import drift, fit_adjustment
 from downscaling.data.paired import as_paired
 from downscaling.data.region import join
 from downscaling.evaluation import climate
@@ -49,7 +49,15 @@ def test_an_adjustment_matches_each_cell_in_the_shared_months_and_keeps_the_chan
     np.testing.assert_allclose(change(adjusted), change(raw), atol=1e-3)
     assert not adjustment.is_for_another(as_region(gcm), FIELDS)
     assert not adjustment.is_for_another(as_region(gcm.sel(time=~is_past)), FIELDS)
-    assert adjustment.is_for_another(as_region(gcm.roll(x_coarse=9)), FIELDS)
+    assert not adjustment.is_for_another(as_region(gcm.isel(input_member=[0])), FIELDS)
+    stronger = gcm.assign(vo850=2 * gcm["vo850"]).isel(time=slice(1, None))
+    for other in gcm.roll(x_coarse=9), stronger, gcm.sel(time=~is_past).convert_calendar("standard"):
+        assert adjustment.is_for_another(as_region(other), FIELDS)
+    shifted = training.assign(vo850=training["vo850"] + 2 * training["vo850"].std("time"))
+    assert drift(as_region(shifted), as_region(training), FIELDS, None) == pytest.approx(
+        dict(zip(FIELDS, [2, 0], strict=True)), abs=1e-4
+    )
+    assert max(drift(as_region(gcm.sel(time=is_past)), as_region(training), FIELDS, adjustment).values()) < 1e-3
 
 
 def test_an_adjustment_needs_shared_months_and_survives_constant_or_missing_cells():

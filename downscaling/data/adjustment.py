@@ -25,6 +25,7 @@ class Adjustment:
     shift: np.ndarray
     region: str  # The training region.
     months: np.ndarray  # That it was fitted on.
+    gcm_calendar: str
     gcm_cases: str  # A digest of the GCM's times and members in those months,
     gcm_moments: np.ndarray  # and their mean and standard deviation, to know it again.
 
@@ -40,16 +41,15 @@ class Adjustment:
         return f"fitted on {len(self.months)} months from {self.months[0]} to {self.months[-1]}"
 
     def is_for_another(self, gcm: Region, fields: Fields) -> bool:
-        """Whether `gcm` has the very times that this was fitted on, with other values."""
+        """Whether `gcm` has another calendar than the one that this was fitted on, or another climate in its months."""
         shared = gcm[np.isin(gcm.months, self.months)]
-        if _cases(shared) != self.gcm_cases or gcm.grid.coarse_shape != self.gain.shape[:2]:
+        if _calendar(gcm) != self.gcm_calendar:
+            return True
+        if len(set(shared.months)) < 0.9 * len(self.months) or gcm.grid.coarse_shape != self.gain.shape[:2]:
             return False
-        return bool(
-            (
-                np.abs(_moments(shared, fields) - self.gcm_moments)
-                > 0.01 * self.gcm_moments[1] + 1e-6 * np.abs(self.gcm_moments[0])
-            ).any()
-        )
+        # Other members of the same GCM have other weather, which moves their statistics a little.
+        tolerance = 0.01 if _cases(shared) == self.gcm_cases else 0.25
+        return bool((_distance(_moments(shared, fields), self.gcm_moments) > tolerance).any())
 
 
 def fit_adjustment(gcm: Region, training: Region, fields: Fields) -> Adjustment:
@@ -68,7 +68,24 @@ def fit_adjustment(gcm: Region, training: Region, fields: Fields) -> Adjustment:
         gain = np.where(is_rain, wanted_mean / mean, wanted_std / std)
     gain = np.where(np.isfinite(gain), gain, 1).clip(1 / LARGEST_GAIN, LARGEST_GAIN)
     shift = np.where(is_rain, 0, np.nan_to_num(wanted_mean - gain * mean))
-    return Adjustment(gain, shift, training.name, months, _cases(gcm), moments[0])
+    return Adjustment(gain, shift, training.name, months, _calendar(gcm), _cases(gcm), moments[0])
+
+
+def drift(gcm: Region, training: Region, fields: Fields, adjustment: Adjustment | None) -> dict[str, float]:
+    """How far each field's mean lies from that of training, in the day-to-day spreads of its cells there."""
+    mean, trained = _moments(gcm, fields)[0], _moments(training, fields)
+    moved = np.array([adjustment(mean) if adjustment else mean, trained[1]])
+    return dict(zip(fields, _distance(moved, trained)[0].tolist(), strict=True))
+
+
+def _distance(moments: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    """`[2, P]`: the root mean square over cells of the differences, in the reference's standard deviations."""
+    scaled = np.ma.masked_invalid(moments - reference) / np.ma.masked_invalid(reference[1])
+    return np.sqrt((scaled**2).mean(axis=(1, 2)).filled(0))
+
+
+def _calendar(region: Region) -> str:
+    return region.first.dataset["time"].dt.calendar.replace("proleptic_gregorian", "standard")
 
 
 def _cases(region: Region) -> str:

@@ -57,7 +57,7 @@ def spans(splits: Splits) -> dict[str, list[str]]:
 
     def ends(times: Region) -> list[str]:
         changes = np.flatnonzero(np.diff(np.isin(stamps, times.stamps), prepend=False, append=False))
-        return stamps[(changes.reshape(-1, 2) - [0, 1]).ravel()].tolist()
+        return stamps[changes - np.arange(len(changes)) % 2].tolist()
 
     return {split: ends(times) for split, times in splits.items()}
 

@@ -4,12 +4,14 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from downscaling import files
 from downscaling.data import periods, units
 from downscaling.data.form import COARSE, COARSE_RAIN, FINE
+from downscaling.data.grid import Grid
 from downscaling.data.region import Region
 from downscaling.evaluation import tables
 from downscaling.evaluation.baselines import bilinear, coarse_rain
@@ -31,22 +33,29 @@ class ClimateStudy:
     examples: dict[str, tuple[str, dict[str, np.ndarray]]]  # For each GCM, a wet time and its fields in mm.
 
 
+class Driven(NamedTuple):
+    times: Region  # Of a GCM.
+    grid: Grid  # That its forecasts are written on, which is the model's own if the GCM has no fine one.
+    forecasts: Forecasts
+
+
 def study_climate(
-    region: Region, forecasts: Forecasts, driven: Sequence[tuple[Region, Forecasts]], period_ranges: str
+    region: Region, forecasts: Forecasts, test_period: Region, driven: Sequence[Driven], period_ranges: str
 ) -> ClimateStudy:
-    """All `forecasts` are in the units of the region's target. `driven` has the times of each GCM, and its own."""
+    """`region` has the times of `test_period` that were forecast. All rain is in the units of its target."""
     hours = units.nominal_hours(region.rain_units, region.first.period_hours)
-    reader = _Reader(hours, hours * units.rain_scale(region.rain_units, region.first.period_hours), period_ranges)
+    to_depth = hours * units.rain_scale(region.rain_units, region.first.period_hours)
+    reader = _Reader(hours, to_depth, period_ranges, region.grid)
     tested = reader.climates(region, forecasts)
     study = ClimateStudy(region, [Comparison(region.name, tested, True)], changes(region.name, tested), {})
-    reader = dataclasses.replace(reader, never_observed=np.isnan(tested[TRUTH].annual_maximum))
-    for gcm, paths in driven:
+    for gcm, grid, paths in driven:
+        reader = dataclasses.replace(reader, grid=grid, never_observed=np.isnan(tested[TRUTH].annual_maximum))
         label, whole, name = f"{region.name}/{gcm.name}", reader.climates(gcm, paths), next(iter(paths))
         study.changes.extend(changes(label, whole))
         study.examples[label] = reader.example(gcm, paths[name], whole[name])
-        if (is_tested := np.isin(gcm.months, region.months)).any():
+        if (is_tested := np.isin(gcm.months, test_period.months)).any():
             shared = whole if is_tested.all() else reader.climates(gcm, paths, is_tested)
-            truth = reader.climates(region, {}, np.isin(region.months, gcm.months))[TRUTH]
+            truth = reader.climates(test_period, {}, np.isin(test_period.months, gcm.months))[TRUTH]
             others = {name: climate for name, climate in shared.items() if name != TRUTH}
             study.comparisons.append(Comparison(label, {TRUTH: truth} | others, False))
     return study
@@ -55,17 +64,15 @@ def study_climate(
 def write_climate(studies: Sequence[ClimateStudy], folder: Path) -> None:
     """The tables as `scores.csv`, and each set of maps as NetCDF."""
     scores: dict[str, tables.Scores] = {}
-    with files.atomically(folder) as partial:
-        partial.mkdir()
-        for study in studies:
-            for comparison in study.comparisons:
-                scores[comparison.name] = comparison.scores
-                _write_maps(partial, f"bias-{comparison.name}", comparison.bias("mean"), study.region)
-            for change in study.changes:
-                name = f"{change.name}/{'_to_'.join(change.periods)}"
-                scores[name] = change.scores
-                _write_maps(partial, f"change-{name}", change.maps(), study.region)
-        files.write_text(partial / "scores.csv", tables.to_csv(scores))
+    for study in studies:
+        for comparison in study.comparisons:
+            scores[comparison.name] = comparison.scores
+            _write_maps(folder, f"bias-{comparison.name}", comparison.bias("mean"), study.region)
+        for change in study.changes:
+            name = f"{change.name}/{'_to_'.join(change.periods)}"
+            scores[name] = change.scores
+            _write_maps(folder, f"change-{name}", change.maps(), study.region)
+    files.write_text(folder / "scores.csv", tables.to_csv(scores))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +80,7 @@ class _Reader:
     hours: float  # From mm/h to mm,
     to_depth: float  # and from the units of the forecasts.
     period_ranges: str
+    grid: Grid  # Of the forecasts.
     never_observed: np.ndarray | bool = False  # Cells to leave out where the inputs have no target to tell.
 
     def climates(self, inputs: Region, forecasts: Forecasts, kept: np.ndarray | None = None) -> dict[str, Climate]:
@@ -88,7 +96,7 @@ class _Reader:
 
         found = {TRUTH: climate((obs[None] for obs in times.observations()), self.hours)} if has_target else {}
         for name, paths in forecasts.items():
-            cases = itertools.compress(_read(paths, inputs), kept.repeat(len(inputs.first.case_labels)))
+            cases = itertools.compress(_read(paths, self.grid), kept.repeat(len(inputs.first.case_labels)))
             found[name] = climate(cases, self.to_depth)
         if all(COARSE_RAIN in file.predictors for file in inputs.files):
             found["bilinear"] = climate(_interpolated(times), self.hours)
@@ -97,13 +105,13 @@ class _Reader:
     def example(self, inputs: Region, paths: Sequence[Path], climate: Climate) -> tuple[str, dict[str, np.ndarray]]:
         """Some members of a time that is wetter than 95% of them."""
         time = int(np.argsort(climate.by_time[:, 1])[len(inputs) * 95 // 100])
-        members = next(itertools.islice(_read(paths, inputs), time * len(inputs.first.case_labels), None))
+        members = next(itertools.islice(_read(paths, self.grid), time * len(inputs.first.case_labels), None))
         depths = np.where(self.never_observed, np.nan, members[:EXAMPLE_MEMBERS] * self.to_depth)
         return inputs.stamps[time], {f"Member {number}": field for number, field in enumerate(depths)}
 
 
-def _read(paths: Sequence[Path], region: Region) -> Iterator[np.ndarray]:
-    return itertools.chain.from_iterable(read_ensembles(path, region.grid) for path in paths)
+def _read(paths: Sequence[Path], grid: Grid) -> Iterator[np.ndarray]:
+    return itertools.chain.from_iterable(read_ensembles(path, grid) for path in paths)
 
 
 def _interpolated(region: Region) -> Iterator[np.ndarray]:
@@ -117,4 +125,5 @@ def _write_maps(folder: Path, name: str, maps: Mapping[str, np.ndarray], region:
     values = grid.restore(np.array(list(maps.values()), np.float32))
     dataset = grid.coords.drop_dims(COARSE, errors="ignore").assign_coords(source=list(maps))
     dataset[kind] = ("source", *FINE), values, {"long_name": meaning, "units": "1"}
-    dataset.to_netcdf(folder / f"{name.replace('/', '-')}.nc", engine="netcdf4")
+    with files.atomically(folder / f"{name.replace('/', '-')}.nc") as partial:
+        dataset.to_netcdf(partial, engine="netcdf4")

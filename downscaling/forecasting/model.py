@@ -96,10 +96,13 @@ class Model:
             )
         return dataclasses.replace(self, adjust=name)
 
+    def site(self, region: Region) -> Site:
+        is_tied = self.family.has_location_map(self.architecture)
+        return find_site(region, self.sites, fields_of(self.transforms.static), is_tied)
+
     def check(self, region: Region) -> Site:
         """Reads through all the inputs, and raises `InputError` unless they suit the model. Gives their site."""
-        predictors, is_tied = self.transforms.predictors, self.family.has_location_map(self.architecture)
-        site = find_site(region, self.sites, fields_of(self.transforms.static), is_tied)
+        site, predictors = self.site(region), self.transforms.predictors
         if self.adjust and self.sites[self.adjustments[self.adjust].region].grid.matches(region.grid) is False:
             raise InputError(
                 f"The adjustment {self.adjust!r} is for the grid of {self.adjustments[self.adjust].region}, and "

@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 from downscaling import files
 from downscaling.data.fingerprint import file_status
@@ -9,6 +10,11 @@ from downscaling.data.region import Region
 from downscaling.forecasting import journal, output
 from downscaling.forecasting.model import Model
 from downscaling.progress import log
+
+
+def request_of(model: Model, region: Region, data: Any, members: int, seed: int, rain_units: str) -> str:
+    """What a forecast file is marked with, to tell whether it is current. `data` stands for the inputs' values."""
+    return files.digest(model.digest, data, members, seed, rain_units, region.grid.reversed_dims)
 
 
 def write_forecast(

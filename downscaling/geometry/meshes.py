@@ -41,7 +41,8 @@ def transform(x: np.ndarray, y: np.ndarray, source: str, target: str) -> Pair:
     """NaN where a point has no place in `target`."""
     if source == target:
         return x, y
-    moved = np.array(_transformer(source, target).transform(*np.broadcast_arrays(x, y)))
+    x, y = np.broadcast_arrays(x, y)
+    moved = np.array(_transformer(source, target).transform(x, y))
     return tuple(np.where(np.isfinite(moved), moved, np.nan))
 
 
@@ -79,7 +80,12 @@ class Mesh(abc.ABC):
         return cells.reshape(-1, 4), (down_weights[:, :, None] * across_weights[:, None]).reshape(-1, 4)
 
     def lon_lat(self) -> Pair:
-        return tuple(np.broadcast_arrays(*transform(*self.centres(), self.crs, GEOGRAPHIC)))
+        return self.places(GEOGRAPHIC)
+
+    def places(self, crs: str) -> Pair:
+        """The x and y of every centre in another system."""
+        x, y = transform(*self.centres(), self.crs, crs)
+        return np.broadcast_to(x, self.shape), np.broadcast_to(y, self.shape)
 
     @functools.cached_property
     def _key(self) -> bytes:

@@ -52,9 +52,7 @@ def regridder(source: Mesh, target: Mesh, method: str) -> Regridder:
         raise InputError(f"There is no regridding method {method!r}. Use one of: {', '.join(METHODS)}.")
     if method == "conservative":
         return _conservative(source, target)
-    x, y = (
-        np.broadcast_to(part, target.shape).ravel() for part in transform(*target.centres(), target.crs, source.crs)
-    )
+    x, y = (part.ravel() for part in target.places(source.crs))
     cells, weights = source.neighbours(x, y) if method == "bilinear" else _nearest(source, x, y)
     points, used = np.nonzero(weights)
     rows, columns = np.divmod(cells[points, used], source.shape[1])

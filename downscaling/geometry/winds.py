@@ -25,7 +25,7 @@ def vorticity(u: np.ndarray, v: np.ndarray, mesh: Rectilinear) -> np.ndarray:
 @functools.lru_cache(8)
 def _north(axes: str, mesh: Rectilinear) -> np.ndarray:
     """At each cell, the direction in which y grows in `axes`, as a complex number in the mesh's own axes."""
-    x, y = transform(*np.broadcast_arrays(*mesh.centres()), mesh.crs, axes)  # type: ignore[call-arg]
+    x, y = mesh.places(axes)
     (x0, y0), (x1, y1) = (transform(x, y + nudge, axes, mesh.crs) for nudge in (-0.01, 0.01))
     direction = wrap(x1 - x0) * np.cos(np.radians(y0)) + 1j * (y1 - y0)
     return direction / np.abs(direction)

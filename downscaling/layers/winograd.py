@@ -64,7 +64,7 @@ def convolve(x: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Array:
 def input_gradient(cotangent: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Array:
     """The transpose of `convolve` in its input: `[B, H, W, F]` and `[3, 3, C, F]` -> `[B, H, W, C]`."""
     grid, channels = cotangent.shape[:3], kernel.shape[2]
-    bands, weights = _Bands(*grid, edges), _transform_kernel(kernel)
+    bands, weights = _Bands(grid[0], grid[1], grid[2], edges), _transform_kernel(kernel)
 
     def band(total: jax.Array, inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         cells, rows = inputs
@@ -78,7 +78,7 @@ def input_gradient(cotangent: jax.Array, kernel: jax.Array, edges: Edges) -> jax
 
 def kernel_gradient(x: jax.Array, cotangent: jax.Array, edges: Edges) -> jax.Array:
     """The transpose of `convolve` in its kernel: `[B, H, W, C]` and `[B, H, W, F]` -> `[3, 3, C, F]`."""
-    bands, channels = _Bands(*x.shape[:3], edges), (x.shape[-1], cotangent.shape[-1])
+    bands, channels = _Bands(x.shape[0], x.shape[1], x.shape[2], edges), (x.shape[-1], cotangent.shape[-1])
     table = _as_table(x, edges)
 
     def band(total: jax.Array, inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:

@@ -67,7 +67,7 @@ def _block_means(rain: np.ndarray, factor: int) -> np.ndarray:
 
 
 def _anomalies(rain: np.ndarray) -> np.ndarray:
-    """Of the root, so that no one storm decides; and from each cell's mean, since terrain is the same at every shift."""
+    """Of the root, so that no one storm decides; and from each cell's mean, since terrain suits every shift."""
     roots = np.ma.masked_invalid(np.sqrt(rain))
     return (roots - roots.mean(axis=0)).filled(np.nan)
 

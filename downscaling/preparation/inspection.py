@@ -100,7 +100,8 @@ def _times(records: Sequence[Record]) -> str:
 
     first, last, hours = records[0], records[-1], {record.hours for record in records}
     parts = [
-        f"{len({record.end for record in records}):,} times, {stamp(first.end, first.calendar)} to {stamp(last.end, last.calendar)}",
+        f"{len({record.end for record in records}):,} times, "
+        f"{stamp(first.end, first.calendar)} to {stamp(last.end, last.calendar)}",
         f"ends of periods of {span(hours)} hours" if any(hours) else "snapshots",
         f"{first.calendar} calendar",
     ]

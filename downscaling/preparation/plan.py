@@ -99,7 +99,8 @@ def make_plan(
         )
     if is_summarised and len(members) < 2:
         raise InputError(
-            f"{inputs[0].path} holds no ensemble to take a spread of. Give all its members, or set --config.inputs.ensemble=members."
+            f"{inputs[0].path} holds no ensemble to take a spread of. Give all its members, "
+            "or set --config.inputs.ensemble=members."
         )
     rain_units = "mm/day" if recipe.period_hours == 24 else "mm/h"
     cases = ("lead_time",) * recipe.inputs.keeps_leads + ("input_member",) * (len(members) > 1 and not is_summarised)
@@ -155,6 +156,7 @@ def _ends(plan: Plan, parts: Sequence[Sequence[FileSurvey]]) -> np.ndarray:
             for part, (a, b) in zip(parts, spans, strict=True)
         )
         raise InputError(
-            f"The target, the inputs and config.dates have no time in common: there is {found}. Give files of the same times."
+            f"The target, the inputs and config.dates have no time in common: there is {found}. "
+            "Give files of the same times."
         )
     return ends

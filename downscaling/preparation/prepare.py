@@ -53,8 +53,8 @@ def prepare(recipe: Recipe, workers: Workers, inputs: Sequence[Path] | None = No
                 f"{name}: {one.example}" for name, one in [*held.items(), *held_rain.items()][-MOST_LISTED:]
             )
             raise InputError(
-                f"No period of {recipe.period_hours} hours is complete. {account} The files have periods such as these: "
-                f"{examples}. Check config.period_hours, day_start, inputs.snapshot_hours and inputs.leads against them."
+                f"No period of {recipe.period_hours} hours is complete. {account} The files have periods such as "
+                f"these: {examples}. Check config.period_hours, day_start, inputs.snapshot_hours and inputs.leads."
             )
         store.finish()
     return account

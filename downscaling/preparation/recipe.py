@@ -131,7 +131,6 @@ def checked(recipe: Recipe) -> Recipe:
     }
     for name, (holds, wanted) in rules.items():
         if not holds:
-            raise InputError(
-                f"config.{name} is {config.flatten(dataclasses.asdict(recipe))[name]!r}. Set --config.{name} to {wanted}."
-            )
+            value = config.flatten(dataclasses.asdict(recipe))[name]
+            raise InputError(f"config.{name} is {value!r}. Set --config.{name} to {wanted}.")
     return recipe

@@ -69,9 +69,10 @@ class Store:
             for end, found in result.fields.items()
             for name, data in found.items()
         }
+        arrays |= result.static
         path = self._parts / f"{self._count:08d}.npz"
         with files.atomically(path) as partial, partial.open("wb") as file:
-            np.savez(file, log=json.dumps(log), **arrays, **result.static)
+            np.savez(file, log=json.dumps(log), **arrays)
         self._read_part(path)
 
     def finish(self) -> None:

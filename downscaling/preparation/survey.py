@@ -97,8 +97,8 @@ def require_fields(
         held[name] = dataclasses.replace(min(first, holding, key=lambda one: one.shortest_hours), units=first.units)
     if not held and (outside := next((survey for survey in surveys if survey.elsewhere), None)):
         raise InputError(
-            f"The region ({region}) is outside {outside.path} ({outside.elsewhere}). Correct --config.grid.box, which is "
-            "SOUTH,NORTH,WEST,EAST, or give files that cover it."
+            f"The region ({region}) is outside {outside.path} ({outside.elsewhere}). Correct --config.grid.box, "
+            "which is SOUTH,NORTH,WEST,EAST, or give files that cover it."
         )
     for field in fields:
         parts = [field] if field in held or not field.startswith("vo") else winds_of(field) or [field]

@@ -14,13 +14,12 @@ from downscaling.errors import InputError
 from downscaling.progress import progress
 from downscaling.readers.records import optional
 
-
 _ONE_AT_A_TIME = threading.Lock()  # A cluster's workers may have threads, which the NetCDF library does not survive.
 
 
 class Workers(NamedTuple):
     executor: futures.Executor | None
-    count: Callable[[], int]  # A cluster's may grow.
+    size: Callable[[], int]  # A cluster's may grow.
 
     def run(self, work: Callable[[Any], Any], items: Sequence[Any], title: str) -> Iterator[tuple[Any, Any]]:
         """Each item and its result, as they finish. After a failure, work that has begun is still handed over."""
@@ -30,7 +29,7 @@ class Workers(NamedTuple):
         waiting, running, failure = iter(items), dict[futures.Future, Any](), None
         with progress(None, title, total=len(items)) as bar:
             while True:
-                room = 0 if failure else max(0, 2 * self.count() - len(running))
+                room = 0 if failure else max(0, 2 * self.size() - len(running))
                 running |= {self.executor.submit(_alone, work, item): item for item in itertools.islice(waiting, room)}
                 if not running:
                     break

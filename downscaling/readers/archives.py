@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import functools
 import glob
 import io
@@ -11,7 +12,7 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -51,12 +52,13 @@ class Blob:
     @contextlib.contextmanager
     def reading(self, *also: type[Exception]) -> Iterator[None]:
         """Turns a library's complaints about the content into `Damaged`."""
+        complaints: tuple[type[Exception], ...] = (*BROKEN, *also)
         try:
             yield
         except (InputError, PermissionError):
             raise
-        except (*BROKEN, *also) as error:
-            if getattr(error, "errno", None) == 28:  # The disk is full, which is no fault of this file.
+        except complaints as error:
+            if getattr(error, "errno", None) == errno.ENOSPC:  # That is no fault of this file.
                 raise
             raise Damaged(self.name, str(error) or type(error).__name__) from error
 
@@ -76,6 +78,11 @@ def find_files(paths: Paths) -> list[Path]:
     if not found:
         raise InputError("No files were given. Give one or more paths or patterns.")
     return list(dict.fromkeys(path.absolute() for path in found))
+
+
+def mention(paths: Sequence[Path]) -> str:
+    """For messages."""
+    return str(paths[0]) + (f" and {len(paths) - 1} more files" if len(paths) > 1 else "")
 
 
 def unpack(path: Path, on_damage: Callable[[Damaged], None]) -> Iterator[tuple[str, Blob]]:
@@ -134,7 +141,8 @@ def _unpack(
             if not head or not text.isprintable() or "\ufffd" in text[:-1]:
                 raise Damaged(blob.name, "it is in no format that is read here" if head else "it is empty")
             raise Damaged(
-                f"{blob.name} holds no data but text, such as a server's error page: {text!r}. Download it again, or leave it out."
+                f"{blob.name} holds no data but text, such as a server's error page: {text!r}. "
+                "Download it again, or leave it out."
             )
     except Damaged as error:
         on_damage(error)

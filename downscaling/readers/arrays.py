@@ -169,8 +169,8 @@ def _one_series(records: list[Record], leads: tuple[float, float] | None, period
         if a.member == b.member and (b.start < a.end or a.end == b.end):
             remedy = "leads=(LOW, HIGH)" if a.issued != b.issued else f"period_hours={a.hours:g} or {b.hours:g}"
             raise InputError(
-                f"The periods that end at {stamp(a.end, a.calendar)} in {a.source} and at {stamp(b.end, b.calendar)} in "
-                f"{b.source} overlap. Choose one series, with {remedy}."
+                f"The periods that end at {stamp(a.end, a.calendar)} in {a.source} and at "
+                f"{stamp(b.end, b.calendar)} in {b.source} overlap. Choose one series, with {remedy}."
             )
     return kept
 
@@ -180,9 +180,9 @@ def _coordinates(mesh: Mesh) -> tuple[tuple[str, ...], list[np.ndarray], dict[st
     names = [(name, axis_attributes(GEOGRAPHIC, axis)) for axis, name in enumerate(("lat", "lon"))]
     if isinstance(mesh, Reduced):
         lon, lat = (part[0] for part in mesh.centres())
-        grid = {name: ("cell", values, attrs) for (name, attrs), values in zip(names, (lat, wrap(lon)), strict=True)}
-        return ("cell",), [np.arange(mesh.shape[1])], grid
-    order, grid = [np.arange(side) for side in mesh.shape], {}
+        cells = {name: ("cell", values, attrs) for (name, attrs), values in zip(names, (lat, wrap(lon)), strict=True)}
+        return ("cell",), [np.arange(mesh.shape[1])], cells
+    order, grid = [np.arange(side) for side in mesh.shape], dict[str, Any]()
     if isinstance(mesh, Rectilinear):
         x = mesh.x
         if mesh.crs == GEOGRAPHIC:
@@ -194,12 +194,12 @@ def _coordinates(mesh: Mesh) -> tuple[tuple[str, ...], list[np.ndarray], dict[st
         grid = {dim: (dim, values, axis_attributes(mesh.crs, axis)) for axis, (dim, values) in enumerate(axes)}
         grid["crs"] = (), np.int32(0), mapping_attributes(mesh.crs)
     places = functools.cache(lambda: [part[np.ix_(*order)] for part in mesh.lon_lat()[::-1]])  # Millions, for a radar.
+
+    def read(axis: int, key: list[np.ndarray]) -> np.ndarray:
+        return places()[axis][np.ix_(*key)]
+
     for axis, (name, attrs) in enumerate(names):
-        grid[name] = (
-            ("y", "x"),
-            _lazy(mesh.shape, np.float64, lambda key, axis=axis: places()[axis][np.ix_(*key)]),
-            attrs,
-        )  # type: ignore[misc]
+        grid[name] = ("y", "x"), _lazy(mesh.shape, np.float64, functools.partial(read, axis)), attrs
     return ("y", "x"), order, grid
 
 

@@ -47,10 +47,9 @@ def field_name(text: str) -> str:
 
 def lacking(paths: Sequence[Path], name: str, product: str, when: str = "") -> InputError:
     found = sorted({record.name for record in scan(paths[0], Query(product=product), lambda _: None)})
-    files = str(paths[0]) + (f" and the other {len(paths) - 1} files" if len(paths) > 1 else "")
+    others = ", ".join(found[:40]) or "no rain, and no other map that is read here"
     return InputError(
-        f"There is no field {name!r} in {files}{when}; it has {', '.join(found[:40]) or 'no rain, and no other map that is read here'}. "
-        "Give files that hold it."
+        f"There is no field {name!r} in {archives.mention(paths)}{when}; it has {others}. Give files that hold it."
     )
 
 
@@ -88,7 +87,7 @@ def _reader(kind: str, blob: archives.Blob) -> Callable[[archives.Blob, Query], 
         raise InputError(f"{blob.name} is a GeoTIFF, which is read as terrain only. Give it as a recipe's terrain.")
     if kind == "hdf5" and odim.is_odim(blob):
         return odim.scan
-    return {"nimrod": nimrod.scan, "grib": grib.scan}.get(kind) or functools.partial(cf.scan, kind=kind)  # type: ignore[return-value]
+    return {"nimrod": nimrod.scan, "grib": grib.scan}.get(kind) or functools.partial(cf.scan, kind=kind)
 
 
 def _one_of(copies: list[Record]) -> Record:

@@ -168,8 +168,12 @@ def _variable(dataset: xr.Dataset, maps: _Maps, mesh: Mesh, product: str) -> Ite
     is_along_grid = bool({field.name, field.attrs.get("standard_name")} & set(ALONG_GRID))
     for (level, at_level), (member, of_member) in itertools.product(levels.items(), members.items()):
         own = dataclasses.replace(maps, place=maps.place | at_level | of_member, hides_zeros=bool(is_unified and level))
-        options = timing.meaning | {"member": member, "is_along_grid": is_along_grid, "load": functools.partial(own, 0)}
-        yield _Series(Record(name + level, start=0, end=0, mesh=mesh, source=source, **options), timing, own)
+        options: dict[str, Any] = timing.meaning | {"member": member, "is_along_grid": is_along_grid}
+        yield _Series(
+            Record(name + level, start=0, end=0, mesh=mesh, source=source, load=functools.partial(own, 0), **options),
+            timing,
+            own,
+        )
 
 
 def _levels(field: xr.DataArray) -> dict[str, dict[Hashable, int]]:

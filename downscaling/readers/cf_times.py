@@ -91,8 +91,8 @@ def _of_ecmwf(
         product, doubt = context.product, ""
     elif context.product.startswith("era5") and context.product != product and is_total and not doubt:
         doubt = (
-            f"{context.source} is declared as {context.product}, but its content is that of {product}. Leave the product "
-            "out, or give 'hourly' if each value is that of one hour."
+            f"{context.source} is declared as {context.product}, but its content is that of {product}. Leave the "
+            "product out, or give 'hourly' if each value is that of one hour."
         )
     starts, ends = ecmwf.periods(product, stamps, is_total, step == "avg", context.is_ensemble)
     meaning = meaning | {"doubt": doubt}

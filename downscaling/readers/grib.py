@@ -91,7 +91,7 @@ def _name(keys: Keys) -> str | None:
     name, levels = keys("cfVarName"), keys("typeOfLevel")
     name = keys("shortName") if name == "unknown" else name
     suffix = {"isobaricInhPa": f"{keys('level')}", "hybrid": f"_level{keys('level')}"}.get(levels, "")
-    return None if name == "unknown" else ecmwf.NAMES.get(name, name) + suffix
+    return None if name == "unknown" else f"{ecmwf.NAMES.get(name, name)}{suffix}"
 
 
 def _meaning(keys: Keys, name: str, blob: Blob) -> dict[str, Any]:
@@ -149,8 +149,8 @@ def _mesh(eccodes: Any, handle: Any, blob: Blob) -> Mesh:
         kind in ("sh", "reduced_gg") or None in shape or keys("jPointsAreConsecutive") or keys("alternativeRowScanning")
     ):
         raise InputError(
-            f"{blob.name} is spectral, a part of a reduced grid, or otherwise not in rows ({kind}). Ask its provider for "
-            "a regular grid."
+            f"{blob.name} is spectral, a part of a reduced grid, or otherwise not in rows ({kind}). Ask its "
+            "provider for a regular grid."
         )
     elif kind == "polar_stereographic" and shape == HRAP.shape and keys("centre") == "kwbc":
         mesh = HRAP

@@ -44,10 +44,18 @@ def scan(blob: Blob, query: Query) -> Iterator[Record]:
             is_total = what["quantity"] == "ACRR"
             # A rate's start and end are only the window of its scans.
             start, end = (_time(what, key if is_total else "") for key in ("start", "end"))
-            load, kind = functools.partial(_load, blob, name, what), "total" if is_total else "mean"
+            load = functools.partial(_load, blob, name, what)
             yield Record(
-                RAIN, QUANTITIES[what["quantity"]], start, end, mesh, blob.name, load, kind, scan_minutes=SCAN_MINUTES
-            )  # type: ignore[arg-type]
+                RAIN,
+                QUANTITIES[what["quantity"]],
+                start,
+                end,
+                mesh,
+                blob.name,
+                load,
+                "total" if is_total else "mean",
+                scan_minutes=SCAN_MINUTES,
+            )
 
 
 def _attributes(group: Any, kind: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import functools
 import importlib
 from collections.abc import Callable, Iterable
 from types import ModuleType
@@ -109,11 +110,11 @@ def joined(records: Iterable[Record]) -> list[Record]:
     return result
 
 
-def seconds(*fields: int, calendar: str = "standard") -> int:
+def seconds(*fields: Any, calendar: Any = "standard") -> int:
     """Of a year, month, day and so on."""
-    if calendar == "standard":
-        return int(datetime.datetime(*fields, tzinfo=datetime.UTC).timestamp())  # type: ignore[arg-type, misc]
-    return int(cftime.date2num(cftime.datetime(*fields, calendar=calendar), EPOCH))
+    if calendar == "standard":  # Many times as quick.
+        return int(datetime.datetime(*fields).replace(tzinfo=datetime.UTC).timestamp())
+    return int(cftime.date2num(functools.partial(cftime.datetime, calendar=calendar)(*fields), EPOCH))
 
 
 def dates(times: Any, calendar: str) -> Any:

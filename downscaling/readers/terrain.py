@@ -124,6 +124,6 @@ def _model_field(path: Path, mesh: Rectilinear, method: str, is_land: bool) -> I
 def _uncovered(paths: Sequence[Path], mesh: Rectilinear, cells: np.ndarray) -> str:
     lon, lat = (part[cells] for part in mesh.lon_lat())
     return (
-        f"{paths[0]}{f' and {len(paths) - 1} more files' if len(paths) > 1 else ''} leave part of the region uncovered, within "
+        f"{archives.mention(paths)}: part of the region is uncovered, within "
         f"lat {lat.min():.2f} to {lat.max():.2f}, lon {lon.min():.2f} to {lon.max():.2f}. Add the tiles for it."
     )

@@ -18,6 +18,7 @@ from downscaling import InputError, config
 from downscaling.data import synthetic_climate
 from downscaling.forecasting.members import MemberProgram
 from downscaling.forecasting.storage import load_model
+from downscaling.workdir import Workdir
 from tests.helpers import ROOT
 
 STORED = ROOT / "tests/fixtures/format-1-diffusion"
@@ -126,7 +127,7 @@ def test_an_adjustment_is_fitted_on_first_use_and_never_taken_for_another_gcms(e
     workdir = shutil.copytree(emulated / "run", tmp_path / "run")
     gcm.assign(vo850=(2 * gcm["vo850"] + 1e-5).assign_attrs(units="s-1")).to_netcdf(tmp_path / "other.nc")
     command = f"--workdir={workdir}", f"--inputs={tmp_path}/other.nc", f"--output={tmp_path}/rain.nc"
-    assert run(*command, "--adjust=gcm") == 1 and "fitted on other values" in capsys.readouterr().err
+    assert run(*command, "--adjust=gcm") == 1 and "another calendar or climate" in capsys.readouterr().err
     assert run(*command, "--adjust=other", "--config.sample.members=2") == 0
     expected = rain(workdir / "driven/gcm/adjusted-2020-2025.nc")  # A linear bias is undone whole.
     xr.testing.assert_allclose(rain(tmp_path / "rain.nc").sel(time=expected["time"]), expected, atol=0.01)
@@ -137,9 +138,24 @@ def test_another_sampler_replaces_the_forecasts_but_not_the_model(emulated, tmp_
     workdir = shutil.copytree(emulated / "run", tmp_path / "run")
     command = f"--workdir={workdir}", "--mode=sample", "--config.evaluate.ablation="
     assert run(*command) == 0 and (workdir / "report.html").exists()
-    assert run(*command, "--config.sampler.method=stochastic_dpm_solver") == 0
-    assert "stochastic" in xr.load_dataset(workdir / "driven/gcm/adjusted-1980-1985.nc").attrs["sampler"]
-    assert not (workdir / "report.html").exists() and not (workdir / "climate").exists()
+    (workdir / "climate/mine.nc").write_text("mine")
+    assert run(*command, "--config.sampler.steps=3", "--config.gcm.inputs=adjusted") == 0
+    assert not list(workdir.glob("driven/gcm/unadjusted*"))
+    assert "steps=3" in xr.load_dataset(workdir / "driven/gcm/adjusted-1980-1985.nc").attrs["sampler"]
+    assert not (workdir / "report.html").exists() and [p.name for p in workdir.glob("climate/*")] == ["mine.nc"]
+    saved = Workdir(workdir).saved_config(DIFFUSION)
+    assert config.override(saved, {"sampler.method": "euler_maruyama"}).sections["sampler"].steps == 0
+
+
+def test_a_gcms_climate_depends_neither_on_its_layout_nor_on_how_much_of_the_test_period_is_drawn(
+    emulated, gcm, tmp_path
+):
+    workdir = shutil.copytree(emulated / "run", tmp_path / "run")
+    gcm.drop_dims(["y", "x"]).isel(y_coarse=slice(None, None, -1)).to_netcdf(tmp_path / "gcm.nc")
+    options = f"gcm.paths={tmp_path}/gcm.nc", "sample.times=20", "evaluate.ablation=", "gcm.inputs=adjusted"
+    assert run(f"--workdir={workdir}", *(f"--config.{option}" for option in options)) == 0
+    new, old = (xr.load_dataset(path / "climate/bias-uplands-gcm.nc")["bias"] for path in (workdir, emulated / "run"))
+    xr.testing.assert_allclose(new, old.sel(source=new["source"]))
 
 
 @pytest.mark.parametrize(

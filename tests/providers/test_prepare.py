@@ -266,8 +266,8 @@ def test_a_dask_cluster_gives_the_same_dataset(here, monkeypatch):
         threads_per_worker=1,
         processes=False,
         dashboard_address="127.0.0.1:0",
+        worker_dashboard_address="127.0.0.1:0",
         scheduler_kwargs={"dashboard": False},
-        host="127.0.0.1",
         protocol="inproc://",
     ) as cluster:
         assert main([*arguments(OWN | {"output": "dask.nc"}), f"--scheduler={cluster.scheduler_address}"]) == 0
