@@ -11,7 +11,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config = recipe.base()
     config.period_hours = 24
     config.grid.update(
-        pole=(39.25, -162.0), box=(-7.7, -0.66, -9.02, -0.22), resolution=0.11, factor=16
+        pole=(39.25, -162.0), box=(-7.7, -0.66, -9.07, -0.27), resolution=0.11, factor=16
     )  # EUR-11's cells.
     config.inputs.update(variables="precipitation_coarse,psl,ua850,va850,ta850,hus850", method="conservative")
     if variant == "gcm":

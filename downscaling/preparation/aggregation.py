@@ -14,6 +14,8 @@ from downscaling.geometry.regridding import Regridder, Window
 from downscaling.preparation.recipe import Recipe
 from downscaling.readers.records import HOUR, RAINS, Record, joined
 
+NO_FILES = "is in none of the files"
+
 
 class Incomplete(Exception):
     """The records do not fill the period. The message says how, in words that many periods can share."""
@@ -55,7 +57,7 @@ def _pieces(records: Sequence[Record], start: int, end: int, recipe: Recipe) -> 
         return [_Piece(1 / len(times), [snapshots[time]]) for time in times]
     if any(record.end > start and record.start < end for record in records):
         raise Incomplete("is not there for the whole period")
-    raise Incomplete("is in none of the files", is_empty=True)
+    raise Incomplete(NO_FILES, is_empty=True)
 
 
 def _chain(records: Sequence[Record], start: int, end: int) -> list[Record]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from downscaling.data.region import Region
 from downscaling.data.units import RAIN_UNITS
 
 STRETCHES, STRETCH = 8, 48  # The times that are read: so many runs of so many.
+MOST_VALUES = 2**24  # Of coarse rain: a larger grid gets fewer runs.
 LONGEST_SHIFT = 12  # Steps.
 FLIPS = {"north to south": (1,), "east to west": (2,), "both ways": (1, 2)}
 # A forecast's own errors of timing can favour a shift a little, and a short sample can favour anything.
@@ -34,24 +36,16 @@ class Alignment:
 
 
 def check_alignment(region: Region) -> Alignment:
-    starts = np.linspace(0, max(len(region) - STRETCH, 0), STRETCHES).astype(int)
+    count = min(max(MOST_VALUES // (STRETCH * math.prod(region.grid.coarse_shape)), 1), STRETCHES)
+    starts = np.linspace(0, max(len(region) - STRETCH, 0), count).astype(int)
     sample = region[np.unique(np.add.outer(starts, np.arange(min(STRETCH, len(region)))))]
     coarse = np.concatenate([chunk.predictors({COARSE_RAIN: RAIN_UNITS})[:, 0, ..., 0] for chunk in sample.chunks()])
     fine = np.array(
         [_block_means(rain[0], region.grid.factor) for chunk in sample.chunks() for rain in chunk.targets()]
     )
     coarse, fine = _anomalies(coarse), _anomalies(fine)
-    others = {f"with the coarse rain flipped {name}": np.flip(coarse, axes) for name, axes in FLIPS.items()}
-    times = sample.times().values
-    hours = np.asarray(times - times[0]).astype("m8[s]").astype(float) / 3600
-    rows, step = {hour: row for row, hour in enumerate(hours.round(4))}, np.diff(hours).min(initial=24)
-    padded = np.concatenate([coarse, np.full_like(coarse[:1], np.nan)])
-    for shift in step * np.r_[-LONGEST_SHIFT:0, 1 : LONGEST_SHIFT + 1]:
-        name = f"with the coarse rain of {abs(shift):g} hours {'later' if shift > 0 else 'earlier'}"
-        others[name] = padded[[rows.get(hour, -1) for hour in (hours + shift).round(4)]]
-
     found = Alignment(float(_shares(coarse, fine, ~np.isnan(coarse + fine)).sum()))
-    for name, other in others.items():
+    for name, other in _alternatives(coarse, sample.times().values):
         is_shared = ~np.isnan(coarse + fine + other)
         if (is_used := is_shared.any(axis=(1, 2))).sum() >= FEWEST_TIMES:
             theirs, ours = (_shares(rain, fine, is_shared)[is_used] for rain in (other, coarse))
@@ -59,6 +53,17 @@ def check_alignment(region: Region) -> Alignment:
             if theirs.sum() - ours.sum() > margin and not theirs.sum() <= found.best:
                 found = Alignment(found.correlation, name, float(theirs.sum()))
     return found
+
+
+def _alternatives(coarse: np.ndarray, times: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    for name, axes in FLIPS.items():
+        yield f"with the coarse rain flipped {name}", np.flip(coarse, axes)
+    hours = np.asarray(times - times[0]).astype("m8[s]").astype(float) / 3600
+    rows, step = {hour: row for row, hour in enumerate(hours.round(4))}, np.diff(hours).min(initial=24)
+    padded = np.concatenate([coarse, np.full_like(coarse[:1], np.nan)])
+    for shift in step * np.r_[-LONGEST_SHIFT:0, 1 : LONGEST_SHIFT + 1]:
+        name = f"with the coarse rain of {abs(shift):g} hours {'later' if shift > 0 else 'earlier'}"
+        yield name, padded[[rows.get(hour, -1) for hour in (hours + shift).round(4)]]
 
 
 def _block_means(rain: np.ndarray, factor: int) -> np.ndarray:

@@ -12,7 +12,8 @@ from downscaling.data.form import TARGET
 from downscaling.errors import InputError
 from downscaling.geometry import winds
 from downscaling.geometry.meshes import GEOGRAPHIC, Curvilinear, Rectilinear
-from downscaling.preparation.aggregation import Incomplete, over_period
+from downscaling.geometry.regridding import Window
+from downscaling.preparation.aggregation import NO_FILES, Incomplete, over_period
 from downscaling.preparation.grids import cover, mover
 from downscaling.preparation.plan import Chunk, Plan, queries
 from downscaling.preparation.store import Result, pack
@@ -26,7 +27,7 @@ Lookup = Callable[[str], Sequence[Record]]  # By a field's name, its records of 
 def make_chunk(plan: Plan, chunk: Chunk) -> Result:
     result, span = Result(), (chunk.ends[0] - plan.recipe.period_hours * HOUR, chunk.ends[-1])
     target, inputs = (
-        _Shelf(plan, surveys, query._replace(span=span), mesh)
+        _Shelf(plan, surveys, query._replace(span=span), mesh, result.damage)
         for surveys, query, mesh in zip(
             (chunk.target, chunk.inputs), queries(plan.recipe), (plan.grids.fine, plan.grids.coarse), strict=True
         )
@@ -50,11 +51,12 @@ def make_chunk(plan: Plan, chunk: Chunk) -> Result:
 class _Shelf:
     """The settled records of some files that reach a grid."""
 
-    def __init__(self, plan: Plan, surveys: Sequence[FileSurvey], query: Query, mesh: Rectilinear) -> None:
+    def __init__(
+        self, plan: Plan, surveys: Sequence[FileSurvey], query: Query, mesh: Rectilinear, damage: list[str]
+    ) -> None:
         on_damage = catalogue.refuse if plan.recipe.on_damage == "stop" else lambda _: None  # The survey has noted it.
         records = (record for survey in surveys for record in catalogue.scan(survey.path, query, on_damage))
-        is_ensemble = len(plan.members) > 1
-        kept = (r if is_ensemble else dataclasses.replace(r, member="") for r in records if cover(r.mesh, mesh))
+        kept = (_adapted(record, plan, damage) for record in records if cover(record.mesh, mesh))
         self._records = collections.defaultdict[tuple, list[Record]](list)
         self.forecasts = collections.defaultdict[int, set[int]](set)  # By valid time, when they were issued.
         for record in catalogue.settle(kept):
@@ -71,6 +73,23 @@ class _Shelf:
         return [record for key, found in self._records.items() if member in (None, key[1]) for record in found]
 
 
+def _adapted(record: Record, plan: Plan, damage: list[str]) -> Record:
+    """With no member unless that matters. If damage may be skipped, a broken scan counts as a missing one."""
+
+    def load(window: Window) -> np.ndarray:
+        try:
+            return record.load(window)
+        except Damaged as error:
+            damage.append(str(error))
+            return np.broadcast_to(np.float32(np.nan), record.mesh.shape)[window].copy()
+
+    is_shared = len(plan.members) == 1 or record.name in plan.shared
+    is_spare = plan.recipe.on_damage == "skip" and record.name == RAIN and not record.hours
+    return dataclasses.replace(
+        record, member="" if is_shared else record.member, load=load if is_spare else record.load
+    )
+
+
 def _target(plan: Plan, shelf: _Shelf, end: int) -> tuple[np.ndarray, str]:
     """NaN if it is incomplete, and then why."""
     variable, fields, problems = plan.variables[TARGET], [], []
@@ -82,7 +101,7 @@ def _target(plan: Plan, shelf: _Shelf, end: int) -> tuple[np.ndarray, str]:
             fields.append(np.full(plan.grids.fine.shape, np.nan))
             problems.append(error)
     if len(problems) == len(fields) and all(error.is_empty for error in problems):
-        raise Incomplete("the target is in none of the files")
+        raise Incomplete(f"the target {NO_FILES}")
     return np.array(fields), str(problems[0]) if problems else ""
 
 

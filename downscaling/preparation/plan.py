@@ -33,6 +33,7 @@ class Plan:
     recipe: Recipe
     calendar: str
     members: tuple[str, ...]  # Of the inputs. There is one, with no name, unless they are an ensemble.
+    shared: frozenset[str]  # Fields that only the control or the deterministic run has. They serve every member.
     variables: dict[str, Variable]
 
     @property
@@ -49,8 +50,9 @@ class Plan:
 
     def description(self) -> dict[str, object]:
         """What all the times of one dataset must share."""
-        found = {"calendar": self.calendar, "members": self.members, "variables": self.variables}
-        return self.recipe.treatment() | {"files": found}
+        variables = [f"{name}({', '.join(dims)}) in {units}" for name, (dims, units) in self.variables.items()]
+        found = {"calendar": self.calendar, "set of members": self.members, "set of variables": "; ".join(variables)}
+        return self.recipe.treatment() | found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +64,12 @@ class Chunk:
     @property
     def key(self) -> str:
         return files.digest(self.ends)
+
+    def reaches(self, end: int) -> bool:
+        """Whether its files come up to that time. A radar's last scan falls short of the end of its hour."""
+        return all(
+            any(s.start <= end <= s.end + HOUR for s in part) for part in (self.target or self.inputs, self.inputs)
+        )
 
     @property
     def sources(self) -> set[str]:
@@ -87,12 +95,9 @@ def make_plan(
     if len(calendars) > 1:
         found = "; ".join(f"{path} has {calendar}" for calendar, path in calendars.items())
         raise InputError(f"The files have different calendars, so their days do not pair: {found}. Use one model's.")
-    runs, members = (
-        tuple(sorted({member for survey in part for member in survey.members} - {""}, key=member_order))
-        for part in (target, inputs)
-    )
+    (runs, _), (members, shared) = _members(target), _members(inputs)
     is_summarised = recipe.inputs.ensemble == "statistics"
-    if set(runs) - {"0"} and max(len(runs), len(members)) > 1 and (runs != members or is_summarised):
+    if runs and max(len(runs), len(members)) > 1 and (runs != members or is_summarised):
         raise InputError(
             f"The target has the members {runs}, and the inputs {members}. Each run's rain belongs with its own "
             "fields: give the same members for both, and keep config.inputs.ensemble at 'members'."
@@ -110,7 +115,7 @@ def make_plan(
             cases + COARSE, rain_units if field in RAINS else held[field].units if field in held else "s-1"
         )
         variables |= dict.fromkeys([name, f"{name}_spread"][: 1 + is_summarised], variable)
-    return Plan(recipe, next(iter(calendars)), members if len(members) > 1 else ("",), variables)
+    return Plan(recipe, next(iter(calendars)), members if len(members) > 1 else ("",), shared, variables)
 
 
 def make_chunks(plan: Plan, target: Sequence[FileSurvey], inputs: Sequence[FileSurvey]) -> list[Chunk]:
@@ -129,6 +134,16 @@ def make_chunks(plan: Plan, target: Sequence[FileSurvey], inputs: Sequence[FileS
         Chunk(tuple(part.tolist()), tuple(reaching[0][number]), tuple(reaching[1][number]))
         for number, part in zip(numbers.tolist(), np.split(ends, firsts[1:]), strict=True)
     ]
+
+
+def _members(surveys: Sequence[FileSurvey]) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The members, and the fields that have only member 0 where others have several."""
+    by_field = collections.defaultdict(set)
+    for name, member in (pair for survey in surveys for pair in survey.members):
+        by_field[name] |= {member} - {""}
+    shared = frozenset(name for name in by_field if by_field[name] == {"0"})
+    members = set().union(*(by_field[name] for name in by_field.keys() - shared))
+    return tuple(sorted(members, key=member_order)), shared
 
 
 def _ranges(recipe: Recipe) -> list[periods.Span]:

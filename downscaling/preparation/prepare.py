@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,10 +12,11 @@ from downscaling import files
 from downscaling.data.form import COARSE_RAIN, TARGET
 from downscaling.data.region import open_regions
 from downscaling.errors import InputError
+from downscaling.preparation.aggregation import NO_FILES
 from downscaling.preparation.alignment import check_alignment
 from downscaling.preparation.fields import make_chunk
 from downscaling.preparation.grids import grids_of
-from downscaling.preparation.plan import Plan, make_chunks, make_plan, queries
+from downscaling.preparation.plan import Chunk, Plan, make_chunks, make_plan, queries
 from downscaling.preparation.recipe import Recipe
 from downscaling.preparation.store import Result, Store
 from downscaling.preparation.survey import FileSurvey, Holding, identity_of, predictors, require_fields, survey_file
@@ -37,17 +39,22 @@ def prepare(recipe: Recipe, workers: Workers, inputs: Sequence[Path] | None = No
         of_inputs, held = _survey(recipe, inputs, workers, is_target=False)
         of_target, held_rain = _survey(recipe, target, workers, is_target=True) if target else ([], {})
         plan = make_plan(recipe, of_target, of_inputs, held)
-        store, chunks = Store(path, plan), make_chunks(plan, of_target, of_inputs)
-        if (terrain := set(map(identity_of, elevation + land))) and not store.has("terrain", terrain):
+        surveys, terrain = of_target + of_inputs, set(map(identity_of, elevation + land))
+        store = Store(path, plan, terrain | {survey.identity for survey in surveys})
+        chunks, damage = make_chunks(plan, of_target, of_inputs), [note for survey in surveys for note in survey.damage]
+        if terrain and not store.has("terrain", terrain):
             log.info("Reading the terrain.")
             static = read_terrain(elevation, land, plan.grids.fine, recipe.terrain.method)
             store.add("terrain", terrain, Result(static=static))
+        if plan.shared and len(plan.members) > 1:
+            log.info("Every member takes %s from member 0, since no other has it.", ", ".join(sorted(plan.shared)))
         remaining = [chunk for chunk in chunks if not store.has(chunk.key, chunk.sources)]
         if len(remaining) < len(chunks):
             log.info("%d of %d chunks are already done.", len(chunks) - len(remaining), len(chunks))
         for chunk, result in workers.run(functools.partial(make_chunk, plan), remaining, "Preparing"):
             store.add(chunk.key, chunk.sources, result)
-        account = _account(plan, store, [note for survey in of_target + of_inputs for note in survey.damage])
+            damage += result.damage
+        account = _account(plan, store, chunks, damage)
         if not store.places.keys() - store.notes.keys():
             examples = "; ".join(
                 f"{name}: {one.example}" for name, one in [*held.items(), *held_rain.items()][-MOST_LISTED:]
@@ -103,11 +110,17 @@ def _each(look: functools.partial[FileSurvey], paths: Sequence[Path]) -> list[Fi
     return list(map(look, paths))
 
 
-def _account(plan: Plan, store: Store, damage: Sequence[str]) -> str:
+def _account(plan: Plan, store: Store, chunks: Sequence[Chunk], damage: Sequence[str]) -> str:
     groups = collections.defaultdict(list)
+    current = {end for chunk in chunks for end in chunk.ends if chunk.reaches(end)}
+    first, last = min(store.places, default=-math.inf), max(store.places, default=math.inf)
     for end in sorted(store.places.keys() | store.notes.keys()):
-        verdict = "Used" if end not in store.notes else "Kept as NaN" if end in store.places else "Left out"
-        groups[verdict, store.notes.get(end)].append(end)
+        note = store.notes.get(end)
+        if end in store.places:
+            used = "Used" if end in current else "Kept from an earlier run, whose files or dates are no longer given"
+            groups["Kept as NaN" if note else used, note].append(end)
+        elif plan.recipe.dates or first < end < last or NO_FILES not in str(note):  # Else it was only tried.
+            groups["Left out", note].append(end)
     lines = [
         f"{verdict}{f', since {note}' if note else ''}: {_stretches(ends, plan)}."
         for (verdict, note), ends in sorted(groups.items(), key=lambda group: group[0][0] != "Used")

@@ -5,6 +5,7 @@ Workers compress each time as HDF5 would. Joining, and adding to a file, then on
 
 import contextlib
 import dataclasses
+import itertools
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -35,6 +36,7 @@ class Result:
     fields: dict[int, dict[str, bytes]] = dataclasses.field(default_factory=dict)
     notes: dict[int, str] = dataclasses.field(default_factory=dict)
     static: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    damage: list[str] = dataclasses.field(default_factory=list)  # That was skipped.
 
 
 def pack(values: np.ndarray) -> bytes:
@@ -44,16 +46,19 @@ def pack(values: np.ndarray) -> bytes:
 class Store:
     """What has been made so far, in the file and beside it. A time that is once whole is never lost."""
 
-    def __init__(self, path: Path, plan: Plan) -> None:
+    def __init__(self, path: Path, plan: Plan, sources: set[str]) -> None:
+        """`sources` stands for all the files that are given now."""
         self._path, self._plan = path, plan
         self._description = json.loads(json.dumps(plan.description()))
-        self._parts = path.with_name(f".{path.name}.parts") / files.digest(self._description)
+        self._origin = files.digest(plan.recipe.target.paths, plan.recipe.inputs.paths)
+        self._parts = path.with_name(f".{path.name}.parts") / files.digest(self._description, self._origin)
+        self._foreign: set[int] = set()  # Times from files at other paths, which are no longer given.
         self._done: dict[str, list[str]] = {}  # By a piece of work, the files that it was made from.
         self._static: dict[str, np.ndarray] = {}
         self.places: dict[int, Path | int] = {}  # Of each time: a part, or a row of the file.
         self.notes: dict[int, str] = {}
         if path.exists():
-            self._read_file()
+            self._read_file(sources)
         self._count = 0
         for part in sorted(self._parts.glob("[!.]*.npz")):
             self._read_part(part)
@@ -63,6 +68,11 @@ class Store:
         return key in self._done and sources <= set(self._done[key])
 
     def add(self, key: str, sources: Iterable[str], result: Result) -> None:
+        if self._foreign & (result.fields.keys() - result.notes.keys()):
+            raise InputError(
+                f"{self._path} has some of the same times from other files, and the two would be mixed. Remove it, or "
+                "choose another output."
+            )
         log = {"key": key, "sources": sorted(sources), "ends": list(result.fields), "notes": result.notes}
         arrays: dict[str, Any] = {
             f"{end}/{name}": np.frombuffer(data, np.uint8)
@@ -83,7 +93,7 @@ class Store:
                 self._copy(partial)
         files.remove(self._parts.parent)
 
-    def _read_file(self) -> None:
+    def _read_file(self, sources: set[str]) -> None:
         try:
             with h5py.File(self._path) as file:
                 log, ends = json.loads(file[LOG][()].tobytes()), file["time"][:]
@@ -101,6 +111,8 @@ class Store:
             )
         self._done, self.notes = log["done"], {int(end): note for end, note in log["notes"].items()}
         self.places = {int(end) * HOUR: row for row, end in enumerate(ends)}
+        if log["origin"] != self._origin and not sources.issuperset(itertools.chain(*self._done.values())):
+            self._foreign = self.places.keys() - self.notes.keys()
 
     def _read_part(self, path: Path) -> None:
         with np.load(path) as part:
@@ -136,7 +148,9 @@ class Store:
                 options: dict[str, Any] = {"shuffle": False, "chunksizes": (1, *plan.shape(name)), "endian": "little"}
                 variable = file.createVariable(name, "<f4", ("time", *dims), "zlib", fill_value=np.nan, **options)
                 variable.setncatts({"units": units} | _placing(coordinates, dims))
-            log = json.dumps({"description": self._description, "done": self._done, "notes": self.notes}).encode()
+            log = json.dumps(
+                {"description": self._description, "origin": self._origin, "done": self._done, "notes": self.notes}
+            ).encode()
             group, name = LOG.split("/")
             file.createGroup(group).createDimension("byte", len(log))
             file[group].createVariable(name, "u1", "byte", "zlib")[:] = np.frombuffer(log, np.uint8)

@@ -11,6 +11,7 @@ from downscaling.errors import InputError
 from downscaling.geometry.meshes import Rectilinear
 from downscaling.preparation.grids import cover
 from downscaling.readers import catalogue
+from downscaling.readers.cf import field_name
 from downscaling.readers.records import RAIN, Damaged, Query, stamp
 from downscaling.settings import comma_separated
 
@@ -33,7 +34,7 @@ class FileSurvey:
     start: int = 2**62
     end: int = -(2**62)
     calendars: set[str] = dataclasses.field(default_factory=set)
-    members: set[str] = dataclasses.field(default_factory=set)
+    members: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # With their fields' names.
     fields: dict[str, Holding] = dataclasses.field(default_factory=dict)
     elsewhere: str = ""  # A grid of it that misses the region.
     damage: list[str] = dataclasses.field(default_factory=list)
@@ -41,7 +42,7 @@ class FileSurvey:
 
 def predictors(variables: str) -> dict[str, str]:
     """By its name in the dataset, each predictor's name in the readers."""
-    fields = {name: RAIN if name == COARSE_RAIN else catalogue.field_name(name) for name in comma_separated(variables)}
+    fields = {name: RAIN if name == COARSE_RAIN else field_name(name) for name in comma_separated(variables)}
     return {COARSE_RAIN if field == RAIN else name: field for name, field in fields.items()}
 
 
@@ -77,7 +78,7 @@ def survey_file(path: Path, query: Query, region: Rectilinear, needs_all: bool, 
             )
         found.start, found.end = min(found.start, record.start), max(found.end, record.end)
         found.calendars.add(record.calendar)
-        found.members.add(record.member)
+        found.members.add((record.name, record.member))
         hours = 0 if record.kind == "running" else record.hours  # What a running total gives depends on the others.
         if record.name not in found.fields or hours < found.fields[record.name].shortest_hours:
             example = f"{record.hours:g} hours to {stamp(record.end, record.calendar)} in {record.source}"

@@ -18,6 +18,8 @@ from downscaling.geometry.regridding import regridder
 from downscaling.readers import catalogue
 from downscaling.readers.archives import Paths, find_files
 from downscaling.readers.axes import axis_attributes, find_mesh, mapping_attributes
+from downscaling.readers.cf import field_name
+from downscaling.readers.grib import HRAP
 from downscaling.readers.records import HOUR, RAIN, Query, Record, dates, stamp
 
 
@@ -52,9 +54,13 @@ def open_field(
         leads: The shortest and the longest lead to use, in hours. Each time takes its latest forecast among those.
         period_hours: The period to keep, where files mix several.
     """
-    files, name, declared = find_files(paths), catalogue.field_name(name), catalogue.product_name(product)
+    files, name, declared = find_files(paths), field_name(name), catalogue.product_name(product)
     query = Query(frozenset([name]), product=declared)
-    records = catalogue.settle(record for path in files for record in catalogue.scan(path, query))
+    records = [record for path in files for record in catalogue.scan(path, query)]
+    records = [record for record in records if record.mesh is HRAP] or records  # Its tars also hold Alaska's grid.
+    if len({record.member for record in records} - {""}) == 1:  # Only some formats label a lone member.
+        records = [dataclasses.replace(record, member="") for record in records]
+    records = catalogue.settle(records)
     if not records:
         raise catalogue.lacking(files, name, declared)
     records = _one_series(_whole_hours(records), leads, period_hours)
@@ -81,11 +87,9 @@ def open_field(
 def regrid(field: xr.DataArray, like: xr.DataArray | xr.Dataset, method: str = "bilinear") -> xr.DataArray:
     """`field` on the grid of `like`, by "bilinear", "nearest" or "conservative" weights, which leave gaps out."""
     if isinstance(like, xr.Dataset):
-        like = (
-            next(iter(like.values()))
-            if like.data_vars
-            else xr.DataArray(0).expand_dims(dict(like.sizes)).assign_coords(like.coords)
-        )
+        arrays = sorted(like.values(), key=lambda array: array.name != RAIN)  # A paired dataset's is its fine grid.
+        maps = (array for array in arrays if _find_mesh(array, "like"))
+        like = next(maps, xr.DataArray(0).expand_dims(dict(like.sizes)).assign_coords(like.coords))
     (source, plane), (target, new_plane) = (_mesh_of(array, what) for array, what in ((field, "field"), (like, "like")))
     move, field = regridder(source, target, method), field.transpose(..., *plane)
     leading = field.shape[: -len(plane)]
@@ -122,10 +126,15 @@ def member_labels(members: Sequence[str]) -> np.ndarray:
     return np.array(members, int if all(member.isdigit() for member in members) else str)
 
 
-def _mesh_of(array: xr.DataArray, what: str) -> tuple[Mesh, tuple[Any, ...]]:
+def _find_mesh(array: xr.DataArray, what: str) -> tuple[Mesh, tuple[Any, ...]] | None:
     mappings = [key for key, coord in array.coords.items() if "grid_mapping_name" in coord.attrs]
-    array = array.assign_attrs(grid_mapping=mappings[0]) if mappings else array
-    if not (found := find_mesh(array.coords.to_dataset(), array, what)):
+    return find_mesh(
+        array.coords.to_dataset(), array.assign_attrs(grid_mapping=mappings[0]) if mappings else array, what
+    )
+
+
+def _mesh_of(array: xr.DataArray, what: str) -> tuple[Mesh, tuple[Any, ...]]:
+    if not (found := _find_mesh(array, what)):
         raise InputError(f"The argument {what!r} has no grid. Give it the coordinates lat and lon, or a grid mapping.")
     return found
 

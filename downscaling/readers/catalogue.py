@@ -15,6 +15,9 @@ from downscaling.geometry.regridding import WHOLE, Window
 from downscaling.readers import archives, cf, grib, nimrod, odim
 from downscaling.readers.records import HOUR, PRODUCTS, Damaged, Query, Record, stamp
 
+# The records of one data file, or what lists them for a span: a store may hold millions.
+Part = list[Record] | Callable[[Query], Iterable[Record]]
+
 
 def refuse(error: Damaged) -> None:
     raise error
@@ -22,9 +25,13 @@ def refuse(error: Damaged) -> None:
 
 def scan(path: Path, query: Query, on_damage: Callable[[Damaged], None] = refuse) -> Iterator[Record]:
     """The fields of a file that `query` asks for, however it is packed."""
-    for kind, blob in archives.unpack(path, on_damage):
+    status = path.stat()
+    listing, damage = _listing(path, (status.st_size, status.st_mtime_ns), query._replace(span=Query().span))
+    for error in damage:
+        on_damage(error)
+    for part in listing:
         try:
-            for record in _reader(kind, blob)(blob, query):
+            for record in part(query) if callable(part) else part:
                 if query.wants(record.name) and record.end >= query.span[0] and record.start <= query.span[1]:
                     yield record
         except Damaged as error:
@@ -37,12 +44,6 @@ def product_name(text: str | None) -> str:
         choices = "; ".join(f"{product} for {meaning}" for product, meaning in PRODUCTS.items())
         raise InputError(f"There is no product {text!r}. Most files need none; for the others use {choices}.")
     return name
-
-
-def field_name(text: str) -> str:
-    """A provider's name for a field, as it is known here: "tp" is "precipitation", and "ua850" is "u850"."""
-    stem, level = re.fullmatch(r"(.*?)(\d*)", text.strip()).groups()  # type: ignore[union-attr]
-    return cf.NAMES.get(stem, stem) + level
 
 
 def lacking(paths: Sequence[Path], name: str, product: str, when: str = "") -> InputError:
@@ -82,12 +83,22 @@ def different_grids(first: Record, second: Record) -> InputError:
     )
 
 
-def _reader(kind: str, blob: archives.Blob) -> Callable[[archives.Blob, Query], Iterable[Record]]:
+@functools.lru_cache(16)  # A month's archive serves many days.
+def _listing(path: Path, status: tuple[int, int], query: Query) -> tuple[list[Part], list[Damaged]]:
+    parts, damage = list[Part](), list[Damaged]()
+    for kind, blob in archives.unpack(path, damage.append):
+        try:
+            parts.append(_part(kind, blob, query))
+        except Damaged as error:
+            damage.append(error)
+    return parts, damage
+
+
+def _part(kind: str, blob: archives.Blob, query: Query) -> Part:
     if kind == "geotiff":
         raise InputError(f"{blob.name} is a GeoTIFF, which is read as terrain only. Give it as a recipe's terrain.")
-    if kind == "hdf5" and odim.is_odim(blob):
-        return odim.scan
-    return {"nimrod": nimrod.scan, "grib": grib.scan}.get(kind) or functools.partial(cf.scan, kind=kind)
+    reader = odim if kind == "hdf5" and odim.is_odim(blob) else {"nimrod": nimrod, "grib": grib}.get(kind)
+    return list(reader.scan(blob, query)) if reader else functools.partial(cf.scan, blob, kind=kind)
 
 
 def _one_of(copies: list[Record]) -> Record:

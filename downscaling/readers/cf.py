@@ -28,6 +28,7 @@ from downscaling.readers.records import (
     RAIN,
     Query,
     Record,
+    at_pressure,
     optional,
 )
 
@@ -79,7 +80,8 @@ class _Series(NamedTuple):
 
 def scan(blob: Blob, query: Query, kind: str) -> Iterator[Record]:
     for template, timing, maps in _series(blob, kind, query.names, query.product):
-        for number in np.flatnonzero((timing.ends >= query.span[0]) & (timing.starts <= query.span[1])).tolist():
+        is_wanted = timing.is_valid & (timing.ends >= query.span[0]) & (timing.starts <= query.span[1])
+        for number in np.flatnonzero(is_wanted).tolist():
             yield dataclasses.replace(
                 template,
                 start=int(timing.starts[number]),
@@ -87,6 +89,12 @@ def scan(blob: Blob, query: Query, kind: str) -> Iterator[Record]:
                 is_preliminary=number in timing.preliminary,
                 load=functools.partial(maps, number),
             )
+
+
+def field_name(text: str) -> str:
+    """A provider's name for a field, as it is known here: "tp" is "precipitation", and "ua850" is "u850"."""
+    stem = text.strip().rstrip("0123456789")
+    return NAMES.get(stem, stem) + text.strip().removeprefix(stem)
 
 
 @functools.lru_cache(8)
@@ -133,7 +141,9 @@ def _series(blob: Blob, kind: str, names: frozenset[str] | None, product: str) -
     with blob.reading(*_BROKEN):
         dataset, found = _open(blob, kind)[0], list[_Series]()
         for key, field in dataset.data_vars.items():
-            is_wanted = names is None or any(re.fullmatch(rf"{re.escape(_name(field))}[\d.]*", name) for name in names)
+            is_wanted = names is None or any(
+                re.fullmatch(rf"{re.escape(_name(field))}[\d.]*(hPa)?", name) for name in names
+            )
             if is_wanted and field.dtype.kind in "iuf" and (grid := find_mesh(dataset, field, blob.name)):
                 found += _variable(dataset, _Maps(blob, kind, key, grid[1], (), {}), grid[0], product)
         return [series for series in found if Query(names).wants(series.template.name)]
@@ -141,7 +151,7 @@ def _series(blob: Blob, kind: str, names: frozenset[str] | None, product: str) -
 
 def _name(field: xr.DataArray) -> str:
     is_rain = field.attrs.get("standard_name") in RAIN_STANDARD_NAMES and field.name != "precipitation_coarse"
-    return RAIN if is_rain else NAMES.get(str(field.name), str(field.name))
+    return RAIN if is_rain else field_name(str(field.name))
 
 
 def _variable(dataset: xr.Dataset, maps: _Maps, mesh: Mesh, product: str) -> Iterator[_Series]:
@@ -154,7 +164,12 @@ def _variable(dataset: xr.Dataset, maps: _Maps, mesh: Mesh, product: str) -> Ite
         (key for key in ("tp", "total_precipitation") if key in dataset and dataset[key].dims == field.dims), None
     )
     context = Context(
-        source, name, mesh, len(members) > 1, product, dataclasses.replace(maps, name=rain) if rain else None
+        source,
+        name,
+        mesh,
+        len(members) > 1 or next(iter(members)) not in ("", "0") or field.attrs.get("GRIB_dataType") in ("em", "es"),
+        product,
+        dataclasses.replace(maps, name=rain) if rain else None,
     )
     timing = find_timing(dataset, field, time, context)
     labelled = [dim for choices in (levels, members) for dim in next(iter(choices.values()))]
@@ -170,7 +185,15 @@ def _variable(dataset: xr.Dataset, maps: _Maps, mesh: Mesh, product: str) -> Ite
         own = dataclasses.replace(maps, place=maps.place | at_level | of_member, hides_zeros=bool(is_unified and level))
         options: dict[str, Any] = timing.meaning | {"member": member, "is_along_grid": is_along_grid}
         yield _Series(
-            Record(name + level, start=0, end=0, mesh=mesh, source=source, load=functools.partial(own, 0), **options),
+            Record(
+                at_pressure(name, level),
+                start=0,
+                end=0,
+                mesh=mesh,
+                source=source,
+                load=functools.partial(own, 0),
+                **options,
+            ),
             timing,
             own,
         )

@@ -12,6 +12,8 @@ from downscaling.geometry.meshes import Mesh
 from downscaling.readers import ecmwf
 from downscaling.readers.records import CALENDARS, DAY, EPOCH, HOUR, RAINS, ask_for_product
 
+_ALWAYS = {"start": "0001-01-01", "stop": "9999-12-31"}
+
 
 class Context(NamedTuple):
     source: str
@@ -27,6 +29,7 @@ class Timing(NamedTuple):
     ends: np.ndarray
     meaning: dict[str, Any]  # The units, kind, calendar and doubt of the records.
     preliminary: Container[int] = ()  # The numbers of those times.
+    is_valid: np.ndarray | bool = True
 
 
 def find_time(dataset: xr.Dataset, field: xr.DataArray) -> xr.DataArray | None:
@@ -100,7 +103,11 @@ def _of_ecmwf(
         kinds = {"era5": {"kind": "total"}, "era5-land": {"kind": "running"}}
         meaning |= kinds.get(product) or ecmwf.per_day(meaning["units"])
     versions = dataset["expver"].values.astype(int) if "expver" in field.coords and "expver" not in field.dims else 1
-    return Timing(starts, ends, meaning, set(np.flatnonzero(np.broadcast_to(versions == 5, stamps.shape)).tolist()))
+    preliminary = set(np.flatnonzero(np.broadcast_to(versions == 5, stamps.shape)).tolist())
+    # The ARCO store has room for times that it does not hold yet.
+    first, last = (np.datetime64(str(dataset.attrs.get(f"valid_time_{end}", day))[:10]) for end, day in _ALWAYS.items())
+    days = stamps.astype("M8[s]").astype("M8[D]")
+    return Timing(starts, ends, meaning, preliminary, (days >= first) & (days <= last))
 
 
 def _seconds(values: xr.DataArray, time: xr.DataArray, calendar: str) -> np.ndarray:

@@ -13,7 +13,18 @@ from downscaling.geometry.meshes import GEOGRAPHIC, Curvilinear, Mesh, Rectiline
 from downscaling.geometry.regridding import Window
 from downscaling.readers import ecmwf
 from downscaling.readers.archives import Blob, on_disk
-from downscaling.readers.records import DAY, HOUR, RAIN, Damaged, Query, Record, month_of, optional, seconds
+from downscaling.readers.records import (
+    DAY,
+    HOUR,
+    RAIN,
+    Damaged,
+    Query,
+    Record,
+    at_pressure,
+    month_of,
+    optional,
+    seconds,
+)
 
 # Stage IV's own. GRIB1 rounds its step and names another radius, which moves cells by up to 4 km.
 HRAP = Rectilinear(
@@ -34,18 +45,13 @@ _meshes: dict[str, Mesh] = {}
 
 
 def scan(blob: Blob, query: Query) -> list[Record]:
-    return _scan(blob, query.names)
-
-
-@functools.lru_cache(16)  # A month's file serves many days.
-def _scan(blob: Blob, names: frozenset[str] | None) -> list[Record]:
     eccodes, records, end = optional("eccodes", "grib", f"Reading {blob.name}"), [], 0
     local = on_disk(blob)
     with blob.reading(eccodes.GribInternalError, ValueError):
         for offset, size in eccodes.codes_extract_offsets_sizes(local.name, eccodes.CODES_PRODUCT_GRIB):
             with _message(blob, offset, size) as handle:
                 keys, end = functools.partial(_key, eccodes, handle), offset + size
-                if (name := _name(keys)) and Query(names).wants(name):
+                if (name := _name(keys)) and query.wants(name):
                     load = functools.partial(_load, blob, offset, size)
                     mesh = _mesh(eccodes, handle, blob)
                     records.append(Record(name, mesh=mesh, source=blob.name, load=load, **_meaning(keys, name, blob)))
@@ -90,8 +96,10 @@ def _name(keys: Keys) -> str | None:
         return RAIN
     name, levels = keys("cfVarName"), keys("typeOfLevel")
     name = keys("shortName") if name == "unknown" else name
-    suffix = {"isobaricInhPa": f"{keys('level')}", "hybrid": f"_level{keys('level')}"}.get(levels, "")
-    return None if name == "unknown" else f"{ecmwf.NAMES.get(name, name)}{suffix}"
+    if name == "unknown":
+        return None
+    name, level = ecmwf.NAMES.get(name, name), str(keys("level"))
+    return {"isobaricInhPa": at_pressure(name, level), "hybrid": f"{name}_level{level}"}.get(levels, name)
 
 
 def _meaning(keys: Keys, name: str, blob: Blob) -> dict[str, Any]:

@@ -99,6 +99,13 @@ class Record:
         return np.maximum(rain, 0, out=rain) if low < 0 else rain
 
 
+def at_pressure(name: str, level: str) -> str:
+    """CORDEX's names have their level already, and "u10" and "u100" are the winds at those heights in m."""
+    if name.endswith(level):
+        return name
+    return name + level + ("hPa" if name in ("u", "v") and level in ("10", "100") else "")
+
+
 def joined(records: Iterable[Record]) -> list[Record]:
     """Consecutive steps of a running total become one, since each difference would add its packing's noise."""
     result: list[Record] = []

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tarfile
 import time
 
 import distributed
@@ -15,6 +16,7 @@ import xarray as xr
 import cgan_jax
 from benchmarks import nimrod_files
 from diffusion_jax.main import main as diffusion_main
+from downscaling import open_rainfall, regrid
 from downscaling.__main__ import main
 from downscaling.geometry.meshes import EARTH_RADIUS, GEOGRAPHIC, rotated_pole, transform
 from downscaling.preparation import prepare
@@ -206,8 +208,13 @@ def test_forecasts_by_lead_with_their_members_or_statistics(here, capsys):
         fields = (
             ifs(1e-3 * rate * (n + 1) * step, issued, step, number=n) for n in range(3) for step in range(0, 27, 3)
         )
-        (here / f"{rate}.grib").write_bytes(b"".join(fields))
-    options = OWN | {"inputs.paths": "*.grib", "period_hours": 6, "on_misalignment": "warn"}
+        (here / f"{rate}.grib").write_bytes(b"".join([*fields, *(ifs(rate, issued, n, "sp") for n in (6, 12, 18, 24))]))
+    options = OWN | {
+        "inputs.paths": "*.grib",
+        "inputs.variables": "tp,sp",
+        "period_hours": 6,
+        "on_misalignment": "warn",
+    }
     assert main(arguments(options)) == 1 and "at leads of 6, 18 hours" in capsys.readouterr().err
     rain = prepared(options | {"inputs.leads": "6/18"})["precipitation_coarse"][..., 0, 0]
     np.testing.assert_allclose(rain, np.outer([1, 1, 10, 10, 10], [1, 2, 3]), rtol=1e-4)
@@ -228,6 +235,66 @@ def test_each_member_of_a_climate_run_keeps_its_own_rain(tmp_path, monkeypatch, 
     assert main(arguments(options | {"target.paths": "1.nc"})) == 1 and "same members" in capsys.readouterr().err
 
 
+def test_the_recipe_for_cordex_and_its_gcm(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    axes = -23.375 + 0.11 * np.arange(140, 178), -28.375 + 0.11 * np.arange(172, 212)  # Some of EUR-11's cells.
+    rain, globe = np.random.default_rng(0).gamma(1, 1e-4, (2, 38, 40)), (np.arange(38.0, 50), np.arange(20.0))
+    for folder in "cordex", "cmip":
+        (tmp_path / "raw" / folder).mkdir(parents=True)
+    for name, units in {"pr": "kg m-2 s-1", "psl": "Pa", "ua": "m s-1", "va": "m s-1", "ta": "K", "hus": "1"}.items():
+        level = {} if name.startswith("p") else {"plev": ((), 85000.0, {"units": "Pa"})}
+        regional = writers.climate(name + "850" * len(level), rain, units, "2050-01-01", axes, (39.25, -162), **level)
+        regional.to_netcdf(f"raw/cordex/{name}.nc")
+        writers.climate(name, np.full((2, 12, 20), 1e-4), units, "2050-01-01", globe, **level).to_netcdf(
+            f"raw/cmip/{name}.nc"
+        )
+    box = {"grid.box": "-7.7,-4.18,-9.07,-5.55"}
+    data = prepared(box | {"output": "data/cordex.nc"}, "prepare_cordex.py")
+    np.testing.assert_allclose(data["precipitation"], 86400 * rain[:, 3:35, 4:36], rtol=1e-4)
+    np.testing.assert_allclose(data["ua850"], rain[:, 3:35, 4:36].reshape(2, 2, 16, 2, 16).mean((2, 4)), rtol=1e-3)
+    assert np.allclose(prepared(box | {"output": "gcm.nc"}, "prepare_cordex.py:gcm")["hus850"], 1e-4)
+    xr.testing.assert_allclose(
+        regrid(open_rainfall("raw/cordex/pr.nc"), data, "nearest").variable * 24, data["precipitation"].variable
+    )
+
+
+def test_the_recipe_for_open_forecasts_and_imerg(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in "ifs", "imerg":
+        (tmp_path / "raw" / folder).mkdir(parents=True)
+    fields = [("tp", {}), ("sp", {}), ("tcwv", {}), ("mucape", {})]
+    fields += [(name, {"typeOfLevel": "isobaricInhPa", "level": 700}) for name in "uv"]
+    keys = {"sample": "regular_ll_sfc_grib2", "lon": LON % 360}
+    messages = (
+        writers.message(1e-3 * step**2, "2026-01-01", name, **keys, step=step, **more)
+        for name, more in fields
+        for step in (6, 12, 18)
+    )
+    (tmp_path / "raw/ifs/run").write_bytes(b"".join(messages))
+    for half_hour in range(12, 36):
+        writers.imerg(
+            f"raw/imerg/{half_hour}",
+            np.full((20, 20), half_hour),
+            f"2026-01-01T{half_hour // 2:02d}:{half_hour % 2 * 30:02d}",
+        )
+    data = prepared({"grid.box": "51.3,51.9,0,0.6", "output": "out.nc"}, "prepare_ifs_imerg.py").isel(
+        y=0, x=0, y_coarse=0, x_coarse=0
+    )
+    np.testing.assert_array_equal(data["time"].dt.hour, [12, 18])
+    np.testing.assert_allclose(
+        [data["precipitation"], data["precipitation_coarse"]], [[17.5, 29.5], [18, 30]], rtol=1e-4
+    )
+
+
+def test_a_broken_scan_that_may_be_skipped_costs_only_itself(here, capsys):
+    with tarfile.open("raw/nimrod/1.tar") as archive:
+        members = [(member.name, archive.extractfile(member).read()) for member in archive]
+    nimrod_files.write_tar(here / "raw/nimrod/1.tar", [(members[0][0], members[0][1][:-8] + bytes(8)), *members[1:]])
+    assert main(arguments(OWN)) == 1 and "201801012355" in capsys.readouterr().err
+    assert prepared(OWN | {"on_damage": "skip"})["precipitation"].count() == 48 * 16
+    assert "Skipped: 'metoffice" in capsys.readouterr().out
+
+
 def test_later_files_are_added_and_used_ones_may_go(here, monkeypatch, capsys):
     whole = prepared(OWN | {"output": "whole.nc"})
     shutil.move("raw/nimrod/2.tar", "later.tar")
@@ -235,7 +302,9 @@ def test_later_files_are_added_and_used_ones_may_go(here, monkeypatch, capsys):
     shutil.move("later.tar", "raw/nimrod/2.tar")
     (here / "raw/nimrod/1.tar").unlink()
     xr.testing.assert_identical(prepared(OWN), whole)
-    assert capsys.readouterr().out.count("Used: 48 periods") == 2
+    assert "no longer given: 23 periods, ending 2018-01-01T01:00 to" in capsys.readouterr().out
+    writers.radar_day(here / "other.tar", "2018-01-02", lambda time, lon, lat: 0 * lon)
+    assert main(arguments(OWN | {"target.paths": "other.tar"})) == 1 and "would be mixed" in capsys.readouterr().err
     monkeypatch.setattr(prepare, "make_chunk", lambda *_: pytest.fail("Finished work was done again"))
     xr.testing.assert_identical(prepared(OWN), whole)
     assert main(arguments(OWN | {"grid.factor": 1})) == 1 and "its grid.factor is 2, not 1" in capsys.readouterr().err

@@ -64,7 +64,10 @@ def test_era5_in_all_its_forms(save, tmp_path, form):
         path = save(b"".join(message(d, t, **keys, stepRange=s) for d, t, s in zip(DEPTHS, issued, steps, strict=True)))
     elif form == "zarr":
         dataset = dataset.rename(tp="total_precipitation").drop_attrs(deep=False)
-        dataset.assign_attrs(valid_time_start="2020-01-01").to_zarr(path := tmp_path / "arco", zarr_format=2)
+        kept = slice(47)
+        dataset.assign_attrs(valid_time_start="2020-01-01", valid_time_stop="2020-01-31").to_zarr(
+            path := tmp_path / "arco", zarr_format=2
+        )
     else:
         path = save(dataset.isel({"time" if form == "old" else "valid_time": kept}))
     if form == "zip":
@@ -81,6 +84,17 @@ def test_an_array_reads_only_what_is_asked_in_any_order(save):
     assert not rain.variable._in_memory
     np.testing.assert_allclose(rain.isel(index), RATES[[5, 2], 7:1:-2, 3], rtol=1e-5)
     assert rain.isel(time=[]).values.shape == (0, 9, 9)
+
+
+def test_old_and_new_files_join_and_a_lone_member_of_the_ensemble_has_its_period(save):
+    old, new = era5(HOURS[:30], old=True, tp=DEPTHS[:30]), era5(HOURS[30:], tp=DEPTHS[30:])
+    assert_rain(open_rainfall([save(old, "old"), save(new.assign_coords(number=0))]), RATES, HOURS, 1)
+    assert_rain(
+        open_rainfall(save(era5(HOURS[::3], tp=DEPTHS[::3]).assign_coords(number=3), "3")),
+        RATES[::3] / 3,
+        HOURS[::3],
+        3,
+    )
 
 
 def test_final_data_comes_before_preliminary_data(save):
@@ -166,6 +180,7 @@ def test_stage4_periods_are_never_stacked_however_they_are_packed(tmp_path):
     depth = np.zeros((881, 1121))
     depth[398, 729], depth[0] = 12, np.nan
     members = {"a.Z": ncompress.compress(writers.stage4(depth, "2016-01-01T06", 1)), "map.gif": b"GIF89a"}
+    members["alaska"] = writers.stage4(1.0, "2016-01-01T06", 6, (5, 5))
     members["b.gz"] = gzip.compress(b"heading\r\n" + writers.stage4(depth, "2016-01-01T06", 6))
     path = nimrod_files.write_tar(
         tmp_path / "month", [("day", nimrod_files.write_tar(tmp_path / "day", members.items()).read_bytes())]
@@ -188,15 +203,7 @@ def test_mrms(save, parameter, hours):
 
 
 def test_imerg_is_stamped_at_its_start_in_a_calendar_that_it_does_not_mean(tmp_path):
-    time = "time", [1_262_304_000], {"units": "seconds since 1980-01-06 00:00:00 UTC", "calendar": "julian"}
-    rain = (
-        ("time", "lon", "lat"),
-        [[[1, 2, -9999.9], [4, 5, 6]]],
-        {"units": "mm/hr", "DimensionNames": "time,lon,lat", "_FillValue": -9999.9},
-    )
-    xr.Dataset({"precipitation": rain}, {"time": time, "lon": [0.05, 0.15], "lat": [0.05, 0.15, 0.25]}).to_netcdf(
-        tmp_path / "a", group="Grid"
-    )
+    writers.imerg(tmp_path / "a", [[1, 2, -9999.9], [4, 5, 6]], "2020-01-06")
     assert_rain(open_rainfall(tmp_path / "a"), [[[1, 4], [2, 5], [np.nan, 6]]], ["2020-01-06T00:30"], 0.5)
 
 

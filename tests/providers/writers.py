@@ -117,3 +117,13 @@ def geotiff(path, values, north, west, step, nodata=None):
     with rasterio.open(path, "w", "GTiff", *values.shape[::-1], 1, dtype=values.dtype, **place) as file:
         file.write(values, 1)
     return path
+
+
+def imerg(path, rain, start):
+    """`rain` is `[lon, lat]`, from 51 N 0 E."""
+    seconds = (pd.Timestamp(start) - pd.Timestamp("1980-01-06")).total_seconds()
+    time = "time", [seconds], {"units": "seconds since 1980-01-06 00:00:00 UTC", "calendar": "julian"}
+    attributes = {"units": "mm/hr", "DimensionNames": "time,lon,lat", "_FillValue": -9999.9}
+    lon, lat = (first + 0.1 * np.arange(side) for first, side in zip([0.05, 51.05], np.shape(rain), strict=True))
+    field = ("time", "lon", "lat"), np.array([rain], float), attributes
+    xr.Dataset({"precipitation": field}, {"time": time, "lon": lon, "lat": lat}).to_netcdf(path, group="Grid")
