@@ -24,9 +24,7 @@ from downscaling.progress import log
 from downscaling.settings import Settings
 from downscaling.workdir import Workdir
 
-LARGEST_DRIFT = (
-    0.75  # Of a predictor's mean, in standard deviations. Beyond it a typical day was a rare one in training.
-)
+LARGEST_DRIFT = 0.75  # Of a predictor's mean, in standard deviations.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,18 +52,13 @@ class Gcm:
     def sample(self, model: Model, workdir: Workdir, settings: Settings, on_change: Callable[[], None]) -> None:
         """Draws the files that are missing or out of date, and deletes any others that another model or data left."""
         members, seed, rain_units = settings.gcm.members, settings.seed, self.training.rain_units
-        models = {"unadjusted": model} | (
-            {"adjusted": model.adjusted(name)} if (name := self.inputs.name) in model.adjustments else {}
-        )
-        jobs = {
-            path: (
-                kind,
-                times,
-                request_of(models[kind], times, [times.stamps.tolist(), file_status(times)], members, seed, rain_units),
-            )
-            for kind in models
-            for path, times in self.files(workdir, kind).items()
-        }
+        models, jobs = {"unadjusted": model}, {}
+        if self.inputs.name in model.adjustments:
+            models["adjusted"] = model.adjusted(self.inputs.name)
+        for kind, driven in models.items():
+            for path, times in self.files(workdir, kind).items():
+                data = times.stamps.tolist(), file_status(times)
+                jobs[path] = kind, times, request_of(driven, times, data, members, seed, rain_units)
         for path in sorted({*jobs, *(workdir.driven / self.inputs.name).glob("*adjusted-*.nc")}):
             kind, times, request = jobs.get(path, ("", self.times, ""))
             if (found := output.read_attribute(path, "request")) != request and kind in self.kinds:

@@ -138,7 +138,7 @@ def make_chunks(plan: Plan, target: Sequence[FileSurvey], inputs: Sequence[FileS
 
 def _members(surveys: Sequence[FileSurvey]) -> tuple[tuple[str, ...], frozenset[str]]:
     """The members, and the fields that have only member 0 where others have several."""
-    by_field = collections.defaultdict(set)
+    by_field = collections.defaultdict[str, set[str]](set)
     for name, member in (pair for survey in surveys for pair in survey.members):
         by_field[name] |= {member} - {""}
     shared = frozenset(name for name in by_field if by_field[name] == {"0"})

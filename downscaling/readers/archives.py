@@ -34,7 +34,7 @@ MARKS = {
     b"\x89HDF": "hdf5",
     **dict.fromkeys([b"II*\x00", b"MM\x00*", b"II+\x00", b"MM\x00+"], "geotiff"),
 }
-BROKEN = (EOFError, OSError, zlib.error, isal_zlib.error, tarfile.TarError, zipfile.BadZipFile)
+BROKEN: tuple[Any, ...] = (EOFError, OSError, zlib.error, isal_zlib.error, tarfile.TarError, zipfile.BadZipFile)
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -52,7 +52,7 @@ class Blob:
     @contextlib.contextmanager
     def reading(self, *also: type[Exception]) -> Iterator[None]:
         """Turns a library's complaints about the content into `Damaged`."""
-        complaints: tuple[type[Exception], ...] = (*BROKEN, *also)
+        complaints = (*BROKEN, *also)
         try:
             yield
         except (InputError, PermissionError):

@@ -98,7 +98,7 @@ def _name(keys: Keys) -> str | None:
     name = keys("shortName") if name == "unknown" else name
     if name == "unknown":
         return None
-    name, level = ecmwf.NAMES.get(name, name), str(keys("level"))
+    name, level = str(ecmwf.NAMES.get(name, name)), str(keys("level"))
     return {"isobaricInhPa": at_pressure(name, level), "hybrid": f"{name}_level{level}"}.get(levels, name)
 
 
@@ -131,15 +131,13 @@ def _meaning(keys: Keys, name: str, blob: Blob) -> dict[str, Any]:
         return found | {"start": start, "end": end} | (ecmwf.per_day(keys("units")) if is_total else {})
     if origin == "l5":  # Its steps read 1-2, 2-3, yet its totals are since 00 UTC.
         return found | ({"start": (end - 1) // DAY * DAY, "kind": "running"} if is_total else {})
-    if origin == "ea" or keys("centre") != "ecmf" and keys("gridType") == "polar_stereographic":  # noqa: RUF021
+    is_stage4 = keys("centre") == "kwbc" and keys("gridType") == "polar_stereographic"
+    if origin == "ea" or is_stage4:
         return found  # Analyses, though their totals are coded as forecasts.
-    is_running = is_total and (step != "accum" or not first)
+    if is_total and (step != "accum" or not first):
+        found |= {"start": issued, "kind": "running"}
     is_analysis = keys("marsType") in ("an", "4v") or keys("dataType") == "an"
-    return (
-        found
-        | {"issued": None if is_analysis else issued}
-        | ({"start": issued, "kind": "running"} if is_running else {})
-    )
+    return found | {"issued": None if is_analysis else issued}
 
 
 def _mesh(eccodes: Any, handle: Any, blob: Blob) -> Mesh:
@@ -149,13 +147,9 @@ def _mesh(eccodes: Any, handle: Any, blob: Blob) -> Mesh:
     kind, shape = keys("gridType"), (keys("Nj"), keys("Ni"))
     if keys("numberOfDataPoints") > MOST_CELLS:
         raise InputError(f"{blob.name} has fields of over {MOST_CELLS:,} cells, which is the limit. Cut out an area.")
-    first, last = (keys(f"longitudeOf{end}GridPointInDegrees") for end in ("First", "Last"))
-    mesh: Mesh
     if kind == "reduced_gg" and (counts := eccodes.codes_get_array(handle, "pl")).sum() == keys("numberOfDataPoints"):
-        mesh = Reduced(np.array(list(eccodes.codes_get_gaussian_latitudes(keys("N")))), counts.astype(int))
-    elif (
-        kind in ("sh", "reduced_gg") or None in shape or keys("jPointsAreConsecutive") or keys("alternativeRowScanning")
-    ):
+        mesh: Mesh = Reduced(np.array(list(eccodes.codes_get_gaussian_latitudes(keys("N")))), counts.astype(int))
+    elif kind == "reduced_gg" or None in shape or keys("jPointsAreConsecutive") or keys("alternativeRowScanning"):
         raise InputError(
             f"{blob.name} is spectral, a part of a reduced grid, or otherwise not in rows ({kind}). Ask its "
             "provider for a regular grid."
@@ -163,19 +157,26 @@ def _mesh(eccodes: Any, handle: Any, blob: Blob) -> Mesh:
     elif kind == "polar_stereographic" and shape == HRAP.shape and keys("centre") == "kwbc":
         mesh = HRAP
     elif kind in ("regular_ll", "rotated_ll", "regular_gg"):
-        y = np.linspace(*(keys(f"latitudeOf{end}GridPointInDegrees") for end in ("First", "Last")), shape[0])  # type: ignore[call-overload]
-        if kind == "regular_gg":
-            y = np.sort(eccodes.codes_get_array(handle, "distinctLatitudes"))[:: 1 if y[0] < y[-1] else -1]
-        direction = -1 if keys("iScansNegatively") else 1
-        x = first + direction * np.linspace(0, (direction * (last - first)) % 360 or 360, shape[1])
-        pole = (keys(f"{part}OfSouthernPoleInDegrees") for part in ("latitude", "longitude"))
-        crs = rotated_pole(-next(pole), next(pole) + 180) if kind == "rotated_ll" else GEOGRAPHIC
-        mesh = Rectilinear(crs, y, x)
+        mesh = _regular(keys, eccodes.codes_get_array(handle, "distinctLatitudes") if kind == "regular_gg" else None)
     else:
-        mesh = Curvilinear(
-            *(eccodes.codes_get_array(handle, key).reshape(shape) for key in ("latitudes", "longitudes"))
-        )
+        lat, lon = (eccodes.codes_get_array(handle, key).reshape(shape) for key in ("latitudes", "longitudes"))
+        mesh = Curvilinear(lat, lon)
     return _meshes.setdefault(digest, mesh)
+
+
+def _regular(keys: Keys, uneven_latitudes: np.ndarray | None) -> Rectilinear:
+    (first_y, last_y), (first_x, last_x) = (
+        [keys(f"{axis}Of{end}GridPointInDegrees") for end in ("First", "Last")] for axis in ("latitude", "longitude")
+    )
+    y = np.linspace(first_y, last_y, keys("Nj"))
+    if uneven_latitudes is not None:
+        y = np.sort(uneven_latitudes)[:: 1 if first_y < last_y else -1]
+    direction = -1 if keys("iScansNegatively") else 1
+    x = first_x + direction * np.linspace(0, (direction * (last_x - first_x)) % 360 or 360, keys("Ni"))
+    if keys("gridType") != "rotated_ll":
+        return Rectilinear(GEOGRAPHIC, y, x)
+    south_pole = keys("latitudeOfSouthernPoleInDegrees"), keys("longitudeOfSouthernPoleInDegrees")
+    return Rectilinear(rotated_pole(-south_pole[0], south_pole[1] + 180), y, x)
 
 
 def _load(blob: Blob, offset: int, size: int, window: Window) -> np.ndarray:

@@ -5,6 +5,7 @@ import gzip
 import sys
 import zipfile
 
+import eccodes
 import ncompress
 import numpy as np
 import pandas as pd
@@ -314,3 +315,29 @@ def test_other_bad_files_are_named_with_the_cause(save, tmp_path, monkeypatch):
     grib = save(ifs(1e-3, "2020-01-01", 3), "new.grib")
     monkeypatch.setitem(sys.modules, "eccodes", None)
     refused(grib, r"needs the package eccodes.*\[grib\]")
+
+
+def test_pp_through_iris(save, tmp_path):
+    iris = pytest.importorskip("iris")
+    dataset = writers.climate(
+        "pr", np.full((2, 3, 4), 1e-4), "kg m-2 s-1", "2051-02-29", [[0.0, 1, 2], [359.0, 360, 361, 362]], (37.5, 177.5)
+    )
+    dataset["pr"].attrs |= {"um_stash_source": "m01s05i216", "cell_methods": "time: mean"}
+    for name in "time", "grid_latitude", "grid_longitude":
+        dataset[name].attrs |= {"standard_name": name} | ({} if name == "time" else {"units": "degrees"})
+    iris.save(iris.load_cube(save(dataset)), str(tmp_path / "rain.pp"))
+    rain = open_rainfall(tmp_path / "rain.pp")
+    assert np.allclose(rain, 0.36) and rain.indexes["time"][0].isoformat() == "2051-02-30T00:00:00"
+    assert rain.attrs["period_hours"] == 24 and rain["lon"][0, 1] == pytest.approx(-2.5)
+
+
+@pytest.mark.parametrize("sample", ["rotated_ll_sfc_grib2", "regular_gg_sfc_grib1", "polar_stereographic_sfc_grib2"])
+def test_other_grib_grids_lie_where_eccodes_puts_them(save, sample):
+    handle = eccodes.codes_grib_new_from_samples(sample)
+    if "rotated" in sample:
+        eccodes.codes_set_key_vals(handle, "latitudeOfSouthernPoleInDegrees=-71,longitudeOfSouthernPoleInDegrees=10")
+    lat, lon = (eccodes.codes_get_array(handle, key) for key in ("latitudes", "longitudes"))
+    eccodes.codes_set(handle, "bitsPerValue", 24)
+    eccodes.codes_set_values(handle, lat + 10 * np.sin(np.radians(lon)))
+    field = open_field(save(eccodes.codes_get_message(handle)), eccodes.codes_get(handle, "cfVarName"))
+    assert abs(field - field["lat"] - 10 * np.sin(np.radians(field["lon"]))).max() < 1e-3
