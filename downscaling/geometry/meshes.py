@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pyproj
-from scipy import spatial
 
 GEOGRAPHIC = "+proj=longlat +datum=WGS84"
 # With one fixed datum shift. PROJ's own choice drops it at sea south of 49.8 N, which leaves a seam.
@@ -72,12 +71,12 @@ class Mesh(abc.ABC):
         return False
 
     def neighbours(self, x: np.ndarray, y: np.ndarray) -> Pair:
-        """The cells round each point and their bilinear weights, `[point, 4]`. Beyond the last centres they hold."""
+        """The cells round each point and their bilinear weights, `[4, point]`. Beyond the last centres they hold."""
         (rows, columns), (height, width) = self.locate(x, y), self.shape
         down, down_weights = _straddle(rows, height, False)
         across, across_weights = _straddle(columns, width, self.is_cyclic)
-        cells = down[:, :, None] * width + across[:, None]
-        return cells.reshape(-1, 4), (down_weights[:, :, None] * across_weights[:, None]).reshape(-1, 4)
+        cells = down[:, None] * width + across
+        return cells.reshape(4, -1), (down_weights[:, None] * across_weights).reshape(4, -1)
 
     def lon_lat(self) -> Pair:
         return self.places(GEOGRAPHIC)
@@ -187,6 +186,8 @@ class Curvilinear(Mesh):
 
     @functools.cached_property
     def _tree(self) -> Any:
+        from scipy import spatial  # Slow to import, and seldom needed.
+
         return spatial.KDTree(_unit_vectors(self.lon, self.lat).reshape(-1, 3))
 
     def _place(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -225,17 +226,16 @@ class Reduced(Mesh):
 
     def locate(self, x: np.ndarray, y: np.ndarray) -> Pair:
         cells, weights = self.neighbours(x, y)
-        circle = 2 * (weights[:, 2:].sum(axis=1) > 0.5)
-        points = np.arange(len(cells))
-        nearest = cells[points, circle + (weights[points, circle + 1] > weights[points, circle])]
+        circle, points = 2 * (weights[2:].sum(axis=0) > 0.5), np.arange(len(x))
+        nearest = cells[circle + (weights[circle + 1, points] > weights[circle, points]), points]
         return 0 * (x + y), nearest + 0 * (x + y)
 
     def neighbours(self, x: np.ndarray, y: np.ndarray) -> Pair:
         circles, down_weights = _straddle(_position(y, self.lat, self._edges), len(self.lat), False)
         counts = self.counts[circles]
-        across, across_weights = _straddle(x[:, None] / 360 * counts, counts[..., None], True)
-        cells = self._starts[circles][..., None] + across
-        return cells.reshape(-1, 4), (down_weights[..., None] * across_weights).reshape(-1, 4)
+        across, across_weights = _straddle(x / 360 * counts, counts, True)
+        cells, weights = self._starts[circles] + across, down_weights * across_weights
+        return cells.swapaxes(0, 1).reshape(4, -1), weights.swapaxes(0, 1).reshape(4, -1)
 
     @property
     def _starts(self) -> np.ndarray:
@@ -268,10 +268,11 @@ def _position(values: np.ndarray, centres: np.ndarray, edges: np.ndarray) -> np.
 
 
 def _straddle(positions: np.ndarray, length: Any, is_cyclic: bool) -> Pair:
-    """The two cells on either side of each position, and their weights, which are 0 for NaN."""
+    """The two cells on either side of each position, `[2, ...]`, and their weights, which are 0 for NaN."""
     known = np.nan_to_num(positions).round(6)  # A point on a centre must not depend on the cell beside it.
-    cells = np.floor(known).astype(int)[..., None] + [0, 1]
-    weights = np.stack([1 - known % 1, known % 1], axis=-1) * ~np.isnan(positions)[..., None]
+    below = np.floor(known)
+    cells, weights = np.array([below, below + 1], np.int32), np.array([1 - (known - below), known - below])
+    weights[:, np.isnan(positions)] = 0
     return cells % length if is_cyclic else cells.clip(0, length - 1), weights
 
 

@@ -54,19 +54,20 @@ def regridder(source: Mesh, target: Mesh, method: str) -> Regridder:
         return _conservative(source, target)
     x, y = (part.ravel() for part in target.places(source.crs))
     cells, weights = source.neighbours(x, y) if method == "bilinear" else _nearest(source, x, y)
-    points, used = np.nonzero(weights)
-    rows, columns = np.divmod(cells[points, used], source.shape[1])
+    is_used = weights.T > 0
+    rows, columns = np.divmod(cells.T[is_used], source.shape[1])
     down, across = _hull(rows), _hull(columns)
     width = across.stop - across.start
-    places = points.astype(np.int32), ((rows - down.start) * width + columns - across.start).astype(np.int32)
-    matrix = sparse.csr_array((weights[points, used], places), (len(x), (down.stop - down.start) * width))
+    places = (rows - down.start) * width + columns - across.start, np.append(0, np.cumsum(np.sum(weights > 0, axis=0)))
+    parts = weights.T[is_used], *(numbers.astype(np.int32) for numbers in places)
+    matrix = sparse.csr_array(parts, (len(x), (down.stop - down.start) * width))
     return Regridder((down, across), matrix, target.shape)
 
 
 def _nearest(source: Mesh, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     places = np.array(source.locate(x, y))
     cells = np.ravel_multi_index(tuple(np.nan_to_num(places).round().astype(int)), source.shape, "clip")
-    return cells[:, None], 1.0 * ~np.isnan(places).any(axis=0)[:, None]
+    return cells[None], 1.0 * ~np.isnan(places).any(axis=0)[None]
 
 
 def _conservative(source: Mesh, target: Mesh) -> Regridder:

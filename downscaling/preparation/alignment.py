@@ -67,8 +67,12 @@ def _alternatives(coarse: np.ndarray, times: np.ndarray) -> Iterator[tuple[str, 
 
 
 def _block_means(rain: np.ndarray, factor: int) -> np.ndarray:
-    blocks = np.ma.masked_invalid(rain).reshape(len(rain) // factor, factor, -1, factor)
-    return blocks.mean(axis=(1, 3)).filled(np.nan)
+    def sums(values: np.ndarray) -> np.ndarray:
+        rows = values.reshape(-1, factor, rain.shape[1]).sum(axis=1, dtype=np.float32)
+        return rows.reshape(len(rows), -1, factor).sum(axis=2)
+
+    counts = sums(rain >= 0)
+    return sums(np.fmax(rain, 0)) / np.where(counts, counts, np.nan)
 
 
 def _anomalies(rain: np.ndarray) -> np.ndarray:

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import netCDF4
 import numpy as np
 import xarray as xr
-from scipy.io import netcdf_file
 
 from downscaling.data import units
 from downscaling.data.reading import require_declared_gaps
@@ -130,6 +129,8 @@ def _from_pp(blob: Blob) -> Any:
 
 def _require_whole(path: str, blob: Blob) -> None:
     """The NetCDF library reads zeros beyond the end of a classic file. SciPy's maps it, and notices."""
+    from scipy.io import netcdf_file
+
     with Path(path).open("rb") as file:
         if file.read(4) in (b"CDF\x01", b"CDF\x02"):
             with blob.reading(ValueError, TypeError, IndexError), warnings.catch_warnings(action="ignore"):
