@@ -110,4 +110,5 @@ def _ensembles(blocks: Iterable[Block]) -> Iterator[np.ndarray]:
 def _showcase(stamp: str, obs: np.ndarray, ensemble: np.ndarray, bilinear: np.ndarray | None) -> Showcase:
     fields = {"Observed": obs} | ({} if bilinear is None else {"Coarse rain, interpolated": bilinear[0]})
     fields["Ensemble mean"] = ensemble.mean(axis=0)
-    return Showcase(stamp, fields | {f"Member {n}": rain.copy() for n, rain in enumerate(ensemble[:EXAMPLE_MEMBERS])})
+    fields |= {f"Member {number}": rain for number, rain in enumerate(ensemble[:EXAMPLE_MEMBERS])}
+    return Showcase(stamp, {title: np.where(np.isnan(obs), np.nan, rain) for title, rain in fields.items()})

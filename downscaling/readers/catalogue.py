@@ -1,4 +1,4 @@
-"""The records of any files, and what holds between files: running totals, repeats, and the choice of a lead."""
+"""The records of any files, and what holds between files: running totals and repeats."""
 
 import collections
 import dataclasses

@@ -161,17 +161,10 @@ def _variable(dataset: xr.Dataset, maps: _Maps, mesh: Mesh, product: str) -> Ite
     along = () if time is None else time.dims
     others = [dim for dim in field.dims if dim not in (*maps.plane, *along, "expver")]
     maps = dataclasses.replace(maps, along=along, place=dict.fromkeys(others, 0))
-    rain = next(
-        (key for key in ("tp", "total_precipitation") if key in dataset and dataset[key].dims == field.dims), None
-    )
-    context = Context(
-        source,
-        name,
-        mesh,
-        len(members) > 1 or next(iter(members)) not in ("", "0") or field.attrs.get("GRIB_dataType") in ("em", "es"),
-        product,
-        dataclasses.replace(maps, name=rain) if rain else None,
-    )
+    totals = (key for key in ("tp", "total_precipitation") if key in dataset and dataset[key].dims == field.dims)
+    rain = next((dataclasses.replace(maps, name=key) for key in totals), None)
+    is_ensemble = bool(members.keys() - {"", "0"}) or field.attrs.get("GRIB_dataType") in ("em", "es")
+    context = Context(source, name, mesh, is_ensemble, product, rain)
     timing = find_timing(dataset, field, time, context)
     labelled = [dim for choices in (levels, members) for dim in next(iter(choices.values()))]
     if extra := [dim for dim in others if dim not in labelled and field.sizes[dim] > 1] + list(along[1:]):
@@ -184,20 +177,11 @@ def _variable(dataset: xr.Dataset, maps: _Maps, mesh: Mesh, product: str) -> Ite
     is_along_grid = bool({field.name, field.attrs.get("standard_name")} & set(ALONG_GRID))
     for (level, at_level), (member, of_member) in itertools.product(levels.items(), members.items()):
         own = dataclasses.replace(maps, place=maps.place | at_level | of_member, hides_zeros=bool(is_unified and level))
-        options: dict[str, Any] = timing.meaning | {"member": member, "is_along_grid": is_along_grid}
-        yield _Series(
-            Record(
-                at_pressure(name, level),
-                start=0,
-                end=0,
-                mesh=mesh,
-                source=source,
-                load=functools.partial(own, 0),
-                **options,
-            ),
-            timing,
-            own,
+        options: dict[str, Any] = {"name": at_pressure(name, level), "member": member, "is_along_grid": is_along_grid}
+        template = Record(
+            start=0, end=0, mesh=mesh, source=source, load=functools.partial(own, 0), **options | timing.meaning
         )
+        yield _Series(template, timing, own)
 
 
 def _levels(field: xr.DataArray) -> dict[str, dict[Hashable, int]]:

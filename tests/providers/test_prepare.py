@@ -1,6 +1,7 @@
 """`prepare` and `inspect`, from files in the providers' formats to each paper's report."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -16,11 +17,10 @@ import xarray as xr
 import cgan_jax
 from benchmarks import nimrod_files
 from diffusion_jax.main import main as diffusion_main
-from downscaling import open_rainfall, regrid
+from downscaling import config, open_rainfall, regrid
 from downscaling.__main__ import main
 from downscaling.geometry.meshes import EARTH_RADIUS, GEOGRAPHIC, rotated_pole, transform
-from downscaling.preparation import prepare
-from downscaling.preparation.recipe import read_recipe
+from downscaling.preparation import prepare, recipe
 from tests import helpers
 from tests.diffusion.test_command import TINY
 from tests.helpers import ROOT
@@ -46,13 +46,13 @@ def radar(time, lon, lat):
 COARSE_DEPTHS = np.array([storm(hour, LON, LAT[:, None]) for hour in range(48)]) / 1000
 
 
-def arguments(options, config="prepare_own_region.py", workers=1):
+def arguments(options, file="prepare_own_region.py", workers=1):
     flags = [f"--config.{name}={value}" for name, value in options.items()]
-    return ["prepare", f"--config={ROOT}/configs/{config}", f"--workers={workers}", *flags]
+    return ["prepare", f"--config={ROOT}/configs/{file}", f"--workers={workers}", *flags]
 
 
-def prepared(options, config="prepare_own_region.py"):
-    assert main(arguments(options, config)) == 0
+def prepared(options, file="prepare_own_region.py"):
+    assert main(arguments(options, file)) == 0
     return xr.load_dataset(options["output"])
 
 
@@ -104,7 +104,7 @@ def test_cooper_from_the_providers_files_to_a_report_and_todays_forecast(here, c
         helpers.run(*helpers.TINY, "--config.data.paths=uk.nc", "--workdir=run") == 0
         and (here / "run/report.html").exists()
     )
-    assert helpers.run("--workdir=run", "--inputs=raw/era5/uk/*.nc", "--output=rain.nc") == 0
+    assert helpers.run("--workdir=run", "--inputs=raw/era5/uk", "--output=rain.nc") == 0
     xr.testing.assert_allclose(xr.load_dataset("rain.nc"), cgan_jax.load("run").sample(data, 5))
     assert not list(here.glob(".*"))
 
@@ -419,13 +419,16 @@ def test_inspect_describes_providers_files_and_overwrites_only_its_own_maps(here
     ],
 )
 def test_the_recipes_have_their_grids(name, shape):
-    recipe = read_recipe(f"{ROOT}/configs/prepare_{name}", {})
-    assert recipe.grid.coarse_shape == shape and "raw/" not in json.dumps(recipe.treatment())
+    found = recipe.read_recipe(f"{ROOT}/configs/prepare_{name}", {})
+    assert found.grid.coarse_shape == shape and "raw/" not in json.dumps(found.treatment())
+
+
+def test_the_manuals_example_runs(here):
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/providers.md").read_text(), re.DOTALL)[1], names)
+    assert names["on_the_wind_grid"].shape == (9, 9) and names["on_the_wind_grid"].max() > 1
 
 
 def test_every_field_of_a_recipe_is_documented():
-    from downscaling import config
-    from downscaling.preparation import recipe
-
     page = (ROOT / "docs/preparing.md").read_text()
     assert not [name for name in config.flatten(recipe.base().to_dict()) if f"`{name}`" not in page]
