@@ -1,6 +1,7 @@
 """`python -m downscaling prepare` on synthetic radar days of the UK's full size, beside iris."""
 
 import datetime
+import functools
 import gzip
 import importlib.util
 import subprocess
@@ -16,46 +17,54 @@ import numpy as np
 from benchmarks import nimrod_files
 from benchmarks.timing import seconds
 
-COLUMNS = ("days", "seconds", "peak_gib", "peer_seconds", "speedup")
-DAYS = {"nimrod_day": 1, "nimrod_ten_days": 10}
-NAMES = tuple(DAYS)
+COLUMNS = ("seconds", "peak_gib", "peer_seconds", "speedup")
+COMMAND_DAYS = {"prepare_day": 1, "prepare_ten_days": 10}
+NAMES = ("nimrod_day", *COMMAND_DAYS)
+RECIPE = "configs/prepare_cooper.py:uk"
 START = datetime.datetime(2018, 1, 1)
 VARIABLES = ("tp", "cp", "sp", "tisr", "cape", "tclw", "tcwv", "u700", "v700")
+# A child's peak memory starts from its parent's, so the command is run through this small process.
+LAUNCHER = (
+    "import resource, subprocess, sys; subprocess.check_call(sys.argv[1:]); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
 
 
 def measure(name: str) -> list[dict[str, Any]]:
-    """The whole command on one core, start-up and the nine predictors included. Iris does only the radar."""
+    """`nimrod_day` goes from a day's tar to its 24 fields in memory. The others are the whole command, on one core."""
     if not importlib.util.find_spec("pyproj"):  # The other benchmarks run without the data stack.
         return []
     with tempfile.TemporaryDirectory() as temporary:
-        folder, days = Path(temporary), DAYS[name]
-        _write_files(folder, days)
-        options = {
-            "target.paths": folder / "radar",
-            "inputs.paths": folder / "era5.nc",
-            "dates": "",
-            "inputs.product": "era5",
-        }
-        options |= {"terrain.elevation": "", "terrain.land": "", "on_misalignment": "warn", "output": folder / "uk.nc"}
-        command = [
-            sys.executable,
-            "-m",
-            "downscaling",
-            "prepare",
-            "--config=configs/prepare_cooper.py:uk",
-            "--workers=1",
-        ]
-        command += [f"--config.{field}={value}" for field, value in options.items()]
-        # Through a small process of its own, since a child's peak memory starts from its parent's.
-        launcher = "import os, resource, sys; os.spawnv(os.P_WAIT, sys.argv[1], sys.argv[1:]) and sys.exit(1); "
-        launcher += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-        printed: list[str] = []
-        ours = seconds(
-            lambda: printed.append(subprocess.check_output([sys.executable, "-c", launcher, *command], text=True))
-        )
-        peak = int(printed[0].split()[-1]) / (2**30 if sys.platform == "darwin" else 2**20)
-        theirs = seconds(lambda: _with_iris(folder)) if days == 1 and importlib.util.find_spec("iris") else None
-    return [dict(zip(COLUMNS, (str(days), ours, peak, theirs, theirs and theirs / ours), strict=True))]
+        _write_files(folder := Path(temporary), COMMAND_DAYS.get(name, 1))
+        if name in COMMAND_DAYS:
+            return [dict(zip(COLUMNS, (*_command(folder), None, None), strict=True))]
+        ours = seconds(lambda: _hourly_fields(folder))
+        theirs = seconds(lambda: _with_iris(folder)) if importlib.util.find_spec("iris") else None
+    return [dict(zip(COLUMNS, (ours, None, theirs, theirs and theirs / ours), strict=True))]
+
+
+def _command(folder: Path) -> tuple[float, float]:
+    """Its seconds, and its peak memory in GiB."""
+    options = {"target.paths": folder / "radar", "inputs.paths": folder / "era5.nc", "output": folder / "uk.nc"}
+    flags = [f"--config.{field}={value}" for field, value in options.items()]
+    flags += [f"--config.{field}=" for field in ("dates", "terrain.elevation", "terrain.land")]
+    command = [sys.executable, "-m", "downscaling", "prepare", f"--config={RECIPE}", "--workers=1", *flags]
+    printed: list[bytes] = []
+    took = seconds(lambda: printed.append(subprocess.check_output([sys.executable, "-c", LAUNCHER, *command])))
+    return took, int(printed[0].split()[-1]) / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def _hourly_fields(folder: Path) -> list[np.ndarray]:
+    """Through the code that the command runs. Imports and the weights count, as they do for iris."""
+    from downscaling.preparation import aggregation, grids
+    from downscaling.preparation.recipe import read_recipe
+    from downscaling.readers import catalogue, records
+
+    recipe = read_recipe(RECIPE, {})
+    scans = catalogue.settle(catalogue.scan(folder / "radar/0.tar", records.Query()))
+    mover = functools.partial(grids.mover, target=grids.grids_of(recipe.grid, ()).fine, method="bilinear")
+    ends = scans[0].end + records.HOUR * np.arange(1, 25)
+    return [aggregation.over_period(scans, end, recipe, "mm/h", mover) for end in ends.tolist()]
 
 
 def _write_files(folder: Path, days: int) -> None:
