@@ -18,6 +18,8 @@ EARLIEST_TIME = 1e-5
 class SubVP:
     """The paper's: the network sees the state of the SDE, and gives the noise."""
 
+    is_sure_at_start = False  # An error in the noise is 152 times as large in the denoised field there.
+
     def predict_noise(self, network: Network, noisy: jax.Array, level: jax.Array) -> jax.Array:
         time = sde.time_at(level)
         return network(sde.alpha(time)[:, None, None] * noisy, 999 * time)
@@ -37,6 +39,7 @@ class EDM:
 
     mean: float
     std: float
+    is_sure_at_start = True
 
     def predict_noise(self, network: Network, noisy: jax.Array, level: jax.Array) -> jax.Array:
         total = jnp.hypot(level, self.std)[:, None, None]

@@ -21,6 +21,7 @@ class Problem(NamedTuple):
     predict_noise: Callable[[jax.Array, jax.Array], jax.Array]  # Of `u = y + level z`, `[B, H, W]`, and `level`, `[B]`.
     normal: Callable[[jax.Array | int], jax.Array]  # The draw of that number, `[B, H, W]`.
     mean: float  # Roughly, of y.
+    is_sure_at_start: bool = True  # Whether its denoised field can be trusted at the highest level.
 
 
 def dpm_solver(problem: Problem, steps: int, *, stochastic: bool = False) -> jax.Array:
@@ -36,7 +37,7 @@ def dpm_solver(problem: Problem, steps: int, *, stochastic: bool = False) -> jax
         (noisy, previous), (number, level, keep, fresh) = state, inputs
         denoised = noisy - level * problem.predict_noise(noisy, jnp.full(len(noisy), level))
         # A flow never forgets its start, and one that is not centred on this case's own mean flattens wet days.
-        noisy += jnp.where(number == 0, denoised - problem.mean, 0)
+        noisy += jnp.where((number == 0) & problem.is_sure_at_start, denoised - problem.mean, 0)
         trend = jnp.where((number > 0) & (number < steps - 1), (denoised - previous) / 2, 0)
         noisy = keep * noisy + (1 - keep) * (denoised + trend)
         return (noisy + fresh * problem.normal(1 + number) if stochastic else noisy, denoised), None
