@@ -36,16 +36,20 @@ def atomically(path: Path) -> Iterator[Path]:
         remove(partial)
 
 
+def lock(path: Path, refusal: str) -> contextlib.AbstractContextManager[Any]:
+    """Takes the lock at `path` at once, or raises `InputError(refusal)`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        return filelock.FileLock(path).acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(refusal) from None
+
+
 @contextlib.contextmanager
 def exclusively(path: Path) -> Iterator[None]:
     """Keeps other jobs from writing the same file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     lock_path = path.with_name(f".{path.name}.lock")
-    try:
-        lock = filelock.FileLock(lock_path).acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"Another job is writing {path}. Wait for it, or choose another output.") from None
-    with lock:
+    with lock(lock_path, f"Another job is writing {path}. Wait for it, or choose another output."):
         try:
             yield
         finally:

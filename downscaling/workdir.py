@@ -8,8 +8,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from downscaling import files
 from downscaling.config import Config, flatten, from_dict
 from downscaling.errors import InputError
@@ -96,12 +94,8 @@ class Workdir:
     def claim(self, config: Config) -> Iterator[None]:
         """Keeps other jobs out, provided that the directory is free or holds this experiment."""
         self._check_config(config)  # Before the lock too, so that nothing is left in a directory that is refused.
-        self.root.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.root / ".lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(f"Another job is using {self.root}. Wait for it, or choose another --workdir.") from None
-        with lock:
+        refusal = f"Another job is using {self.root}. Wait for it, or choose another --workdir."
+        with files.lock(self.root / ".lock", refusal):
             self._check_config(config)
             yield
 

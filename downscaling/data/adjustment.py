@@ -1,4 +1,4 @@
-"""Brings a GCM's fields to the climate that a model was trained on, cell by cell (Addison et al. 2024).
+"""Brings a GCM's fields to the climate that a model was trained on, cell by cell.
 
 It is fitted once, on the months that both have. One fitted for each period would erase the change between them.
 """

@@ -78,6 +78,13 @@ def find_grid(dataset: xr.Dataset, source: str, factor: int | None = None) -> Gr
     return grid
 
 
+def nearest_cells(is_gap: np.ndarray) -> np.ndarray:
+    """`[2, H, W]`: for each cell, the row and column of the nearest that is no gap."""
+    from scipy import ndimage  # Slow to import, and most forecasts have no gaps.
+
+    return ndimage.distance_transform_edt(is_gap, return_distances=False, return_indices=True)
+
+
 def _check_shapes(fine: tuple[int, int], coarse: tuple[int, int], source: str, factor: int | None) -> None:
     shapes = f"{source} has a fine grid of {fine[0]}x{fine[1]} and a coarse grid of {coarse[0]}x{coarse[1]}"
     found = fine[0] // max(coarse[0], 1)

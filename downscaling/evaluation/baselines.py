@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
-from scipy import ndimage
 
 from downscaling.data.form import COARSE_RAIN
+from downscaling.data.grid import nearest_cells
 from downscaling.data.region import Region
 from downscaling.data.units import RAIN_UNITS
 from downscaling.errors import InputError
@@ -106,6 +106,6 @@ def _gapless_rain(sample: Region, rng: np.random.Generator) -> np.ndarray:
     never = np.isnan(rain[0])
     if never.all():
         raise InputError(f"Too little of the training period of {sample.source} is observed. Drop its empty times.")
-    rows, columns = ndimage.distance_transform_edt(never, return_distances=False, return_indices=True)
+    rows, columns = nearest_cells(never)
     rain[:, never] = rain[:, rows[never], columns[never]]
     return rain

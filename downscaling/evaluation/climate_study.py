@@ -94,7 +94,9 @@ class _Reader:
             masked = (np.where(gap, np.nan, rain) for rain, gap in zip(cases, gaps, strict=False))
             return summarise(masked, times, to_depth, spans)
 
-        found = {TRUTH: climate((obs[None] for obs in times.observations()), self.hours)} if has_target else {}
+        found = {}
+        if has_target:  # It has its own gaps, so it is read once.
+            found[TRUTH] = summarise((obs[None] for obs in times.observations()), times, self.hours, spans)
         for name, paths in forecasts.items():
             cases = itertools.compress(_read(paths, self.grid), kept.repeat(len(inputs.first.case_labels)))
             found[name] = climate(cases, self.to_depth)

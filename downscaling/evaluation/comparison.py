@@ -49,11 +49,12 @@ class Comparison:
     @functools.cached_property
     def scores(self) -> dict[str, dict[str, Interval]]:
         truth, scores = self.climates[TRUTH], {}
-        for name in self.bias("mean"):
+        biases = {statistic: self.bias(statistic) for statistic in ("mean", "std")}
+        for name in biases["mean"]:
             climate = self.climates[name]
             is_shared = ~np.isnan(climate.annual_maximum + truth.annual_maximum)
             maxima = ratio(*(one.annual_maximum[is_shared].sum() for one in (climate, truth))) - 1
-            of_maps = {f"rms_{statistic}": rms(self.bias(statistic)[name]) for statistic in ("mean", "std")}
+            of_maps = {f"rms_{statistic}": rms(maps[name]) for statistic, maps in biases.items()}
             scores[name] = _relative(self._rows(climate), self._rows(truth)) | _plain(annual_maximum=maxima, **of_maps)
         return scores
 

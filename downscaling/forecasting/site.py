@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from downscaling.data.form import FINE
-from downscaling.data.grid import Grid
+from downscaling.data.grid import Grid, nearest_cells
 from downscaling.data.paired import Fields
 from downscaling.data.region import Region
 from downscaling.errors import InputError
@@ -25,11 +25,7 @@ class Site:
 
     @functools.cached_property
     def _nearest(self) -> np.ndarray | None:
-        if self.cells is None or (self.cells >= 0).all():
-            return None
-        from scipy import ndimage
-
-        return ndimage.distance_transform_edt(self.cells < 0, return_distances=False, return_indices=True)
+        return None if self.cells is None or (self.cells >= 0).all() else nearest_cells(self.cells < 0)
 
 
 def find_site(region: Region, sites: Mapping[str, Site], static: Fields, is_tied: bool) -> Site:

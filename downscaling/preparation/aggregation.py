@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from downscaling.data import units
 from downscaling.errors import InputError
 from downscaling.geometry.meshes import Mesh
 from downscaling.geometry.regridding import Regridder, Window
@@ -39,7 +38,7 @@ def over_period(
     for weight, parts, least in _pieces(records, end - recipe.period_hours * HOUR, end, recipe):
         first = parts[0]
         values = _mean(parts, least, mover(first.mesh).window)
-        values = weight * units.convert(values, first.read_units, wanted_units, f"{first.name!r} in {first.source}")
+        values = weight * first.convert(values, wanted_units)
         sums[first.mesh] = sums[first.mesh] + values if first.mesh in sums else values
     return np.sum([mover(mesh)(values) for mesh, values in sums.items()], axis=0)
 

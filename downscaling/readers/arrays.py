@@ -11,7 +11,6 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from downscaling.data import units
 from downscaling.errors import InputError
 from downscaling.geometry.meshes import GEOGRAPHIC, Mesh, Rectilinear, Reduced, wrap
 from downscaling.geometry.regridding import regridder
@@ -218,8 +217,7 @@ def _read(table: np.ndarray, order: list[np.ndarray], wanted_units: str, key: li
     for place, record in np.ndenumerate(records) if result.size else ():
         if record:
             window = [slice(None), *(slice(part.min(), part.max() + 1) for part in cells)][-2:]
-            values = record.read(tuple(window))
-            values = units.convert(values, record.read_units, wanted_units, f"{record.name!r} in {record.source}")
+            values = record.convert(record.read(tuple(window)), wanted_units)
             for axis, part in enumerate(cells, -len(cells)):
                 values = values.take(part - part.min(), axis)
             result[place] = values

@@ -87,17 +87,7 @@ def _record(header: Any, blob: Blob, offset: int) -> Record | None:
         raise Damaged(blob.name, f"its grid is {header['axes'].tolist()}")
     mesh = _mesh(int(header["grid"]), int(header["origin"]), *header["shape"].tolist(), *header["axes"].tolist())
     load = functools.partial(_load, blob, offset, header, int(found[2] or 1))
-    return Record(
-        RAIN,
-        found[1],
-        end - period,
-        end,
-        mesh,
-        blob.name,
-        load,
-        "total" if is_total else "mean",
-        scan_minutes=SCAN_MINUTES,
-    )
+    return Record(RAIN, found[1], end - period, end, mesh, blob.name, load, scan_minutes=SCAN_MINUTES)
 
 
 @functools.lru_cache(8)

@@ -46,15 +46,7 @@ def scan(blob: Blob, query: Query) -> Iterator[Record]:
             start, end = (_time(what, key if is_total else "") for key in ("start", "end"))
             load = functools.partial(_load, blob, name, what)
             yield Record(
-                RAIN,
-                QUANTITIES[what["quantity"]],
-                start,
-                end,
-                mesh,
-                blob.name,
-                load,
-                "total" if is_total else "mean",
-                scan_minutes=SCAN_MINUTES,
+                RAIN, QUANTITIES[what["quantity"]], start, end, mesh, blob.name, load, scan_minutes=SCAN_MINUTES
             )
 
 

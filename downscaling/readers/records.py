@@ -62,7 +62,7 @@ class Record:
     mesh: Mesh
     source: str  # Its file, for messages.
     load: Callable[[Window], np.ndarray]  # In the file's own order and `units`, with NaN for gaps.
-    # A running total is since `start`, as are the others of its run.
+    # A running total is since `start`, as are the others of its run. Other rain is told by its units alone.
     kind: Literal["mean", "total", "running"] = "mean"
     calendar: str = "standard"
     issued: int | None = None  # The start of its forecast.
@@ -80,6 +80,10 @@ class Record:
     @property
     def read_units(self) -> str:
         return units.RAIN_UNITS if self.name in RAINS else self.units
+
+    def convert(self, values: np.ndarray, wanted_units: str) -> np.ndarray:
+        """From `read_units`."""
+        return units.convert(values, self.read_units, wanted_units, f"{self.name!r} in {self.source}")
 
     def read(self, window: Window) -> np.ndarray:
         """In `read_units`."""
