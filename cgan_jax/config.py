@@ -5,12 +5,37 @@ from ml_collections import ConfigDict
 from cgan_jax.family import CGAN
 from downscaling.config import base_config, require_variant
 
-__all__ = ["base", "require_variant", "shrink_to_demo"]
+__all__ = ["base", "cooper", "require_variant", "shrink_to_demo"]
+DATASETS = {  # With the synthetic region that stands for each.
+    "washington": "coast",
+    "sioux_city": "plains",
+    "portland": "mountains",
+    "uk": "islands",
+    "uk_hres": "islands_hres",
+    "uk_gmted2010": "islands_rough",
+    "uk_ifs_operational": "islands_smooth",
+}
+YEARS = {"train": ("2016/2018", "2018/2019"), "validation": ("2019", "2020"), "test": ("2020", "2021")}
 
 
 def base() -> ConfigDict:
     """The settings of Cooper et al., with no data. It is locked, so a misspelt field is an error."""
     return base_config(CGAN)
+
+
+def cooper(variant: str, *datasets: str) -> ConfigDict:
+    """The paper's experiment on some of the `DATASETS` that `configs/prepare_cooper.py` makes."""
+    require_variant(variant, "demo")
+    config = base()
+    config.data.paths = ",".join(f"data/{name}.nc" for name in datasets)
+    config.data.cache = "data/cache"  # Large, so all experiments on this data share it.
+    config.data.predictors = "precipitation_coarse,cp,sp,tisr,cape,tclw,tcwv,u700,v700"
+    for split, (years, in_portland) in YEARS.items():
+        config.data[split] = f"{years},portland={in_portland}" if "portland" in datasets else years
+    if variant == "demo":
+        shrink_to_demo(config)
+        config.data.synthetic_regions = ",".join(DATASETS[name] for name in DATASETS if name in datasets)
+    return config
 
 
 def shrink_to_demo(config: ConfigDict) -> None:

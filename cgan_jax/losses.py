@@ -1,11 +1,14 @@
 """The terms of the two losses. Rain is transformed, and NaN in a target means "not observed"."""
 
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 import verification
+
+LEAST_POWER = 1e-5  # In mm^2. Below this a field is as good as dry.
 
 
 def ensemble_mean_mse(members: jax.Array, target: jax.Array) -> jax.Array:
@@ -17,6 +20,21 @@ def fair_crps(members: jax.Array, target: jax.Array) -> jax.Array:
     """A content loss that is least when the members come from the distribution of the target."""
     # Zeros stand in for the gaps so that a NaN member, which `crps` would take for a gap, shows in the loss.
     return _observed_mean(verification.crps(members, hide_gaps(target, target), fair=True), target)
+
+
+def spectral_crps(members: jax.Array, target: jax.Array) -> jax.Array:
+    """The fair CRPS of the log power at each wavenumber, for `[M, B, H, W, 1]` members.
+
+    Pointwise losses do not see texture. And it is of rain itself, where a peak that is a little too high in the
+    logarithm can outweigh all the rest of a field.
+    """
+    taper = jnp.outer(*(jnp.hanning(side + 2)[1:-1] for side in target.shape[1:3]))  # A patch does not wrap around.
+
+    def log_power(fields: jax.Array) -> jax.Array:
+        depths = jnp.expm1(jnp.minimum(hide_gaps(fields, target), 6) * math.log(10))[..., 0]
+        return jnp.log10(verification.rapsd(depths * taper) + LEAST_POWER)
+
+    return verification.crps(log_power(members), log_power(target), fair=True).mean()
 
 
 CONTENT_LOSSES = {"ensemble_mean_mse": ensemble_mean_mse, "fair_crps": fair_crps}

@@ -133,7 +133,11 @@ class Trainer:
             adversarial = -judge(critic_params, (batch.predictors, batch.static, fake)).mean()
             content = losses.CONTENT_LOSSES[self.loss.content](members[1:], batch.target)
             total = adversarial + self.loss.content_weight * content
-            return total, {"generator_loss": total, "adversarial_loss": adversarial, "content_loss": content}
+            terms = {"adversarial_loss": adversarial, "content_loss": content}
+            if self.loss.spectral_weight:
+                terms["spectral_loss"] = losses.spectral_crps(members[1:], batch.target)
+                total += self.loss.spectral_weight * terms["spectral_loss"]
+            return total, terms | {"generator_loss": total}
 
         gradients, metrics = jax.grad(loss, has_aux=True)(params)
         return gradients, metrics | {"generator_gradient_norm": optax.tree.norm(gradients)}

@@ -5,7 +5,7 @@ from ml_collections import ConfigDict
 from diffusion_jax.family import DIFFUSION
 from downscaling.config import base_config, require_variant
 
-__all__ = ["base", "require_variant", "shrink_to_cpu", "shrink_to_demo"]
+__all__ = ["addison", "base", "require_variant", "shrink_to_cpu", "shrink_to_demo"]
 
 
 def base() -> ConfigDict:
@@ -15,6 +15,18 @@ def base() -> ConfigDict:
     config.train.update(steps=100_000, batch_size=16, checkpoints=20, validation_members=3)
     config.sample.update(members=3, times=0)
     config.evaluate.variogram_block = 1
+    return config
+
+
+def addison(variant: str) -> ConfigDict:
+    """The paper's experiment: with and without the location map, driven by coarsened output and by the GCM."""
+    require_variant(variant, "demo")
+    config = base()
+    config.data.update(paths="data/ukcp18_cpm.nc", predictors="vo850", split="seasons")
+    config.gcm.update(paths="data/ukcp18_gcm.nc", inputs="both", times="test")
+    config.evaluate.ablation = "model.location_channels=0"
+    if variant == "demo":
+        shrink_to_demo(config)
     return config
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from downscaling.command import parse_with_overrides, run_command, user_path
+from downscaling.errors import InputError
 from downscaling.settings import comma_separated
 
 
@@ -14,10 +15,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command, and gives its exit status."""
     parser = argparse.ArgumentParser(prog="python -m downscaling", allow_abbrev=False)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    prepare = _add_prepare(commands)
+    configurable = [_add_prepare(commands), _add_compare(commands), _add_study(commands)]
     _add_inspect(commands)
     _add_score(commands)
-    arguments, overrides = parse_with_overrides(parser, prepare, argv)
+    arguments, overrides = parse_with_overrides(parser, configurable, argv)
     if vars(arguments).get("windows") and not arguments.thresholds:
         parser.error("--windows needs --thresholds")
     arguments.overrides = overrides
@@ -35,6 +36,29 @@ def _add_prepare(commands: Any) -> argparse.ArgumentParser:
     add("--workers", metavar="N", type=_width, help="local processes; default: one for each core")
     add("--scheduler", metavar="ADDRESS", help="of a Dask cluster to work on, which must see the same files")
     return prepare
+
+
+def _add_compare(commands: Any) -> argparse.ArgumentParser:
+    about = "Applies every model to every region, beside the baselines, and writes one report with its tables."
+    epilog = "It takes --config.sample.NAME=VALUE and --config.evaluate.NAME=VALUE, such as --config.sample.members=10."
+    compare = commands.add_parser("compare", help=about, description=about, epilog=epilog, allow_abbrev=False)
+    compare.set_defaults(command=_compare)
+    compare.add_argument("workdirs", metavar="WORKDIR", nargs="+", type=user_path, help="each with a trained model")
+    compare.add_argument("--output", metavar="DIR", type=user_path, help="default: runs/compare-<their names>")
+    return compare
+
+
+def _add_study(commands: Any) -> argparse.ArgumentParser:
+    about = "Trains all the models of a study, or goes on with them, and then compares them."
+    epilog = "--config.NAME=VALUE sets a field for every model, such as --config.train.steps=1000."
+    study = commands.add_parser("study", help=about, description=about, epilog=epilog, allow_abbrev=False)
+    study.set_defaults(command=_study)
+    add = study.add_argument
+    add("--config", metavar="FILE[:VARIANT]", required=True, help="such as configs/cooper_study.py:demo")
+    add("--workdir", metavar="DIR", type=user_path, help="for all its models; default: runs/<config>[-<variant>]")
+    add("--run", metavar="NAME", help="train only the model of this name, or of this number from 0")
+    add("--list", action="store_true", help="only print the models' names")
+    return study
 
 
 def _add_inspect(commands: Any) -> None:
@@ -76,6 +100,27 @@ def _prepare(arguments: argparse.Namespace) -> None:
 
     with open_workers(arguments.workers, arguments.scheduler) as workers:
         prepare_and_check(recipe, workers)
+
+
+def _compare(arguments: argparse.Namespace) -> None:
+    if fixed := [name for name in arguments.overrides if not name.startswith(("sample.", "evaluate."))]:
+        raise InputError(f"config.{fixed[0]} has no effect on a comparison. Only sample.* and evaluate.* do.")
+    if missing := [path for path in arguments.workdirs if not path.is_dir()]:
+        raise InputError(f"There is no folder {missing[0]}. Give the work directories of trained models.")
+
+    from downscaling.comparing.command import compare
+
+    compare(arguments.workdirs, arguments.output, arguments.overrides)
+
+
+def _study(arguments: argparse.Namespace) -> None:
+    from downscaling.study_command import read_plan, run_study
+
+    plan = read_plan(arguments.config, arguments.overrides, arguments.workdir)
+    if arguments.list:
+        print(*plan.runs, sep="\n")
+    else:
+        run_study(plan, arguments.run)
 
 
 def _inspect(arguments: argparse.Namespace) -> None:

@@ -56,7 +56,7 @@ def _parse(family: Family, program: str, argv: Sequence[str] | None) -> tuple[ar
     parser.add_argument(
         "--region", metavar="NAME", help="whose recipe prepares providers' files, if the model has several"
     )
-    arguments, overrides = parse_with_overrides(parser, parser, argv)
+    arguments, overrides = parse_with_overrides(parser, [parser], argv)
     if not (arguments.config or arguments.workdir):
         parser.error(f"give --config to start an experiment (try {family.demo}), or --workdir to use one")
     if (arguments.inputs or arguments.output or arguments.adjust or arguments.region) and not (
@@ -69,11 +69,19 @@ def _parse(family: Family, program: str, argv: Sequence[str] | None) -> tuple[ar
 
 
 def _experiment(family: Family, arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
-    config, workdir = _resolve(family, arguments, overrides)
+    run_experiment(*_resolve(family, arguments, overrides), arguments.mode or "all")
+
+
+def require_inputs(config: Config) -> None:
     _require_data(config)
     _require_gcms(config)
     configs.ablated(config)  # To refuse a bad one now.
-    config, mode = _with_absolute_paths(config), arguments.mode or "all"
+
+
+def run_experiment(config: Config, workdir: Workdir, mode: str) -> None:
+    """Besides the modes of the command, "forecast" trains and then samples."""
+    require_inputs(config)
+    config = _with_absolute_paths(config)
     if mode in ("sample", "evaluate") and not workdir.model.exists():
         raise InputError(f"There is no trained model in {workdir.root}. Run --mode=train first, or correct --workdir.")
     with workdir.claim(config):
@@ -171,4 +179,6 @@ def _with_absolute_paths(config: Config) -> Config:
     data = config.settings.data
     lists = {"data.paths": data.paths, "gcm.paths": config.settings.gcm.paths}
     paths = {name: ",".join(str(user_path(path).absolute()) for path in comma_separated(lists[name])) for name in lists}
+    items = (item.partition("=") for item in comma_separated(config.settings.evaluate.forecasts))
+    paths["evaluate.forecasts"] = ",".join(f"{name}={user_path(path.strip()).absolute()}" for name, _, path in items)
     return configs.override(config, paths | {"data.cache": data.cache and str(user_path(data.cache).absolute())})

@@ -31,12 +31,13 @@ def run_command(command: Callable[[], None]) -> int:
 
 
 def parse_with_overrides(
-    parser: argparse.ArgumentParser, owner: argparse.ArgumentParser, argv: Sequence[str] | None
+    parser: argparse.ArgumentParser, owners: Sequence[argparse.ArgumentParser], argv: Sequence[str] | None
 ) -> tuple[argparse.Namespace, dict[str, str]]:
-    """The arguments, and the text of each `--config.NAME` by its name. `owner` is the parser that takes those."""
+    """The arguments, and the text of each `--config.NAME` by its name. `owners` are the parsers that take those."""
     argv = sys.argv[1:] if argv is None else argv
     for flag in dict.fromkeys(word.partition("=")[0] for word in argv if word.startswith("--config.")):
-        owner.add_argument(flag, dest=flag, help=argparse.SUPPRESS)
+        for owner in owners:
+            owner.add_argument(flag, dest=flag, help=argparse.SUPPRESS)
     arguments = parser.parse_args(argv)
     flags = vars(arguments).items()
     return arguments, {flag.removeprefix("--config."): text for flag, text in flags if flag.startswith("--config.")}

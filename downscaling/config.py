@@ -5,9 +5,9 @@ import difflib
 import importlib.resources
 import re
 import runpy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
@@ -26,6 +26,14 @@ class Config:
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self.settings) | {name: dataclasses.asdict(s) for name, s in self.sections.items()}
+
+
+class Run(NamedTuple):
+    """One model of a study."""
+
+    family: str
+    config: str  # As for `--config`.
+    changes: Mapping[str, Any] = {}  # By dotted names, as for `--config.NAME`.
 
 
 def from_dict(family: Family, values: Mapping[str, Any]) -> Config:
@@ -52,7 +60,7 @@ def read_config_file(family: Family, argument: str) -> Config:
     return from_dict(family, run_config_file(argument, defaults, f"{family.name} model", family.demo))
 
 
-def run_config_file(argument: str, defaults: Mapping[str, Any], kind: str, example: str) -> dict[str, Any]:
+def call_config_file(argument: str, function: str, example: str, convert: Callable[[Any], Any] = lambda x: x) -> Any:
     """Runs `FILE` or `FILE:VARIANT`. Outside a checkout, `configs/NAME.py` is the installed one."""
     path, variant = split_variant(argument)
     if not path.exists() and path.parent == Path("configs"):
@@ -60,14 +68,18 @@ def run_config_file(argument: str, defaults: Mapping[str, Any], kind: str, examp
     if not path.is_file():
         raise InputError(f"There is no config file {argument}. Try {example}.")
     try:
-        get_config = runpy.run_path(str(path))["get_config"]
-        values = (get_config(variant) if variant else get_config()).to_dict()
+        get = runpy.run_path(str(path))[function]
+        return convert(get(variant) if variant else get())
     except Exception as error:  # It is the user's own code.
         cause = " ".join(str(error).split()) if isinstance(error, InputError) else " ".join(repr(error).split())
-        raise InputError(f"Cannot get a config from get_config() in {path}: {cause}") from error
+        raise InputError(f"Cannot get a config from {function}() in {path}: {cause}") from error
+
+
+def run_config_file(argument: str, defaults: Mapping[str, Any], kind: str, example: str) -> dict[str, Any]:
+    values = call_config_file(argument, "get_config", example, lambda config: config.to_dict())
     if foreign := [name for name in flatten(values) if name not in flatten(defaults)]:
         raise InputError(
-            f"{path} sets config.{foreign[0]}, which a {kind} lacks. If it is for another kind of model or another "
+            f"{argument} sets config.{foreign[0]}, which a {kind} lacks. If it is for another kind of model or another "
             f"command, run it with that; for this one, try {example}."
         )
     return values

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,9 +16,9 @@ from downscaling.data.fingerprint import fingerprint
 from downscaling.data.region import Region
 from downscaling.data.study import Study
 from downscaling.errors import InputError
-from downscaling.evaluation import scorecard, tables
-from downscaling.evaluation.baselines import fit_baselines
+from downscaling.evaluation import league, published, scorecard, tables
 from downscaling.evaluation.climate_study import ClimateStudy, Driven, study_climate, write_climate
+from downscaling.evaluation.trial import Trial, plan_trial
 from downscaling.forecasting import output
 from downscaling.forecasting.model import Model
 from downscaling.forecasting.site import Site
@@ -26,12 +27,17 @@ from downscaling.forecasting.writing import request_of, write_forecast
 from downscaling.mesh import make_mesh
 from downscaling.progress import log
 from downscaling.settings import Settings
+from downscaling.training.metrics import read_log
 from downscaling.workdir import Workdir
 
 if TYPE_CHECKING:
     from downscaling.data.examples import Examples
 
 MOST_MAPPED_CELLS = 2**24  # They are numbered in float32.
+LEAK_WARNING = (
+    "The days were split at random, as Addison et al. did. Weather leaks between neighbouring days, so the scores "
+    "flatter the model."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,17 +56,20 @@ class Experiment:
         for name, found in study.regions.items():
             log.info("%s: %s.", name, ", ".join(f"{len(times)} {split} times" for split, times in found.items()))
         log.info("Predictors: %s. Static fields: %s.", ", ".join(study.predictors), ", ".join(study.static) or "none")
+        for warning in self.warnings:
+            log.warning("Warning: %s", warning)
+        trials = self.trials(split) if mode != "sample" else []  # A bad outside forecast must waste no training.
 
         with self.ablation.workdir.claim(self.ablation.config) if self.ablation else contextlib.nullcontext():
             for experiment in self.models.values():
                 experiment.workdir.check_data(study.identity)
             for experiment in self.models.values():
-                if mode in ("all", "train") or not experiment.workdir.model.exists():
+                if mode in ("all", "train", "forecast") or not experiment.workdir.model.exists():
                     experiment.train(will_test=split == "test")
                 experiment.workdir.register(experiment.config, study.identity)
                 experiment.sample(split, on_change=lambda: self.workdir.discard_scores(split))
-            if mode != "sample":
-                self.evaluate(split)
+            if mode not in ("sample", "forecast"):
+                self.evaluate(split, trials)
 
     @functools.cached_property
     def ablation(self) -> "Experiment | None":
@@ -128,7 +137,7 @@ class Experiment:
 
         for region in self.times(split):
             path = self.workdir.forecast(split, region.name)
-            wanted = request_of(model, region, self.fingerprint(region), members, seed, region.rain_units)
+            wanted = self._request(model, region, members)
             if output.read_attribute(path, "request") != wanted:
                 on_change()
                 write_forecast(path, model, region, members, seed, region.rain_units, {"request": wanted})
@@ -136,27 +145,66 @@ class Experiment:
             model = gcm.prepare(model, self.workdir.model)
             gcm.sample(model, self.workdir, self.settings, on_change)
 
-    def evaluate(self, split: str) -> None:
+    def current_forecast(self, model: Model, region: Region, members: int) -> Path | None:
+        """The file with the test times of `region`, if it is from this model and data, and has that many members."""
+        path = self.workdir.forecast("test", region.name)
+        found = output.read_members(path)
+        is_current = found >= members and output.read_attribute(path, "request") == self._request(model, region, found)
+        return path if is_current else None
+
+    def _request(self, model: Model, region: Region, members: int) -> str:
+        return request_of(model, region, self.fingerprint(region), members, self.settings.seed, region.rain_units)
+
+    def trials(self, split: str) -> list[Trial]:
+        settings, members = self.settings.evaluate, self.settings.sample.members
+        if split != "test":
+            settings = dataclasses.replace(settings, forecasts="", figures="none")
+        return [
+            plan_trial(region, training, self.study.predictors, members, settings, list(self.models))
+            for region, training in zip(self.times(split), self.study.period("train"), strict=True)
+        ]
+
+    def evaluate(self, split: str, trials: Sequence[Trial]) -> None:
         """Scores a period's forecasts beside the baselines. For the test period it also writes the report."""
         cards = []
-        for region, training in zip(self.times(split), self.study.period("train"), strict=True):
-            ensembles = {
-                name: output.read_ensembles(experiment.workdir.forecast(split, region.name), region.grid)
-                for name, experiment in self.models.items()
-            }
-            cards.append(scorecard.score_region(ensembles, fit_baselines(training), region, self.settings))
+        for region, trial in zip(self.times(split), trials, strict=True):
+            paths = {name: one.workdir.forecast(split, region.name) for name, one in self.models.items()}
+            kept = np.isin(region.stamps, trial.region.stamps)
+            cards.append(trial.score({n: output.read_ensembles(path, region.grid, kept) for n, path in paths.items()}))
         self.workdir.discard_scores(split)
         files.write_text(self.workdir.scores(split), tables.to_csv({card.region.name: card.scores for card in cards}))
-        texts = (tables.to_text(f"{card.region.name} ({card.region.rain_units})", card.scores) for card in cards)
-        print(f"Scores on the {split} period:", *texts, sep="\n\n")
+        print(tables.cards_to_text(split, cards))
         if split == "test":
-            from downscaling.evaluation.report import render_report  # Matplotlib is slow to import.
+            self._report(cards)
 
-            model = self.load()
-            studies = [self._study_climate(model, card.region) for card in cards]
-            write_climate(studies, self.workdir.climate)
-            files.write_text(self.workdir.report, render_report(model, cards, studies, self.settings))
-            log.info("Wrote %s.", self.workdir.report)
+    @property
+    def warnings(self) -> list[str]:
+        """What a reader of its scores must know."""
+        return [LEAK_WARNING] if self.settings.data.split == "random_days" else []
+
+    def _report(self, cards: Sequence[scorecard.Scorecard]) -> None:
+        from downscaling.evaluation.reporting.page import (  # Matplotlib is slow to import.
+            Report,
+            Section,
+            render_report,
+        )
+
+        models, name = {key: one.load() for key, one in self.models.items()}, self.config.family.name
+        studies = [self._study_climate(models[name], region) for region in self.times("test")]
+        write_climate(studies, self.workdir.climate)
+        theirs = published.beside(cards, {name: published.model_name(models[name], ())})
+        sections = [
+            Section(card, league.region_table(card, theirs, name), card.models, list(self.study.predictors), study)
+            for card, study in zip(cards, studies, strict=True)
+        ]
+        logs = {key: rows for key, one in self.models.items() if (rows := read_log(one.workdir.metrics))}
+        notes = [published.NOTE] if theirs else []
+        notes += [f"The ablation is the same model, with {self.settings.evaluate.ablation}."] if self.ablation else []
+        report = Report(models, logs, sections, warnings=self.warnings, notes=notes)
+        page, figures = render_report(report, self.settings.evaluate.figures)
+        files.replace_listed(self.workdir.figures, figures)
+        files.write_text(self.workdir.report, page)
+        log.info("Wrote %s.", self.workdir.report)
 
     def _study_climate(self, model: Model, region: Region) -> ClimateStudy:
         workdirs = {name: experiment.workdir for name, experiment in self.models.items()}
@@ -215,7 +263,7 @@ class Experiment:
                 "recipes": {
                     r.name: r.first.dataset.attrs["recipe"] for r in regions if "recipe" in r.first.dataset.attrs
                 },
-                "synthetic": any(region.first.dataset.attrs.get("synthetic") == "true" for region in regions),
+                "synthetic": any(region.is_synthetic for region in regions),
             },
             patch=(examples.patch[0] * study.factor, examples.patch[1] * study.factor),
             sampling=self.config.sections.get("sampler"),

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +67,18 @@ def remove(path: Path) -> None:
 def write_text(path: Path, text: str) -> None:
     with atomically(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def replace_listed(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Writes files by their names, and deletes those that the last call wrote there. Any others are left alone."""
+    listing = folder / ".written"
+    for name in listing.read_text("utf-8").splitlines() if listing.exists() else []:
+        (folder / Path(name).name).unlink(missing_ok=True)
+    if contents or listing.exists():
+        write_text(listing, "".join(f"{name}\n" for name in contents))
+    for name, content in contents.items():
+        with atomically(folder / name) as partial:
+            partial.write_bytes(content)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """The sections of the config that every model family has, as typed values. The defaults are those of Cooper et al."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -9,6 +10,8 @@ from downscaling.errors import InputError
 Section = TypeVar("Section")
 MOST_MEMBERS = 100_000
 LARGEST_SEED = 2**31 - 1
+CLIMATES, VARIANTS = ("coast", "plains", "mountains", "islands"), ("hres", "rough", "smooth")  # Of synthetic weather.
+BASELINES = ("zeros", "climatology", "bilinear", "quantile_mapping", "rainfarm", "analogues", "glm")
 
 
 def between(low: float, high: float, *, default: Any) -> Any:
@@ -21,16 +24,27 @@ def one_of(*choices: str) -> Any:
     return dataclasses.field(default=choices[0], metadata={"choices": choices})
 
 
+def some_of(*choices: str, default: str) -> Any:
+    """A field for one or more of several words, separated by commas."""
+    return dataclasses.field(default=default, metadata={"items": choices})
+
+
+def matching(pattern: str, form: str) -> Any:
+    """A field for text that is empty, or else matches `pattern`, which `form` describes."""
+    return dataclasses.field(default="", metadata={"pattern": pattern, "form": form})
+
+
 @dataclasses.dataclass(frozen=True)
 class DataSettings:
     paths: str = ""  # Paired datasets, separated by commas.
     synthetic_times: int = between(0, 100_000, default=0)  # If not 0, that much synthetic weather replaces `paths`.
     synthetic_kind: str = one_of("weather", "climate")  # Hours in four regions, or days of a climate run and its GCM.
+    synthetic_regions: str = some_of(*CLIMATES, *(f"islands_{v}" for v in VARIANTS), default=",".join(CLIMATES))
     predictors: str = ""  # Names, separated by commas; all of them if empty.
     train: str = ""  # Date ranges such as "2016/2018". Those left empty share the other times 70/10/20.
     validation: str = ""
     test: str = ""
-    split: str = one_of("time", "seasons")  # How they share them: in order, or whole seasons within each period.
+    split: str = one_of("time", "seasons", "random_days")  # How they share them. The last leaks between days.
     periods: str = ""  # Date ranges of a climate run. If empty, a gap of over five years starts another.
     scaling: str = one_of("paper", "standard", "peak")
     patch: int = between(1, 10_000, default=200)  # The longest side of a patch, in fine cells.
@@ -58,6 +72,12 @@ class SampleSettings:
 class EvaluateSettings:
     variogram_block: int = between(1, 1000, default=10)  # The variogram score is of means over blocks of this side.
     ablation: str = ""  # Changes for a second model to compare with, such as "model.location_channels=0".
+    baselines: str = some_of(*BASELINES, default=",".join(BASELINES))
+    # Other people's forecasts as further baselines, and which of their leads to use.
+    forecasts: str = matching(r"\s*\w[\w.-]*\s*=[^,]+(,\s*\w[\w.-]*\s*=[^,]+)*", "NAME=PATH, separated by commas")
+    leads: str = matching(r"\d+(\.\d+)?/\d+(\.\d+)?", "the shortest and the longest in hours, such as 7/18")
+    thresholds: tuple[float, ...] = between(1e-3, 1e4, default=())  # In mm. If empty, some that suit the period.
+    figures: str = one_of("pdf", "png", "svg", "none")  # The form of their files.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +116,10 @@ def build(kind: type[Section], values: Mapping[str, Any], prefix: str = "") -> S
 def _checked(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
     if "choices" in rules and value not in rules["choices"]:
         raise InputError(f"config.{name} is {value!r}. Set it to one of: {', '.join(rules['choices'])}.")
+    if "items" in rules and not set() < set(comma_separated(value)) <= set(rules["items"]):
+        raise InputError(f"config.{name} is {value!r}. Set it to some of: {','.join(rules['items'])}.")
+    if "pattern" in rules and value and not re.fullmatch(rules["pattern"], value):
+        raise InputError(f"config.{name} is {value!r}. Set it to {rules['form']}.")
     if "bounds" in rules:
         low, high = rules["bounds"]
         if not all(low <= number <= high for number in (value if isinstance(value, tuple) else [value])):

@@ -22,6 +22,6 @@ def paths(settings: Settings, workdir: Workdir) -> tuple[list[Path], list[Path]]
     if not data.synthetic_times:
         return paired, gcms
     if data.synthetic_kind == "weather":
-        return synthetic.write_regions(folder, data.synthetic_times), gcms
+        return synthetic.write_regions(folder, data.synthetic_times, comma_separated(data.synthetic_regions)), gcms
     run, gcm = synthetic_climate.write_climate(folder, data.synthetic_times)
     return [run], gcms or [gcm]

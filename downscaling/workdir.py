@@ -53,6 +53,10 @@ class Workdir:
         return self.root / "report.html"
 
     @property
+    def figures(self) -> Path:
+        return self.root / "figures"
+
+    @property
     def climate(self) -> Path:
         return self.root / "climate"
 
@@ -77,6 +81,8 @@ class Workdir:
         )
         for path in [self.scores(split), *([self.report, *climate] if split == "test" else [])]:
             path.unlink(missing_ok=True)
+        if split == "test":
+            files.replace_listed(self.figures, {})
 
     def saved_config(self, family: Family) -> Config:
         if not self.record.exists():

@@ -1,6 +1,8 @@
 """The two nested grids of a paired dataset."""
 
 import dataclasses
+import functools
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -30,6 +32,30 @@ class Grid:
         names = [name for name in GEOGRAPHIC if name in self.coords] or [n for n in FINE + COARSE if n in self.coords]
         ranges = [f"{name} {float(self.coords[name].min()):g} to {float(self.coords[name].max()):g}" for name in names]
         return ", ".join([f"{self.shape[0]}x{self.shape[1]} cells", *ranges])
+
+    def lat_lon(self) -> np.ndarray | None:
+        """`[2, H, W]` in the networks' directions, if they are known. Longitudes run on across the date line."""
+        if not {"lat", "lon"} <= set(self.coords.coords):
+            return None
+        sizes = dict(zip(FINE, self.shape, strict=True))
+        lat, lon = (self.orient(self.coords[n]).variable.set_dims(sizes).values.astype(float) for n in ("lat", "lon"))
+        if not np.isfinite(lat + lon).any():
+            return None
+        middle = _difference("lon", np.degrees(np.angle(np.nansum(np.exp(1j * np.radians(lon))))))
+        return np.stack([lat, middle + _difference("lon", lon - middle)])
+
+    @functools.cached_property
+    def bounds(self) -> tuple[float, ...] | None:
+        """South, north, west and east, of the cells' centres."""
+        places = self.lat_lon()
+        return None if places is None else tuple(float(end(part)) for part in places for end in (np.nanmin, np.nanmax))
+
+    def may_overlap(self, other: "Grid") -> bool:
+        if not (self.bounds and other.bounds):
+            return True
+        mine, theirs = np.reshape(self.bounds, (2, 2)), np.reshape(other.bounds, (2, 2))
+        apart = np.abs(_difference("lon", mine.mean(axis=1) - theirs.mean(axis=1)))
+        return bool((apart <= (np.ptp(mine, axis=1) + np.ptp(theirs, axis=1)) / 2).all())
 
     def orient(self, field: xr.DataArray) -> xr.DataArray:
         """From the file's directions to the networks'."""
@@ -138,6 +164,6 @@ def _check_same_area(dataset: xr.Dataset, grid: Grid, source: str) -> None:
             )
 
 
-def _difference(name: str, values: np.ndarray) -> np.ndarray:
+def _difference(name: str, values: Any) -> np.ndarray:
     """Differences of a coordinate. Those of angles wrap, so that longitudes from 0 to 360 and from -180 agree."""
     return (values + 180) % 360 - 180 if name in GEOGRAPHIC else values

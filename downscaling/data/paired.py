@@ -40,10 +40,11 @@ class Paired:
     @functools.cached_property
     def months(self) -> np.ndarray:
         """Those that the periods start in, if the file has bounds: the day that ends on 1 December is November's."""
-        bounds = time_bounds(self.dataset)
-        if bounds is None or bounds.dims[1:] != ("time",) or bounds.dtype.kind not in "MO":
-            return self.stamps.astype("U7")
-        return np.array([str(start) for start in bounds.values[0]], "U7")
+        return self._bound(0).astype("U7")
+
+    @functools.cached_property
+    def ends(self) -> np.ndarray:
+        return self._bound(-1)
 
     @functools.cached_property
     def cases(self) -> dict[str, xr.Variable]:
@@ -135,6 +136,12 @@ class Paired:
         """`[H, W, S]`."""
         channels = [self._read(name, fields[name], FINE)[..., None] for name in fields]
         return np.concatenate([np.empty((*self.grid.shape, 0), np.float32), *channels], axis=-1)
+
+    def _bound(self, side: int) -> np.ndarray:
+        bounds = time_bounds(self.dataset)
+        if bounds is None or bounds.dims[1:] != ("time",) or bounds.dtype.kind not in "MO":
+            return self.stamps
+        return as_stamps(bounds[side].to_index_variable().to_index())
 
     def _fields(self, dims: set[str], optional: set[str]) -> dict[str, str]:
         names = sorted(str(name) for name, field in self.dataset.items() if set(field.dims) - optional == dims)

@@ -34,7 +34,15 @@ def parse_ranges(field: str, text: str, names: Sequence[str]) -> dict[str, list[
 
 
 def within(stamps: np.ndarray, ranges: Sequence[Span]) -> np.ndarray:
-    return np.any([(stamps >= start) & (stamps.astype(f"U{len(end)}") <= end) for start, end in ranges], axis=0)
+    """By bisection, since a split by random days has thousands of ranges."""
+    spans = [(start, f"{end}~") for start, end in ranges if start < f"{end}~"]  # The tilde sorts after any later part.
+    starts, ends = np.sort(np.array(spans, str).reshape(-1, 2), axis=0).T
+    return np.searchsorted(starts, stamps, "right") > np.searchsorted(ends, stamps)
+
+
+def spans_of(ends: Sequence[str]) -> list[Span]:
+    """From the form in which they are stored: each first and last time, in one list."""
+    return list(zip(ends[::2], ends[1::2], strict=True))
 
 
 def of_region(region: Region, text: str) -> Periods:

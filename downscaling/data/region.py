@@ -50,6 +50,15 @@ class Region:
     def rain_units(self) -> str:
         return self.first.units_of(TARGET)
 
+    @property
+    def is_synthetic(self) -> bool:
+        return any(file.dataset.attrs.get("synthetic") == "true" for file in self.files)
+
+    @property
+    def ends(self) -> np.ndarray:
+        """Like `stamps`, but of the periods' ends wherever time bounds give them."""
+        return self._read(lambda file, rows: file.ends[rows])
+
     def times(self) -> xr.Variable:
         values = self._read(lambda file, rows: file.dataset["time"].values[rows])
         return xr.Variable("time", values, {"standard_name": "time"})
@@ -109,7 +118,7 @@ def open_regions(paths: Sequence[Path], factor: int | None = None) -> list[Regio
     """One region for each grid among the files, named by the attribute `region` or else by its earliest file."""
     groups: list[list[Paired]] = []
     for file in (open_paired(path, factor) for path in paths):
-        if group := next((group for group in groups if _same_place(group[0], file)), None):
+        if group := next((group for group in groups if same_place(group[0], file)), None):
             group.append(file)
         else:
             groups.append([file])
@@ -127,7 +136,7 @@ def open_regions(paths: Sequence[Path], factor: int | None = None) -> list[Regio
     return list(regions.values())
 
 
-def _same_place(a: Paired, b: Paired) -> bool:
+def same_place(a: Paired, b: Paired) -> bool:
     """Grids with no coordinates can still be told apart by their static fields."""
     matches = a.grid.matches(b.grid)
     return _same_static(a, b) if matches is None else matches

@@ -77,15 +77,26 @@ def _split(
         )
     free, shares = uses == 0, {split: tenths for split, tenths in TENTHS.items() if split not in masks}
     if earlier:
-        stretches = {split: list(zip(ends[::2], ends[1::2], strict=True)) for split, ends in earlier.items()}
-        return masks | {split: free & within(region.stamps, stretches[split]) for split in shares}
+        return masks | {split: free & within(region.stamps, periods.spans_of(earlier[split])) for split in shares}
     if settings.split == "seasons" and shares:
         period = periods.index_of(region.stamps, periods.of_region(region, settings.periods))
         share_of_time = _deal_seasons(region.months, period, free, list(shares.values()))
+    elif settings.split == "random_days" and shares:
+        share_of_time = _deal_days(region.stamps, free, list(shares.values()))
     else:
         sizes = [free.sum() * tenths // sum(shares.values()) for tenths in shares.values()]
         share_of_time = np.searchsorted(np.cumsum(sizes[:-1]), np.cumsum(free))
     return masks | {split: free & (share_of_time == index) for index, split in enumerate(shares)}
+
+
+def _deal_days(stamps: np.ndarray, free: np.ndarray, tenths: Sequence[int]) -> np.ndarray:
+    """As Addison et al. did: of the shuffled days, the first tenth is held back and the next two are scored."""
+    days, dealt = stamps.astype("U10"), np.zeros(len(stamps), int)
+    shuffled = np.random.default_rng(42).permutation(np.unique(days[free]))
+    ends = np.cumsum(tenths[1:], dtype=int) * len(shuffled) // sum(tenths)
+    for share, part in enumerate(np.split(shuffled, ends)[:-1], 1):
+        dealt[np.isin(days, part)] = share
+    return dealt
 
 
 def _deal_seasons(months: np.ndarray, period: np.ndarray, free: np.ndarray, tenths: Sequence[int]) -> np.ndarray:

@@ -52,14 +52,31 @@ CLIMATES = {
 }
 
 
-def write_regions(folder: Path, times: int) -> list[Path]:
-    """A paired dataset for each climate. Those already in `folder` are kept."""
-    paths = [folder / f"{name}.nc" for name in CLIMATES]
+def write_regions(folder: Path, times: int, names: Sequence[str] = tuple(CLIMATES)) -> list[Path]:
+    """A paired dataset for each name, such as "coast" or "islands_hres". Those already in `folder` are kept."""
+    paths = [folder / f"{name}.nc" for name in dict.fromkeys(names)]
     for path in paths:
         if not path.exists():
+            climate, _, variant = path.stem.partition("_")
             with files.atomically(path) as partial:
-                make_region(path.stem, times).to_netcdf(partial, engine="netcdf4")
+                _vary(make_region(climate, times), variant).to_netcdf(partial, engine="netcdf4")
     return paths
+
+
+def _vary(dataset: xr.Dataset, variant: str) -> xr.Dataset:
+    """The same observed rain, with a better coarse forecast ("hres") or another survey of the terrain."""
+    factor, elevation = dataset.sizes["y"] // dataset.sizes["y_coarse"], dataset["elevation"].values
+    if variant == "hres":  # It sees the terrain, and drizzles less.
+        draws = xr.DataArray(true_members(dataset, 4, seed=1), dims=("time", "member", *FINE))
+        rain = draws.mean("member").coarsen(y=factor, x=factor).mean().values  # type: ignore[attr-defined]
+        for name in "cp", "precipitation_coarse":
+            dataset[name].values *= (1 + rain / dataset["precipitation_coarse"].values) / 2
+    elif variant == "rough":
+        elevation *= np.exp(0.15 * smooth_noise(elevation.shape, 0.1 * factor, np.random.default_rng(0)))
+    elif variant == "smooth":
+        for name in "elevation", "land_fraction":
+            dataset[name].values = ndimage.gaussian_filter(dataset[name].values, 0.4 * factor)
+    return dataset
 
 
 def make_region(

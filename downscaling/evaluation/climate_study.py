@@ -10,13 +10,13 @@ import numpy as np
 
 from downscaling import files
 from downscaling.data import periods, units
-from downscaling.data.form import COARSE, COARSE_RAIN, FINE
+from downscaling.data.form import COARSE, FINE
 from downscaling.data.grid import Grid
 from downscaling.data.region import Region
 from downscaling.evaluation import tables
-from downscaling.evaluation.baselines import bilinear, coarse_rain
+from downscaling.evaluation.baselines.coarse import bilinear, coarse_rain, has_coarse_rain
 from downscaling.evaluation.climate import Climate, summarise
-from downscaling.evaluation.comparison import TRUTH, Change, Comparison, changes
+from downscaling.evaluation.climate_comparison import TRUTH, Change, Comparison, changes
 from downscaling.evaluation.scorecard import EXAMPLE_MEMBERS
 from downscaling.forecasting.output import read_ensembles
 
@@ -100,7 +100,7 @@ class _Reader:
         for name, paths in forecasts.items():
             cases = itertools.compress(_read(paths, self.grid), kept.repeat(len(inputs.first.case_labels)))
             found[name] = climate(cases, self.to_depth)
-        if all(COARSE_RAIN in file.predictors for file in inputs.files):
+        if has_coarse_rain(inputs):
             found["bilinear"] = climate(_interpolated(times), self.hours)
         return found
 
@@ -108,8 +108,11 @@ class _Reader:
         """Some members of a time that is wetter than 95% of them."""
         time = int(np.argsort(climate.by_time[:, 1])[len(inputs) * 95 // 100])
         members = next(itertools.islice(_read(paths, self.grid), time * len(inputs.first.case_labels), None))
-        depths = np.where(self.never_observed, np.nan, members[:EXAMPLE_MEMBERS] * self.to_depth)
-        return inputs.stamps[time], {f"Member {number}": field for number, field in enumerate(depths)}
+        fields = {f"Member {number}": rain * self.to_depth for number, rain in enumerate(members[:EXAMPLE_MEMBERS])}
+        if has_coarse_rain(inputs):
+            blocks = coarse_rain(inputs[time : time + 1])[0, 0] * self.hours
+            fields = {"The GCM's own rain": np.kron(blocks, np.ones((inputs.grid.factor,) * 2))} | fields
+        return inputs.stamps[time], {title: np.where(self.never_observed, np.nan, f) for title, f in fields.items()}
 
 
 def _read(paths: Sequence[Path], grid: Grid) -> Iterator[np.ndarray]:

@@ -4,6 +4,8 @@ import csv
 import io
 from collections.abc import Mapping, Sequence
 
+from downscaling.evaluation.case_scores import SCORES
+from downscaling.evaluation.scorecard import Scorecard
 from verification import Interval
 
 Scores = Mapping[str, Mapping[str, Interval]]  # By forecast, then by metric.
@@ -20,10 +22,13 @@ def to_csv(regions: Mapping[str, Scores]) -> str:
     return text.getvalue()
 
 
-def to_text(title: str, forecasts: Scores) -> str:
-    """A row for each forecast."""
-    rows = [[model, *(f"{score.value:.4g}" for score in scores.values())] for model, scores in forecasts.items()]
-    return _aligned([[title, *next(iter(forecasts.values()))], *rows])
+def cards_to_text(split: str, cards: Sequence[Scorecard]) -> str:
+    """For each region, the main scores of each forecast."""
+    texts, metrics = [f"Scores on the {split} period:"], (*SCORES, "bias")
+    for card in cards:
+        rows = [[model, *(f"{scores[m].value:.4g}" for m in metrics)] for model, scores in card.scores.items()]
+        texts.append(_aligned([[f"{card.region.name} ({card.region.rain_units})", *metrics], *rows]))
+    return "\n\n".join(texts)
 
 
 def intervals_to_text(title: str, scores: Mapping[str, Interval]) -> str:

@@ -105,9 +105,22 @@ def read_attribute(path: Path, name: str) -> Any:
         return None
 
 
-def read_ensembles(path: Path, grid: Grid) -> Iterator[np.ndarray]:
-    """Each case of a forecast file in turn, `[member, H, W]` in its own units and the networks' directions."""
+def read_members(path: Path) -> int:
+    """How many a forecast file has; 0 if there is no such file."""
+    try:
+        with netCDF4.Dataset(path) as file:
+            return len(file.dimensions.get("member", ()))
+    except OSError:
+        return 0
+
+
+def read_ensembles(
+    path: Path, grid: Grid, kept: np.ndarray | None = None, members: int | None = None
+) -> Iterator[np.ndarray]:
+    """Each case of the `kept` times in turn, `[member, H, W]` in the file's units and the networks' directions."""
     with netCDF4.Dataset(path) as file:
         file.set_auto_mask(False)
+        file[TARGET].set_var_chunk_cache(0)  # Each is read once, and a comparison has many files open.
         for case in np.ndindex(file[TARGET].shape[:-3]):
-            yield grid.restore(file[TARGET][case])
+            if kept is None or kept[case[0]]:
+                yield grid.restore(file[TARGET][*case, :members])

@@ -14,13 +14,18 @@ from downscaling import files
 from downscaling.errors import Diverged
 
 
+def read_log(path: Path) -> list[dict[str, float]]:
+    """Without any line that a kill cut short."""
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("}\n")]
+
+
 class MetricsLog:
     """Watches each step's metrics, and writes their means."""
 
     def __init__(self, path: Path, first_step: int) -> None:
         """Lines after `first_step` are dropped: a resumed run takes those steps again."""
-        lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-        files.write_text(path, "".join(n for n in lines if n.endswith("}\n") and json.loads(n)["step"] <= first_step))
+        files.write_text(path, "".join(json.dumps(row) + "\n" for row in read_log(path) if row["step"] <= first_step))
         self._path, self._clock = path, time.perf_counter()
         self._rows: list[dict[str, float]] = []
         self._running: tuple[int, Mapping[str, jax.Array]] | None = None

@@ -1,0 +1,1 @@
+"""`python -m downscaling compare`: every model in every region."""

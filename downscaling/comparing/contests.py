@@ -1,0 +1,158 @@
+"""Which regions a comparison has, which times are fair in each, and which inputs each model gets there."""
+
+import dataclasses
+from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from downscaling import files
+from downscaling.comparing.entries import OWN_INPUTS, Entry, groups
+from downscaling.data import units
+from downscaling.data.fingerprint import fingerprint
+from downscaling.data.region import Region, join, same_place
+from downscaling.data.transforms import fields_of
+from downscaling.errors import InputError
+from downscaling.evaluation.trial import Trial, plan_trial
+from downscaling.experiment import Experiment
+from downscaling.forecasting import output
+from downscaling.forecasting.writing import request_of, write_forecast
+from downscaling.progress import log
+from downscaling.settings import EvaluateSettings
+
+
+class Runner(NamedTuple):
+    """A model, and the dataset that drives it."""
+
+    entry: Entry
+    inputs: Region
+
+
+@dataclasses.dataclass(frozen=True)
+class Contest:
+    """Of one region, whose dataset is that of the first model to have been trained there."""
+
+    trial: Trial
+    runners: dict[str, Runner]  # By their names in the results.
+    notes: list[str]
+    folder: Path  # Of the comparison.
+
+    def ensembles(self, name: str) -> Iterator[np.ndarray]:
+        """From the model's own forecast file, if that is current and has enough; or else from one that is drawn now."""
+        (entry, dataset), region, members = self.runners[name], self.trial.region, self.trial.members
+        inputs, own = _at(dataset, region), entry.own_test_times(region)
+        has_all = own and own.files == inputs.files and np.isin(inputs.stamps, own.stamps).all()
+        if (
+            entry.experiment
+            and own
+            and has_all
+            and (path := entry.experiment.current_forecast(entry.model, own, members))
+        ):
+            log.info("Using %s.", path)
+            scale = _to_rate(own) / _to_rate(region)
+            stream = output.read_ensembles(path, own.grid, np.isin(own.stamps, inputs.stamps), members)
+            return stream if scale == 1 else (rain * np.float32(scale) for rain in stream)
+        model, path = entry.model, self.folder / "forecasts" / name / f"{region.name}.nc"
+        static = {key: unit for key, unit in fields_of(model.transforms.static).items() if key in inputs.first.static}
+        data = fingerprint(inputs, fields_of(model.transforms.predictors), static, self.folder / "cache")
+        request = request_of(model, inputs, data, members, model.history["seed"], region.rain_units)
+        if output.read_attribute(path, "request") != request:
+            write_forecast(path, model, inputs, members, model.history["seed"], region.rain_units, {"request": request})
+        return output.read_ensembles(path, inputs.grid)
+
+    def at_home(self) -> list[Entry]:
+        """The models that were trained here."""
+        entries = (runner.entry for name, runner in self.runners.items() if name == runner.entry.name)
+        return [entry for entry in entries if entry.own_test_times(self.trial.region)]
+
+    def orography_groups(self) -> list[list[Entry]]:
+        """The models that were trained here alike, on the same weather, and differ in their static fields."""
+
+        def static(entry: Entry) -> Hashable:
+            return tuple(site.static.tobytes() for site in entry.model.sites.values())
+
+        def all_else(entry: Entry) -> Hashable:
+            periods = [list(seen.values()) for seen in entry.model.history["dates_seen"].values()]
+            return entry.recipe(), files.digest(entry.model.transforms.predictors, periods)  # They hold its statistics.
+
+        return [group for group in groups(self.at_home(), all_else) if len(set(map(static, group))) == len(group)]
+
+
+def plan_contests(entries: Sequence[Entry], members: int, settings: EvaluateSettings, folder: Path) -> list[Contest]:
+    """Checks all that can be checked before anything is drawn."""
+    hosts: dict[str, tuple[Experiment, Region]] = {}
+    for entry in entries:
+        for times in entry.experiment.times("test") if entry.experiment else []:
+            if entry.experiment and not any(same_place(times.first, known.first) for _, known in hosts.values()):
+                hosts[f"{times.name}-{entry.name}" if times.name in hosts else times.name] = entry.experiment, times
+    return [_plan(name, *host, entries, members, settings, folder) for name, host in hosts.items()]
+
+
+def _plan(
+    name: str,
+    host: Experiment,
+    times: Region,
+    entries: Sequence[Entry],
+    members: int,
+    settings: EvaluateSettings,
+    folder: Path,
+) -> Contest:
+    runners, notes, is_fair = dict[str, Runner](), [], np.ones(len(times), bool)
+    for entry in entries:
+        try:
+            found = _runners(entry, times, folder / "cache")
+        except InputError as error:
+            notes.append(f"{entry.name} is not tried in {name}. {error}")
+            log.info("%s", notes[-1])
+            continue
+        runners |= found
+        if count := sum(seen := entry.has_seen(times)):
+            notes.append(f"{count} of the {len(times)} test times of {name} are left out: {entry.name} has seen them.")
+            is_fair &= np.logical_not(seen)
+    if not is_fair.any() or not runners:
+        raise InputError(f"Nothing is left to score in {name}. {' '.join(notes)} Give the models one test period.")
+    known = {key: unit for runner in runners.values() for key, unit in _predictors(runner.entry).items()}
+    predictors = {k: times.first.predictors[k] for k in sorted(known) if all(k in f.predictors for f in times.files)}
+    own = host.settings.evaluate
+    settings = dataclasses.replace(settings, forecasts=own.forecasts, leads=own.leads)
+    training, region = host.study.regions[times.name]["train"], times[is_fair]
+    trial = plan_trial(region, training, predictors, members, settings, list(runners))
+    return Contest(
+        dataclasses.replace(trial, region=dataclasses.replace(trial.region, name=name)), runners, notes, folder
+    )
+
+
+def _runners(entry: Entry, times: Region, cache: Path) -> dict[str, Runner]:
+    """A model keeps its own static fields. If it was trained here on other predictors, it is also run on its own."""
+    model, predictors = entry.model, _predictors(entry)
+    if all(entry.has_seen(times)):
+        raise InputError("It has seen all the test times.")
+    if model.factor != times.grid.factor:
+        raise InputError(f"Its factor is {model.factor}, and the region's {times.grid.factor}.")
+    own = entry.own_test_times(times)
+    own = own and _at(own, times)
+    if not own or len(own) < len(times) or own.first.case_labels != times.first.case_labels:
+        model.check(times)
+        return {entry.name: Runner(entry, times)}
+    model.check(own)
+    if not all(name in file.predictors for name in predictors for file in times.files):
+        return {entry.name: Runner(entry, own)}
+    if fingerprint(own, predictors, {}, cache) == fingerprint(times, predictors, {}, cache):
+        return {entry.name: Runner(entry, own)}
+    model.check(times)
+    return {entry.name: Runner(entry, times), entry.name + OWN_INPUTS: Runner(entry, own)}
+
+
+def _at(dataset: Region, times: Region) -> Region:
+    """Whichever of these times its files have."""
+    whole = join(dataset.name, dataset.files)
+    return whole[np.isin(whole.stamps, times.stamps)]
+
+
+def _predictors(entry: Entry) -> dict[str, str]:
+    return dict(fields_of(entry.model.transforms.predictors))
+
+
+def _to_rate(region: Region) -> float:
+    return units.rain_scale(region.rain_units, region.first.period_hours)

@@ -1,0 +1,59 @@
+"""`python -m downscaling study`: trains several models, and compares them."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+
+from downscaling import cli, files
+from downscaling import config as configs
+from downscaling.config import Config
+from downscaling.errors import InputError
+from downscaling.family import find_family
+from downscaling.progress import log
+from downscaling.workdir import Workdir
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    runs: dict[str, Config]
+    root: Path  # It gets a work directory for each run, and `comparison/`.
+
+    def train(self, name: str) -> None:
+        log.info("Run %d of %d: %s.", list(self.runs).index(name) + 1, len(self.runs), name)
+        cli.run_experiment(self.runs[name], Workdir(self.root / name), "forecast")
+
+    def compare(self) -> None:
+        from downscaling.comparing.command import compare
+
+        compare([self.root / name for name in self.runs], self.root / "comparison", {})
+
+
+def read_plan(argument: str, overrides: Mapping[str, str], root: Path | None) -> Plan:
+    """The study's file has `get_runs(variant)`, which gives a `Run` for each name."""
+    path, variant = configs.split_variant(argument)
+    found = configs.call_config_file(argument, "get_runs", "configs/cooper_study.py:demo")
+    if not isinstance(found, dict) or not found or not all(isinstance(run, configs.Run) for run in found.values()):
+        raise InputError(f"get_runs() in {path} must give a dictionary of names and downscaling.config.Run.")
+    if odd := [name for name in found if name != files.safe_name(str(name)) or name == "comparison"]:
+        raise InputError(f"{path} names a run {odd[0]!r}. Use letters, digits and _, and not 'comparison'.")
+    runs = {}
+    for name, run in found.items():
+        config = configs.read_config_file(find_family(run.family), run.config)
+        # The run's own come last, or one --config.seed would make all the repeats the same.
+        runs[name] = configs.override(config, {**overrides, **{key: str(v) for key, v in run.changes.items()}})
+    return Plan(runs, root or Path("runs", "-".join(filter(None, [path.stem, variant]))))
+
+
+def run_study(plan: Plan, only: str | None) -> None:
+    """All of it, or only the run of that name or number."""
+    names = list(plan.runs)
+    if only is not None:
+        if (name := dict(zip(map(str, range(len(names))), names, strict=True)).get(only, only)) not in names:
+            raise InputError(f"The study has no run {only!r}. Give a number from 0, or one of: {', '.join(names)}.")
+        plan.train(name)
+        return
+    for config in plan.runs.values():  # Before days are spent on the first.
+        cli.require_inputs(config)
+    for name in names:
+        plan.train(name)
+    plan.compare()
