@@ -9,15 +9,15 @@ from typing import Any
 
 import jax
 
-from benchmarks import networks, preparation, scores
+from benchmarks import evaluation, networks, preparation, scores
 
-GROUPS = {"networks": networks, "scores": scores, "preparation": preparation}
+GROUPS = {"networks": networks, "scores": scores, "preparation": preparation, "evaluation": evaluation}
 
 
 def main() -> None:
     names = [*GROUPS, *(name for group in GROUPS.values() for name in group.NAMES)]
     parser = argparse.ArgumentParser(
-        prog="python -m benchmarks", description="Times the networks, the scores and `prepare`."
+        prog="python -m benchmarks", description="Times the networks, the scores and whole commands."
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(names)}; default: all")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows there")
@@ -35,7 +35,7 @@ def main() -> None:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 for row in process.submit(group.measure, name).result():
                     rows.append({"name": name, "efficiency": None} | row)
-                    _print_row(name, [row[column] for column in group.COLUMNS], group.COLUMNS)
+                    _print_row(rows[-1]["name"], [row[column] for column in group.COLUMNS], group.COLUMNS)
     device = jax.local_devices()[0].device_kind  # Not sooner, or this process would hold the accelerator's memory.
     print("On", device)
     if arguments.json:

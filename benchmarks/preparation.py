@@ -4,8 +4,6 @@ import datetime
 import functools
 import gzip
 import importlib.util
-import subprocess
-import sys
 import tarfile
 import tempfile
 import warnings
@@ -15,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import nimrod_files
-from benchmarks.timing import seconds
+from benchmarks.timing import run_module, seconds
 
 COLUMNS = ("seconds", "peak_gib", "peer_seconds", "speedup")
 COMMAND_DAYS = {"prepare_day": 1, "prepare_ten_days": 10}
@@ -23,11 +21,6 @@ NAMES = ("nimrod_day", *COMMAND_DAYS)
 RECIPE = "configs/prepare_cooper.py:uk"
 START = datetime.datetime(2018, 1, 1)
 VARIABLES = ("tp", "cp", "sp", "tisr", "cape", "tclw", "tcwv", "u700", "v700")
-# A child's peak memory starts from its parent's, so the command is run through this small process.
-LAUNCHER = (
-    "import resource, subprocess, sys; subprocess.check_call(sys.argv[1:]); "
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-)
 
 
 def measure(name: str) -> list[dict[str, Any]]:
@@ -48,10 +41,7 @@ def _command(folder: Path) -> tuple[float, float]:
     options = {"target.paths": folder / "radar", "inputs.paths": folder / "era5.nc", "output": folder / "uk.nc"}
     flags = [f"--config.{field}={value}" for field, value in options.items()]
     flags += [f"--config.{field}=" for field in ("dates", "terrain.elevation", "terrain.land")]
-    command = [sys.executable, "-m", "downscaling", "prepare", f"--config={RECIPE}", "--workers=1", *flags]
-    printed: list[bytes] = []
-    took = seconds(lambda: printed.append(subprocess.check_output([sys.executable, "-c", LAUNCHER, *command])))
-    return took, int(printed[0].split()[-1]) / (2**30 if sys.platform == "darwin" else 2**20)
+    return run_module("downscaling", "prepare", f"--config={RECIPE}", "--workers=1", *flags)
 
 
 def _hourly_fields(folder: Path) -> list[np.ndarray]:

@@ -2,6 +2,7 @@
 
 import resource
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -13,6 +14,12 @@ import jax.numpy as jnp
 from downscaling.layers.precision import compute_dtype
 
 Work = Callable[[], Any]
+RSS_PER_GIB = 2**30 if sys.platform == "darwin" else 2**20
+# A child's peak memory starts from its parent's, so the command is run through this small process.
+LAUNCHER = (
+    "import resource, subprocess, sys; subprocess.check_call(sys.argv[1:]); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
 
 
 def seconds(work: Work) -> float:
@@ -29,6 +36,13 @@ def median_seconds(work: Work, at_least: float = 20.0) -> float:
     return statistics.median(times)
 
 
+def run_module(*arguments: str) -> tuple[float, float]:
+    """The seconds that `python -m` takes with these, and its peak memory in GiB."""
+    start = time.perf_counter()
+    printed = subprocess.check_output([sys.executable, "-c", LAUNCHER, sys.executable, "-m", *arguments])
+    return time.perf_counter() - start, int(printed.split()[-1]) / RSS_PER_GIB
+
+
 def matmul_gflops() -> float:
     """The best rate of a large square product, in the type that the networks compute in here."""
     side = 2048 if jax.default_backend() == "cpu" else 8192
@@ -41,4 +55,4 @@ def peak_gib() -> float:
     """Of the accelerator, or else of this whole process."""
     if device := jax.local_devices()[0].memory_stats():
         return device["peak_bytes_in_use"] / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / RSS_PER_GIB

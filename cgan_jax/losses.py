@@ -28,11 +28,12 @@ def spectral_crps(members: jax.Array, target: jax.Array) -> jax.Array:
     Pointwise losses do not see texture. And it is of rain itself, where a peak that is a little too high in the
     logarithm can outweigh all the rest of a field.
     """
-    taper = jnp.outer(*(jnp.hanning(side + 2)[1:-1] for side in target.shape[1:3]))  # A patch does not wrap around.
 
     def log_power(fields: jax.Array) -> jax.Array:
         depths = jnp.expm1(jnp.minimum(hide_gaps(fields, target), 6) * math.log(10))[..., 0]
-        return jnp.log10(verification.rapsd(depths * taper) + LEAST_POWER)
+        for axis in -2, -1:  # So that the patch wraps around. A taper would hide its edges, where peaks go wrong most.
+            depths = jnp.concatenate([depths, jnp.flip(depths, axis)], axis)
+        return jnp.log10(verification.rapsd(depths) + LEAST_POWER)
 
     return verification.crps(log_power(members), log_power(target), fair=True).mean()
 

@@ -23,7 +23,8 @@ def offline_with_a_compilation_cache(tmp_path_factory):
     def resolve(host, *arguments, look_up=socket.getaddrinfo, **options):
         return look_up(host, *arguments, **options) if host == "127.0.0.1" else refuse(host)
 
-    cache = str(tmp_path_factory.mktemp("xla"))
+    base = tmp_path_factory.getbasetemp()
+    cache = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "xla")  # The workers share it.
     jax.config.update("jax_compilation_cache_dir", cache)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_COMPILATION_CACHE_DIR", cache)

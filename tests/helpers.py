@@ -4,6 +4,8 @@ import jax
 import numpy as np
 
 from cgan_jax.main import main
+from downscaling.data.paired import as_paired
+from downscaling.data.region import join
 
 ROOT = Path(__file__).parents[1]
 TINY = (
@@ -15,11 +17,16 @@ TINY = (
     "--config.train.steps=24",
     "--config.train.checkpoints=12",
     "--config.sample.members=5",
+    "--config.evaluate.figures=none",
 )
 
 
 def run(*arguments):
     return main([str(argument) for argument in arguments])
+
+
+def as_region(dataset):
+    return join("region", [as_paired(dataset, "region.nc")])
 
 
 def normal(*shape, seed=0):

@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 
 import verification
 from downscaling import InputError
-from downscaling.data import periods, synthetic_climate
+from downscaling.data import periods, splits, synthetic_climate
 from downscaling.data.adjustment import drift, fit_adjustment
 from downscaling.data.paired import as_paired
 from downscaling.data.region import join
 from downscaling.evaluation import climate
-from downscaling.evaluation.comparison import Comparison, changes
+from downscaling.evaluation.climate_comparison import Comparison, changes
+from downscaling.settings import DataSettings
 
 RUN = synthetic_climate.make_run(360)
 FIELDS = {"vo850": "s-1", "precipitation_coarse": "mm/h"}
@@ -128,3 +129,14 @@ def test_the_change_between_periods():
     np.testing.assert_allclose(last.maps()["observed"], np.tile(pattern, (24, 1)), atol=1e-5)
     assert last.scores["model"]["correlation"].value == pytest.approx(1)
     assert last.scores["model"]["rms_map"].value == pytest.approx(np.sqrt(np.mean(pattern**2)) / 2, rel=1e-4)
+
+
+def test_the_published_split_deals_random_days_and_survives_being_saved():
+    region = as_region(RUN)
+    (found,) = splits.split_regions([region], DataSettings(split="random_days"), {})
+    shuffled = region.stamps.copy()
+    np.random.default_rng(42).shuffle(shuffled)
+    assert [len(found[name]) for name in splits.TENTHS] == [252, 36, 72]
+    assert found["test"].stamps.tolist() == sorted(shuffled[36:108])  # The days that the paper scores.
+    (again,) = splits.split_regions([region], DataSettings(), {"region": splits.spans(found)})
+    assert splits.spans(again) == splits.spans(found)

@@ -1,29 +1,28 @@
 import numpy as np
 import pytest
+import xarray as xr
 
 import verification
-from downscaling.data.paired import as_paired
-from downscaling.data.region import join, open_regions
-from downscaling.data.splits import split_regions
-from downscaling.evaluation import baselines
-from downscaling.evaluation.baselines import fit_baselines
-from downscaling.evaluation.scorecard import score_region
-from downscaling.settings import DataSettings, EvaluateSettings, SampleSettings, Settings
-from tests.helpers import normal
-
-SETTINGS = Settings(sample=SampleSettings(members=20), evaluate=EvaluateSettings(variogram_block=2))
+from downscaling import InputError
+from downscaling.evaluation import league
+from downscaling.evaluation.trial import plan_trial
+from downscaling.evaluation.verdicts import verdict
+from downscaling.settings import EvaluateSettings
+from tests.helpers import as_region, normal
 
 
-def as_region(dataset):
-    return join("region", [as_paired(dataset, "region.nc")])
+def trial(dataset, members=4, **settings):
+    region = as_region(dataset)
+    settings = EvaluateSettings(**{"variogram_block": 2, "baselines": "zeros", "figures": "none"} | settings)
+    return plan_trial(region[30:], region[:30], region.first.predictors, members, settings, ["model"])
 
 
 def test_scores_time_by_time_equal_those_of_the_whole_period_in_the_targets_units(weather):
     weather["precipitation"] = (weather["precipitation"] * 24).assign_attrs(units="mm/day")
     weather["precipitation"][33] = np.nan
-    region, obs = as_region(weather), weather["precipitation"].values[30:]
+    obs = weather["precipitation"].values[30:]
     ensembles = np.abs(10 * normal(10, 4, 10, 12))
-    card = score_region({"model": ensembles}, fit_baselines(region[:30]), region[30:], SETTINGS)
+    card = trial(weather, figures="pdf", thresholds=(0.5, 0.25)).score({"model": ensembles})
 
     def block_means(fields):
         masked = np.ma.masked_array(fields, np.broadcast_to(np.isnan(obs)[:, None], fields.shape))
@@ -31,12 +30,19 @@ def test_scores_time_by_time_equal_those_of_the_whole_period_in_the_targets_unit
 
     blocks, observed_blocks = block_means(ensembles), block_means(obs[:, None])[:, 0]
     variograms = [verification.variogram_score(*pair) for pair in zip(blocks, observed_blocks, strict=True)]
+
+    def is_light(rain):
+        return (rain >= 0.24) & (rain < 6)
+
     members = ensembles.swapaxes(0, 1)
     expected = {
         "crps": np.nanmean(verification.crps(members, obs)),
         "rmseem": verification.rmseem(members, obs),
         "ralsd": verification.ralsd(members, obs),
         "variogram": np.average(np.nan_to_num(variograms), weights=(~np.isnan(observed_blocks)).sum((1, 2))),
+        "log_crps": np.nanmean(verification.crps(np.log(members + 0.24), np.log(obs + 0.24))),
+        "spread_skill_ratio": verification.spread_skill_ratio(members, obs),
+        "light_rain_bias": np.mean((is_light(members).mean(0) - is_light(obs))[~np.isnan(obs)]),
         "bias": np.nanmean(members.mean(0) - obs),
     }
     for metric, value in expected.items():
@@ -44,49 +50,104 @@ def test_scores_time_by_time_equal_those_of_the_whole_period_in_the_targets_unit
         assert score.value == pytest.approx(float(value), rel=1e-4) and score.low < score.value < score.high
     assert card.scores["zeros"]["crps"].value == pytest.approx(np.nanmean(obs), rel=1e-5)
 
+    details, crps = card.details["model"], np.ma.masked_invalid(verification.crps(members, obs))
+    np.testing.assert_allclose(card.map("model", "crps"), crps.mean(0).filled(np.nan), rtol=1e-4)
+    np.testing.assert_allclose(card.mean_rain, np.ma.masked_invalid(obs).mean(0).filled(np.nan), rtol=1e-4)
+    assert float(details.roc.result().area[1]) == pytest.approx(
+        float(verification.roc(members, obs, threshold=12).area), rel=1e-4
+    )
+    assert float(details.fss[1].result()[0]) == pytest.approx(
+        float(verification.ensemble_fss(members, obs, threshold=6, window=3)), rel=1e-4
+    )
+    assert card.showcase.time == np.nansum(obs, (1, 2)).argmax()
+    np.testing.assert_array_equal(card.showcase.fields["model"][1], ensembles[card.showcase.time, 0])
 
-def test_differences_are_paired(weather):
-    region = as_region(weather)
-    card = score_region(
-        {"model": np.zeros((10, 1, 10, 12), np.float32)}, fit_baselines(region[:30]), region[30:], SETTINGS
+
+def test_only_a_lead_beyond_chance_is_marked_and_faults_are_named(weather):
+    weather["precipitation"][:] = np.exp(normal(40, 10, 12))
+    truth, noise = weather["precipitation"].values[30:, None], np.exp(0.1 * normal(2, 10, 4, 10, 12))
+    models = {
+        "a": truth * noise[0],
+        "twin": truth * noise[0, ::-1],
+        "wet": 2 * truth * noise[1],
+        "same": truth * noise[0],
+    }
+    card = trial(weather).score(models)
+    assert (
+        card.difference("a", "same")["crps"] == (0, 0, 0)
+        and card.scores["a"]["crps"].low < card.scores["a"]["crps"].high
+    )
+    forth, back = card.difference("wet", "a")["crps"], card.difference("a", "wet")["crps"]
+    assert forth.low > 0 and (back.low, back.high) == (-forth.high, -forth.low)
+    assert not any(cells["crps"].is_best for cells in league.region_table(card, {}).rows.values())
+    clear = league.orography_table([(card, ["wet", "a"])], {}).rows
+    assert [cells["crps"].is_best for cells in clear.values()] == [False, True]
+    assert clear["region", "a"]["crps"].difference == back
+
+    wet, fine = verdict(card, "wet"), verdict(card, "a")
+    assert (
+        fine["skill"].standing == "good" and fine["mean"].standing == "unclear" and "too wide" in fine["spread"].words
     )
     assert (
-        card.differences["zeros"]["crps"] == (0, 0, 0)
-        and card.scores["zeros"]["crps"].low < card.scores["zeros"]["crps"].high
+        wet["mean"].standing == "weak" and wet["mean"].words.endswith("% too wet") and "narrow" in wet["spread"].words
     )
+    assert int(wet["mean"].words.partition("%")[0]) == pytest.approx(101, abs=3)
 
 
-@pytest.mark.parametrize(("sample_values", "tolerance"), [(10**8, 1e-4), (120 * 20, 0.03)])
-def test_quantile_mapping_undoes_a_monotone_bias_in_each_cell(weather, monkeypatch, sample_values, tolerance):
-    monkeypatch.setattr(baselines, "SAMPLE_VALUES", sample_values)
-    weather["precipitation_coarse"][:] = np.random.default_rng(0).uniform(1, 2, (40, 5, 6))
-    interpolated = np.stack([baselines.bilinear(rain, 2) for rain in weather["precipitation_coarse"].values])
-    weather["precipitation"][:] = truth = np.sqrt(interpolated) * np.arange(1, 13)
-    region = as_region(weather)
-    mapped = np.stack([forecasts["quantile_mapping"][0] for forecasts in fit_baselines(region).forecasts(region, 2, 0)])
-    assert np.abs(mapped / truth - 1).mean() < tolerance
+@pytest.fixture
+def ensemble_file(weather):
+    """A plane of rain on a grid of its own, north first and in metres, which lacks one test time and the east."""
+    lat, lon = np.linspace(38.15, 37.95, 5), np.linspace(-77.05, -76.95, 6) + 360
+    rain = (
+        xr.DataArray(np.arange(39.0), {"time": weather["time"].values[:39]})
+        + xr.DataArray([0.0, 1, 2], {"number": [1, 2, 3]})
+        + xr.DataArray(10 * (lat - 37), {"latitude": ("latitude", lat, {"units": "degrees_north"})})
+        + xr.DataArray(0 * lon, {"longitude": ("longitude", lon, {"units": "degrees_east"})})
+    )
+    return (rain / 1000).assign_attrs(units="m", period_hours=1.0).to_dataset(name="precipitation")
 
 
-def test_climatology_takes_each_cell_from_the_times_at_which_it_was_observed(weather):
-    weather["precipitation"][:] = np.arange(40)[:, None, None]
-    weather["precipitation"][:25, 5, 5] = weather["precipitation"][:30, 0, 0] = np.nan
-    region = as_region(weather.drop_vars("precipitation_coarse"))
-    forecasts = next(fit_baselines(region[:30]).forecasts(region[30:], 20, 0))
-    members = forecasts["climatology"]
-    assert set(forecasts) == {"zeros", "climatology"} and np.isfinite(members).all()
-    assert members.max() < 30 and members[:, 5, 5].min() >= 25 and len(set(members[:, 2, 2])) == 20
+def test_an_outside_forecast_is_interpolated_and_sets_the_times_cells_and_size_for_all(
+    weather, ensemble_file, tmp_path
+):
+    ensemble_file.to_netcdf(tmp_path / "ifs-region.nc")
+    weather = weather.isel(y=slice(None, None, -1))
+    plan = trial(weather, 5, forecasts=f"ifs={tmp_path}/ifs-{{region}}.nc,one={tmp_path}/ifs-region.nc#2")
+    card = plan.score({"model": np.ones((9, 5, 10, 12), np.float32)})
+    assert len(card.region) == 9 and card.members == {"model": 3, "ifs": 3, "one": 1, "zeros": 1}
+    obs = weather["precipitation"][30:39].where(weather["lon"] < -76.94).values  # The last cell's outer edge.
+    plane = np.arange(30, 39)[:, None, None] + 10 * (weather["lat"].values[:, None] - 37) + np.zeros(12)
+    for name, members in {"ifs": [plane, plane + 1, plane + 2], "one": [plane + 1], "zeros": [0 * plane]}.items():
+        assert card.scores[name]["crps"].value == pytest.approx(np.nanmean(verification.crps(members, obs)), rel=1e-4)
 
 
-def test_baselines_on_real_data_match_an_independent_calculation(real_data):
-    regions = open_regions([real_data / "real/iberia_025deg.nc"])
-    (splits,) = split_regions(regions, DataSettings(), {})
-    zeros = np.zeros((181, 1, 50, 70), np.float32)
-    scores = score_region({"model": zeros}, fit_baselines(splits["train"]), splits["test"], SETTINGS).scores
-    # The last depends on its random draws.
-    for name, expected, tolerance in (
-        ("zeros", 1.156, 1e-3),
-        ("bilinear", 1.044, 1e-3),
-        ("quantile_mapping", 1.276, 0.01),
-        ("climatology", 1.142, 0.04),
-    ):
-        assert scores[name]["crps"].value == pytest.approx(expected, abs=tolerance)
+@pytest.mark.parametrize(
+    ("spoil", "item", "words"),
+    [
+        (lambda d: d, "glm=FILE", "which is taken"),
+        (lambda d: d, "ifs=FILE#7", "no member '7'; it has 1, 2, 3"),
+        (lambda d: d.isel(time=slice(5)), "ifs=FILE", "has none of the times"),
+        (lambda d: d.assign_coords(latitude=d["latitude"] + 20), "ifs=FILE", "no value on the grid"),
+        (lambda d: d["precipitation"].assign_attrs(period_hours=6.0), "ifs=FILE", "a period of 6 hours"),
+    ],
+)
+def test_an_outside_forecast_that_does_not_fit_is_refused(weather, ensemble_file, tmp_path, spoil, item, words):
+    spoil(ensemble_file).to_netcdf(tmp_path / "ifs.nc")
+    with pytest.raises(InputError, match=words):
+        trial(weather, forecasts=item.replace("FILE", str(tmp_path / "ifs.nc")))
+
+
+def test_the_fss_can_prefer_a_wrong_forecast_where_the_variogram_score_does_not():
+    """The example of docs/scores.md."""
+    a, b = np.zeros((2, 5, 5))
+    a[:, 1] = b[:, 3] = 1
+    c, d = a + b, np.vstack([np.zeros(5), (a + b)[1:]])
+
+    def means(forecasts):
+        pairs = [(forecast, truth) for forecast in forecasts for truth in (a, b)]
+        variogram = [25 * verification.variogram_score(f[None], t, decay=0, max_distance=10) for f, t in pairs]
+        return np.mean(variogram), np.mean([verification.fss(f, t, threshold=1, window=1) for f, t in pairs])
+
+    assert means([a, b]) == pytest.approx((75, 0.5), rel=1e-3) and means([c, d]) == pytest.approx(
+        (100, 0.641), rel=1e-3
+    )

@@ -18,7 +18,7 @@ from downscaling.data import records, synthetic, units
 from downscaling.data.examples import prepare_examples
 from downscaling.data.study import open_study
 from downscaling.data.transforms import Channel, Moments, RainTransform
-from downscaling.evaluation.baselines import bilinear
+from downscaling.evaluation.baselines.coarse import bilinear
 from downscaling.settings import DataSettings
 from tests.helpers import normal
 

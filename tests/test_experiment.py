@@ -15,6 +15,7 @@ import xarray as xr
 import cgan_jax
 import verification
 from downscaling.__main__ import main as downscaling_main
+from downscaling.settings import BASELINES
 from downscaling.training.checkpoints import schedule
 from tests.helpers import ROOT, TINY, run
 
@@ -45,17 +46,17 @@ def test_the_scores_are_those_of_the_forecast_file_on_the_test_period(finished, 
     np.testing.assert_array_equal(forecast["time"], obs["time"])
     scores = read_scores(finished / "scores.csv")
     assert (finished / "scores.csv").read_text().startswith("model,region,metric,value,low,high\n")
-    assert {model for model, _ in scores} == {"cgan", "zeros", "bilinear", "quantile_mapping", "climatology"}
+    assert {model for model, _ in scores} == {"cgan", *BASELINES}
     expected = np.nanmean(verification.crps(forecast.values, obs.values, axis=1))
     assert scores["cgan", "crps"] == pytest.approx(expected, rel=1e-4)
     again = cgan_jax.load(finished).sample(weather.isel(time=slice(32, None)), members=5, seed=0)
     xr.testing.assert_allclose(again["precipitation"], forecast)
 
 
-def test_the_report_is_self_contained_and_says_that_the_weather_is_synthetic(finished):
+def test_the_report_says_that_the_weather_is_synthetic(finished):
     page = (finished / "report.html").read_text()
-    assert page.count('src="data:image/png') == page.count("src=") == 7
     assert "synthetic weather" in page and f"{read_scores(finished / 'scores.csv')['cgan', 'crps']:.3g}" in page
+    assert "<img" not in page and not (finished / "figures").exists()
 
 
 def test_the_papers_schedule_validates_33_checkpoints_from_the_last_third():
@@ -93,7 +94,12 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(finished, weather
 
 def test_a_work_directory_of_format_1_resumes(tmp_path):
     workdir = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "run")
-    assert run(f"--workdir={workdir}", f"--config.data.paths={workdir}/coast.nc", "--config.train.steps=26") == 0
+    assert (
+        run(
+            f"--workdir={workdir}", f"--config.data.paths={workdir}/coast.nc", "--config.train.steps=26", "--mode=train"
+        )
+        == 0
+    )
     assert [row["step"] for row in read_log(workdir)] == [25, 26]
 
 
@@ -174,5 +180,5 @@ def test_the_score_command_agrees_with_an_experiments_own_scores(finished, weath
     files = [str(finished / "forecasts/coast.nc"), str(weather_file)]
     assert downscaling_main(["score", *files, f"--output={tmp_path}/scores.csv"]) == 0
     own, other = (pd.read_csv(path / "scores.csv", index_col="metric") for path in (finished, tmp_path))
-    own = own[own["model"] == "cgan"][["value", "low", "high"]]
+    own = own[own["model"] == "cgan"].loc[other.index, ["value", "low", "high"]]
     np.testing.assert_allclose(other.loc[own.index, own.columns], own, rtol=1e-4)

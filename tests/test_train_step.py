@@ -16,6 +16,7 @@ from cgan_jax.sampler import Sampler
 from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings
 from cgan_jax.train_step import Trainer
 from downscaling import mesh as meshes
+from downscaling.data import synthetic
 from downscaling.family import Batch, Layout
 from downscaling.forecasting.members import MemberProgram, case_key
 from downscaling.mesh import compile_step, make_mesh
@@ -155,3 +156,16 @@ def compare_one_device_with_four():
         flops.append(step.cost_analysis()["flops"])
     assert_close(*results, 1e-4)
     assert flops[1] < 0.4 * flops[0]  # Splitting the batch of 2 alone would leave each device a half.
+
+
+def test_the_spectral_loss_is_least_for_the_right_texture_and_has_a_gradient_on_dry_patches():
+    def fields(length, seed):
+        return (
+            np.maximum(synthetic.smooth_noise((3, 64, 16, 16), length, np.random.default_rng(seed)), 0)[..., None] / 3
+        )
+
+    target, loss = fields(1.0, 0)[0], jax.jit(jax.value_and_grad(losses.spectral_crps))
+    target[0, :3] = np.nan
+    rough, right, smooth = (loss(fields(length, 1), target)[0] for length in (0.6, 1.0, 2.0))
+    assert right < 0.7 * min(rough, smooth)
+    assert np.isfinite(loss(0 * fields(1.0, 1), 0 * target)[1]).all()

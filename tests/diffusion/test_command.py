@@ -38,6 +38,7 @@ TINY = {
     "sampler.steps": 8,
     "sample.members": 4,
     "gcm.members": 2,
+    "evaluate.figures": "none",
 }
 
 
@@ -92,7 +93,7 @@ def test_rain_is_finite_and_never_negative_and_unmodelled_cells_are_marked(emula
     np.testing.assert_array_equal(forecast[..., 1, 0], forecast[..., 2, 0])
 
 
-def test_the_report_compares_both_models_with_and_without_the_adjustment(emulated):
+def test_the_report_compares_both_models_with_and_without_the_adjustment(emulated, tmp_path):
     table = pd.read_csv(emulated / "run/climate/scores.csv", index_col=["region", "model", "metric"])["value"]
     forecast = rain(emulated / "run/ablation/forecasts/uplands.nc")
     obs = rain(emulated / "uplands.nc").sel(time=forecast["time"])
@@ -105,7 +106,10 @@ def test_the_report_compares_both_models_with_and_without_the_adjustment(emulate
     past, future = (rain(emulated / f"run/driven/gcm/adjusted-{p}.nc") for p in ("1980-1985", "2060-2065"))
     change = future.where(future["modelled"]).mean().item() / past.where(past["modelled"]).mean().item() - 1
     assert table["uplands/gcm/1980-1985_to_2060-2065", "diffusion_adjusted", "mean"] == pytest.approx(change, abs=1e-4)
-    page = (emulated / "run/report.html").read_text()
+    workdir = shutil.copytree(emulated / "run", tmp_path / "run")
+    assert run(f"--workdir={workdir}", "--config.evaluate.figures=png", "--config.evaluate.baselines=zeros") == 0
+    assert (workdir / "figures/uplands-gcm-bias.png").read_bytes().startswith(b"\x89PNG")
+    page = (workdir / "report.html").read_text()
     assert "Driven by a GCM" in page and "From 1980-1985 to 2060-2065" in page and "location_channels=0" in page
 
 

@@ -412,7 +412,7 @@ def test_inspect_describes_providers_files_and_overwrites_only_its_own_maps(here
 @pytest.mark.parametrize(
     ("name", "shape"),
     [
-        *((f"cooper.py:{region}", (94, 94)) for region in ("uk", "portland", "sioux_city", "washington")),
+        *((f"cooper.py:{region}", (94, 94)) for region in ("uk", "portland", "sioux_city", "washington", "uk_hres")),
         ("ukcp18.py", (64, 64)),
         ("ifs_imerg.py", (34, 28)),
         ("cordex.py:gcm", (4, 5)),

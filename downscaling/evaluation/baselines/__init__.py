@@ -8,12 +8,12 @@ import numpy as np
 
 from downscaling.data.paired import Fields
 from downscaling.data.region import Region
+from downscaling.evaluation.baselines import rainfarm
 from downscaling.evaluation.baselines.analogues import fit_analogues
 from downscaling.evaluation.baselines.coarse import bilinear, coarse_rain, has_coarse_rain
 from downscaling.evaluation.baselines.glm import fit_glm
 from downscaling.evaluation.baselines.past import fit_climatology, fit_quantile_map
 from downscaling.evaluation.baselines.patterns import Patterns, fit_patterns
-from downscaling.evaluation.baselines.rainfarm import rainfarm
 from downscaling.forecasting.members import case_key
 from downscaling.settings import BASELINES
 
@@ -66,7 +66,7 @@ def fit_baselines(training: Region, predictors: Fields, names: Collection[str] =
             quantile_map = fit_quantile_map(training)
             found["quantile_mapping"] = lambda case: quantile_map(case.interpolated)[None]
         if factor > 1:
-            found["rainfarm"] = lambda case: rainfarm(case.coarse, factor, case.members, case.rng)
+            found["rainfarm"] = lambda case: rainfarm.downscale(case.coarse, factor, case.members, case.rng)
     climatology = fit_climatology(training)
     found["climatology"] = lambda case: climatology(case.members, case.rng)
     if patterns and "analogues" in names:

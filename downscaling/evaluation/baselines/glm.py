@@ -18,6 +18,7 @@ from downscaling.evaluation.baselines.past import interpolated_in_turn, observed
 from downscaling.evaluation.baselines.patterns import Patterns
 
 COMPONENTS = 20
+FARTHEST = 5  # Standard deviations of a component. The log link would blow a longer extrapolation up.
 RIDGE = 15.0
 DRY = 0.01  # In mm. Models' endless traces of rain would ruin the shape of the gamma.
 MOST_CELLS, MOST_VALUES = 2**14, 5 * 10**7  # To fit; and that times the number of times.
@@ -39,7 +40,8 @@ class Glm:
 
     def distribution(self, pattern: np.ndarray, interpolated: np.ndarray | None) -> tuple[np.ndarray, ...]:
         """`[H, W]` each: the chance of rain, its mean in mm/h when it falls, and the shape of its gamma."""
-        shared, cells = np.append(np.float32(1), pattern @ self.projection), self.fitted_cell
+        components = np.clip(pattern @ self.projection, -FARTHEST, FARTHEST)
+        shared, cells = np.append(np.float32(1), components), self.fitted_cell
         local = 0 if interpolated is None else np.log1p(interpolated * self.hours)
         odds, amount = ((b[:, :-1] @ shared)[cells] + b[cells, -1] * local for b in (self.odds, self.amounts))
         mean = np.exp(np.minimum(amount, math.log(self.most))) / self.hours

@@ -33,6 +33,9 @@ def fit_patterns(training: Region, predictors: Fields) -> Patterns:
     values = np.concatenate([case_in_turn(chunk, _block_means(chunk, predictors)) for chunk in times.chunks()])
     known = np.ma.masked_invalid(values, copy=False)
     mean, spread = known.mean(axis=0, dtype=float).filled(0), known.std(axis=0, dtype=float).filled(0)
+    # A cell that was all but dry in training would make any rain there look like the strangest weather.
+    by_cell = spread.reshape(-1, len(predictors))
+    spread = np.maximum(by_cell, np.sqrt(np.mean(by_cell**2, axis=0)) / 2).ravel()
     scale = 1 / np.where(spread > 1e-6 * np.abs(mean), spread, np.inf)  # A constant says nothing.
     mean, scale = mean.astype(np.float32), scale.astype(np.float32)
     return Patterns(times, np.nan_to_num((values - mean) * scale), predictors, mean, scale)

@@ -9,7 +9,7 @@ from scipy import fft, signal
 USUAL_SLOPE, STEEPEST = 3.0, 8.0  # The first is for a field with no spectrum to fit.
 
 
-def rainfarm(coarse: np.ndarray, factor: int, members: int, rng: np.random.Generator) -> np.ndarray:
+def downscale(coarse: np.ndarray, factor: int, members: int, rng: np.random.Generator) -> np.ndarray:
     """`[h, w]` rain to `[M, H, W]`. It corrects no error: the coarse cells keep about their totals."""
     (height, width), smooth_rain = coarse.shape, _smoothed(coarse, factor)
     shape = height * factor, width * factor

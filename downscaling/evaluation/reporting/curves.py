@@ -1,5 +1,6 @@
 """Line plots: spectra, the FSS, calibration and the course of training."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,21 +14,25 @@ from downscaling.evaluation.reporting.maps import WIDTH, readable
 from downscaling.evaluation.scorecard import Scorecard
 from downscaling.forecasting.model import Model
 
-# Okabe and Ito's, which suit colour-blind readers. Baselines are broken lines, so that no model is mistaken for one.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
-DASHES = ((4, 1.5), (1, 1.2), (5, 1.2, 1, 1.2))
+# Mostly Okabe and Ito's colours, which suit colour-blind readers. Baselines are thin broken lines.
+MODEL_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#5D3A9B", "#E69F00", "#56B4E9")
+BASELINE_LINES: dict[str, tuple[str, Any]] = {
+    "bilinear": ("0.4", ":"),
+    "rainfarm": ("#E69F00", "-."),
+    "analogues": ("#56B4E9", "--"),
+    "glm": ("#CC79A7", (0, (7, 1.5))),
+}
+OTHER_LINES = (("#882255", "--"), ("#999933", "-."), ("0.15", "--"), ("#882255", ":"), ("#999933", ":"))
 TRUTH_STYLE: dict[str, Any] = {"color": "black", "linewidth": 2.5, "label": "observed", "zorder": 1}
 UNPLOTTED = ("step", "seconds_per_step", "validation_crps", "generator_loss", "critic_loss")  # The last two are sums.
 
 
 def styles(models: Sequence[str], baselines: Sequence[str]) -> dict[str, dict[str, Any]]:
-    found = {}
-    for number, name in enumerate([*models, *baselines]):
-        turn, colour = divmod(number, len(COLOURS))
-        found[name] = {"color": COLOURS[colour], "label": readable(name), "linewidth": 1.9 / (1 + turn)}
-        if name in baselines:
-            found[name] |= {"dashes": DASHES[(number + turn) % len(DASHES)], "linewidth": 1.3}
-    return found
+    solid, others = itertools.cycle(itertools.product(("-", "--", ":"), MODEL_COLOURS)), itertools.cycle(OTHER_LINES)
+    lines: dict[str, tuple[Any, ...]] = {name: (*next(solid)[::-1], 1.9) for name in models}
+    lines |= {name: (*(BASELINE_LINES.get(name) or next(others)), 1.3) for name in baselines}
+    keys = "color", "linestyle", "linewidth", "label"
+    return {name: dict(zip(keys, (*line, readable(name)), strict=True)) for name, line in lines.items()}
 
 
 def spectra_figure(card: Scorecard, lines: Mapping[str, dict[str, Any]]) -> Figure:
@@ -69,8 +74,11 @@ def ranks_figure(card: Scorecard, lines: Mapping[str, dict[str, Any]]) -> Figure
             counts = np.asarray(getattr(card.details[name], part).result())
             axes.plot(ratio(counts, counts.mean()), drawstyle="steps-mid", **style)
         axes.axhline(1, color="black", linewidth=0.8)
-        axes.set(title=title, ylabel="Count over a flat histogram's", ylim=(0, None))
-        axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+        axes.set(title=title, ylabel="Count over a flat histogram's")
+        axes.set_yscale("log", base=2, nonpositive="mask")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.set_ylim(min(axes.get_ylim()[0], 0.5), max(axes.get_ylim()[1], 2))
+        axes.locator_params("x", integer=True)
     return with_legend(figure)
 
 
@@ -102,7 +110,10 @@ def training_figure(logs: Mapping[str, Sequence[dict[str, float]]], models: Mapp
     terms = dict.fromkeys(
         key for rows in logs.values() for key in rows[0] if key not in UNPLOTTED and "norm" not in key
     )
-    titles = {"validation_crps": "Validation CRPS"} | {term: readable(term).capitalize() for term in terms}
+    rain_units = ", ".join(dict.fromkeys(models[name].rain_units for name in logs))
+    titles = {"validation_crps": f"Validation CRPS ({rain_units})"} | {
+        term: readable(term).capitalize() for term in terms
+    }
     columns = min(len(titles), 3)
     figure, rows = panels_of(math.ceil(len(titles) / columns), columns, 2.3, "Step")
     panels = dict(zip(titles, rows.flat, strict=False))
@@ -116,6 +127,7 @@ def training_figure(logs: Mapping[str, Sequence[dict[str, float]]], models: Mapp
                 axes.plot(chosen, points[chosen], "*", c=style["color"], markersize=13, mec="black", mew=0.6)
     for key, axes in panels.items():
         axes.set_title(titles[key], parse_math=False)
+        axes.locator_params("x", nbins=4, integer=True)
         late = np.concatenate([y[len(y) // 10 :] for y in (np.array(line.get_ydata(), float) for line in axes.lines)])
         if key != "validation_crps" and len(late) and np.ptp(late):  # The first steps would flatten all the others.
             axes.set_ylim(late.min() - 0.1 * np.ptp(late), late.max() + 0.5 * np.ptp(late))

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm, Normalize, PowerNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from downscaling.data.form import FINE
 from downscaling.data.region import Region
@@ -148,8 +148,8 @@ def _bar_ticks(norm: Any) -> list[float]:
     low, top = norm.vmin, norm.vmax
     if not isinstance(norm, PowerNorm):
         return [tick for tick in MaxNLocator(4).tick_values(low, top) if low <= tick <= top]
-    rounded = (float(f"{share * top:.1g}") for share in (0, 0.04, 0.2, 0.45, 0.8))
-    return sorted({tick for tick in rounded if tick <= top})
+    round_numbers = LogLocator(subs=(1, 2, 5)).tick_values(top / 100, top)
+    return [0, *[tick for tick in round_numbers if top / 40 <= tick <= top][-4:]]
 
 
 def _finite(fields: Iterable[np.ndarray]) -> np.ndarray:

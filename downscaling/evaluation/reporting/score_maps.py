@@ -63,8 +63,11 @@ def log_crps_figure(card: Scorecard, place: Place, names: Sequence[str], referen
 
 
 def variogram_figure(card: Scorecard, place: Place, names: Sequence[str]) -> Figure:
-    rows = []
-    for metric, label in ("variogram", f"Of rain ({card.region.rain_units})"), ("log_variogram", f"Of {LOG_RAIN}"):
+    rows, labels = (
+        [],
+        {"variogram": f"Score of rain ({card.region.rain_units})", "log_variogram": f"Score of {LOG_RAIN}"},
+    )
+    for metric, label in labels.items():
         fields = {name: card.map(name, metric) for name in names}
         scale, kind = maps.plain_scale(fields.values(), label), "log rain" if "log" in metric else "rain"
         rows.append([Panel(f"{n}: {kind}", field, scale, place, card.criteria.block) for n, field in fields.items()])
