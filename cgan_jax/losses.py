@@ -22,15 +22,16 @@ def fair_crps(members: jax.Array, target: jax.Array) -> jax.Array:
     return _observed_mean(verification.crps(members, hide_gaps(target, target), fair=True), target)
 
 
-def spectral_crps(members: jax.Array, target: jax.Array) -> jax.Array:
-    """The fair CRPS of the log power at each wavenumber, for `[M, B, H, W, 1]` members.
+def rain_crps(members: jax.Array, target: jax.Array) -> jax.Array:
+    """The fair CRPS of rain itself, where a peak that is a little too high in the logarithm is a gross error."""
+    return _observed_mean(verification.crps(_depths(members, target), _depths(target, target), fair=True), target)
 
-    Pointwise losses do not see texture. And it is of rain itself, where a peak that is a little too high in the
-    logarithm can outweigh all the rest of a field.
-    """
+
+def spectral_crps(members: jax.Array, target: jax.Array) -> jax.Array:
+    """The fair CRPS of the log power at each wavenumber, for `[M, B, H, W, 1]`. Pointwise losses miss texture."""
 
     def log_power(fields: jax.Array) -> jax.Array:
-        depths = jnp.expm1(jnp.minimum(hide_gaps(fields, target), 6) * math.log(10))[..., 0]
+        depths = _depths(fields, target)[..., 0]
         for axis in -2, -1:  # So that the patch wraps around. A taper would hide its edges, where peaks go wrong most.
             depths = jnp.concatenate([depths, jnp.flip(depths, axis)], axis)
         return jnp.log10(verification.rapsd(depths) + LEAST_POWER)
@@ -50,6 +51,11 @@ def gradient_norms(judge: Callable[[jax.Array], jax.Array], rain: jax.Array) -> 
     """For each image of `[B, H, W, 1]`, the norm of the gradient of its score."""
     gradient = jax.grad(lambda rain: judge(rain).sum())(rain)
     return jnp.sqrt(jnp.sum(gradient**2, axis=(1, 2, 3)) + 1e-12)  # The root has no finite slope at zero.
+
+
+def _depths(rain: jax.Array, target: jax.Array) -> jax.Array:
+    """In mm, and 0 in the gaps. The bound keeps an untrained generator's finite."""
+    return jnp.expm1(jnp.minimum(hide_gaps(rain, target), 4) * math.log(10))
 
 
 def _observed_mean(values: jax.Array, target: jax.Array) -> jax.Array:

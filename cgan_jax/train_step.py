@@ -134,9 +134,13 @@ class Trainer:
             content = losses.CONTENT_LOSSES[self.loss.content](members[1:], batch.target)
             total = adversarial + self.loss.content_weight * content
             terms = {"adversarial_loss": adversarial, "content_loss": content}
-            if self.loss.spectral_weight:
-                terms["spectral_loss"] = losses.spectral_crps(members[1:], batch.target)
-                total += self.loss.spectral_weight * terms["spectral_loss"]
+            for name, term, weight in (
+                ("rain_loss", losses.rain_crps, self.loss.rain_weight),
+                ("spectral_loss", losses.spectral_crps, self.loss.spectral_weight),
+            ):
+                if weight:
+                    terms[name] = term(members[1:], batch.target)
+                    total += weight * terms[name]
             return total, terms | {"generator_loss": total}
 
         gradients, metrics = jax.grad(loss, has_aux=True)(params)
