@@ -20,7 +20,7 @@ from downscaling.family import Batch, Layout
 from downscaling.forecasting.members import MemberProgram, case_key
 from downscaling.layers import conv3x3
 from downscaling.layers.precision import compute_dtype
-from downscaling.mesh import compile_initializer, compile_step, make_mesh
+from downscaling.mesh import Feed, compile_initializer, compile_step, make_mesh
 
 COLUMNS = ("seconds", "first_call_seconds", "peak_gib", "matmul_gflops", "efficiency")
 PAPER = Layout(predictors=9, static=2, factor=10)
@@ -101,7 +101,7 @@ def _diffusion_step() -> Work:
 
 
 def _step(trainer: Any, batches: Batch) -> Work:
-    state, step = _start(trainer), compile_step(trainer.step, trainer.mesh, batch_size=batches.target.shape[1])
+    state, step = _start(trainer), compile_step(trainer.step, Feed(trainer.mesh, batches.target.shape[:2]))
 
     def work() -> dict[str, jax.Array]:
         nonlocal state

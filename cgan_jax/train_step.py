@@ -16,9 +16,10 @@ from cgan_jax.networks import Critic, Generator
 from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings
 from downscaling.family import Batch, Layout
 from downscaling.layers.precision import compute_dtype, matmul_precision
-from downscaling.mesh import in_turns, spread
+from downscaling.mesh import in_turns, note_idle_devices, spread
 
 Metrics = dict[str, jax.Array]
+CriticInputs = tuple[Batch, jax.Array, jax.Array]  # With a fake for each example, and the share of truth in their mix.
 
 
 class Learner(NamedTuple):
@@ -44,6 +45,7 @@ class Trainer:
     model: ModelSettings
     loss: LossSettings
     optimizer: OptimizerSettings
+    microbatches: int = 1
 
     @property
     def generator(self) -> Generator:
@@ -96,11 +98,9 @@ class Trainer:
         metrics |= jax.tree.map(jnp.mean, critic_metrics)
         return State(state.step + 1, state.key, generator, critic, average), metrics
 
-    def _update_critic(
-        self, rate: jax.Array, critic: Learner, inputs: tuple[Batch, jax.Array, jax.Array]
-    ) -> tuple[Learner, Metrics]:
+    def _update_critic(self, rate: jax.Array, critic: Learner, inputs: CriticInputs) -> tuple[Learner, Metrics]:
         def loss(params: Any) -> tuple[jax.Array, Metrics]:
-            gaps, norms = spread(self._critic_terms, self.mesh)(params, inputs)
+            gaps, norms = self._spread_critic_terms(params, inputs)
             distance, penalty = gaps.mean(), jnp.mean((norms - 1) ** 2)
             total = self.loss.penalty_weight * penalty - distance
             return total, {"critic_loss": total, "wasserstein": distance, "gradient_penalty": penalty}
@@ -108,7 +108,24 @@ class Trainer:
         gradients, metrics = jax.grad(loss, has_aux=True)(critic.params)
         return self._descend(critic, gradients, rate), metrics | {"critic_gradient_norm": optax.tree.norm(gradients)}
 
-    def _critic_terms(self, params: Any, inputs: tuple[Batch, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def _spread_critic_terms(self, params: Any, inputs: CriticInputs) -> tuple[jax.Array, jax.Array]:
+        """With devices to spare, one takes an example's gap and another its norm, which cost about the same."""
+        count = len(inputs[1])
+        is_split = 2 * count <= self.mesh.size
+        note_idle_devices("The critic's updates", count * (1 + is_split), self.mesh)
+        if not is_split:
+            return spread(self._critic_terms, self.mesh, self.microbatches)(params, inputs)
+
+        def one_term(params: Any, row: tuple[CriticInputs, jax.Array]) -> jax.Array:
+            # Each branch keeps only what its own term needs.
+            branches = [lambda n=n: self._critic_terms(params, row[0])[n] for n in range(2)]
+            return jax.lax.switch(row[1][0], branches)
+
+        twice = jax.tree.map(lambda a: jnp.concatenate([a, a]), inputs)
+        terms = spread(one_term, self.mesh)(params, (twice, jnp.arange(2 * count) // count))
+        return terms[:count], terms[count:]
+
+    def _critic_terms(self, params: Any, inputs: CriticInputs) -> tuple[jax.Array, jax.Array]:
         """For each example: the real score less the fake one, and the norm of the gradient at a mix of the two."""
         batch, fake, mix = inputs
         critic = self.critic.bind(params)
@@ -125,7 +142,8 @@ class Trainer:
     def _generator_gradients(
         self, params: Any, critic_params: Any, batch: Batch, key: jax.Array
     ) -> tuple[Any, Metrics]:
-        judge = spread(lambda params, inputs: self.critic.apply(params, *inputs), self.mesh)
+        note_idle_devices("The generator's update", len(batch.target) * (1 + self.loss.members), self.mesh)
+        judge = spread(lambda params, inputs: self.critic.apply(params, *inputs), self.mesh, self.microbatches)
 
         def loss(params: Any) -> tuple[jax.Array, Metrics]:
             members = self._members(params, batch, key, 1 + self.loss.members)  # The critic gets one of its own.
@@ -155,7 +173,9 @@ class Trainer:
             policy=jax.checkpoint_policies.save_only_these_names(COSTLY),
         )
         row_size = math.prod(static.shape[1:3]) * self.model.features
-        members = spread(in_turns(generate, row_size), self.mesh)(params, (predictors, static, noise))
+        members = spread(in_turns(generate, row_size), self.mesh, self.microbatches)(
+            params, (predictors, static, noise)
+        )
         return members.reshape(-1, count, *batch.target.shape[1:]).swapaxes(0, 1)
 
     @property

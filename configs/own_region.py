@@ -10,7 +10,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config = cgan_config.base()
     # Every observed cell is used, and wet patches are not favoured, which would bias the forecasts.
     config.data.update(scaling="standard", min_observed=0.0, class_weights=())
-    config.loss.update(content="fair_crps", content_weight=300.0)
+    config.loss.update(content="fair_crps", content_weight=300.0, rain_weight=20.0, spectral_weight=4.0)
     config.sample.update(members=20, times=0)
     config.evaluate.variogram_block = 1
     if variant != "gpu":

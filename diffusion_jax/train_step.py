@@ -13,7 +13,7 @@ from diffusion_jax.preconditioning import preconditioning
 from diffusion_jax.settings import LossSettings, ModelSettings, OptimizerSettings
 from downscaling.family import Batch, Layout
 from downscaling.layers.precision import compute_dtype, matmul_precision
-from downscaling.mesh import spread
+from downscaling.mesh import note_idle_devices, spread
 
 
 class State(NamedTuple):
@@ -34,6 +34,7 @@ class Trainer:
     model: ModelSettings
     loss: LossSettings
     optimizer: OptimizerSettings
+    microbatches: int = 1
     batches_per_step = 1
 
     @property
@@ -71,9 +72,10 @@ class Trainer:
         """The weighted squared error of the predicted noise, over the observed cells."""
         level_key, key = jax.random.split(key)
         count = len(batch.target)
+        note_idle_devices("The network", count, self.mesh)
         levels, weights = preconditioning(self.model, self.layout).draw_levels(level_key, count, self.loss)
         keys = jax.random.key_data(jax.random.split(key, count))
-        errors = spread(self._squared_errors, self.mesh)(params, (batch, levels, keys))
+        errors = spread(self._squared_errors, self.mesh, self.microbatches)(params, (batch, levels, keys))
         return jnp.sum(weights * errors) / jnp.maximum(jnp.sum(~jnp.isnan(batch.target)), 1)
 
     def _squared_errors(self, params: Any, rows: tuple[Batch, jax.Array, jax.Array]) -> jax.Array:

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from downscaling.command import parse_with_overrides, run_command, user_path
+from downscaling import devices
+from downscaling.command import parse_with_overrides, run_command, user_path, whole_number
 from downscaling.errors import InputError
 from downscaling.settings import comma_separated
 
@@ -33,7 +34,7 @@ def _add_prepare(commands: Any) -> argparse.ArgumentParser:
     add = prepare.add_argument
     add("--config", metavar="FILE[:VARIANT]", default="configs/prepare_own_region.py", help="default: %(default)s")
     add("--output", metavar="FILE", help="the NetCDF file, in place of the recipe's own")
-    add("--workers", metavar="N", type=_width, help="local processes; default: one for each core")
+    add("--workers", metavar="N", type=whole_number, help="local processes; default: one for each core")
     add("--scheduler", metavar="ADDRESS", help="of a Dask cluster to work on, which must see the same files")
     return prepare
 
@@ -82,7 +83,7 @@ def _add_score(commands: Any) -> None:
     add("--member-dim", metavar="NAME", help="if it is none of member, number, realization and ensemble_member")
     add("--thresholds", metavar="A,B", type=_numbers, default=(), help="for Brier scores, in the observations' units")
     add("--windows", metavar="A,B", type=_widths, default=(), help="in cells, for the FSS at each threshold")
-    add("--block", metavar="N", type=_width, default=1, help="the variogram score is of NxN means; default: 1")
+    add("--block", metavar="N", type=whole_number, default=1, help="the variogram score is of NxN means; default: 1")
     add("--fair", action="store_true", help="correct the CRPS and the Brier scores for the number of members")
     add("--area-weights", action="store_true", help="weight the cells of a latitude-longitude grid by their area")
     add("--output", metavar="FILE", type=user_path, help="also write the scores to this new CSV file")
@@ -107,7 +108,7 @@ def _compare(arguments: argparse.Namespace) -> None:
         raise InputError(f"config.{fixed[0]} has no effect on a comparison. Only sample.* and evaluate.* do.")
     if missing := [path for path in arguments.workdirs if not path.is_dir()]:
         raise InputError(f"There is no folder {missing[0]}. Give the work directories of trained models.")
-
+    devices.start()
     from downscaling.comparing.command import compare
 
     compare(arguments.workdirs, arguments.output, arguments.overrides)
@@ -147,13 +148,7 @@ def _numbers(text: str) -> tuple[float, ...]:
 
 
 def _widths(text: str) -> tuple[int, ...]:
-    return tuple(map(_width, comma_separated(text)))
-
-
-def _width(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more: got {text!r}")
-    return int(text)
+    return tuple(map(whole_number, comma_separated(text)))
 
 
 if __name__ == "__main__":

@@ -5,9 +5,9 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
+from downscaling import cluster, devices, files
 from downscaling import config as configs
-from downscaling import files
-from downscaling.command import parse_with_overrides, run_command, user_path
+from downscaling.command import parse_with_overrides, run_command, user_path, whole_number
 from downscaling.config import Config
 from downscaling.errors import InputError
 from downscaling.family import Family
@@ -56,6 +56,14 @@ def _parse(family: Family, program: str, argv: Sequence[str] | None) -> tuple[ar
     parser.add_argument(
         "--region", metavar="NAME", help="whose recipe prepares providers' files, if the model has several"
     )
+    parser.add_argument("--shares", metavar="N", type=whole_number, help="so many jobs share the times of --inputs")
+    parser.add_argument("--share", metavar="I", type=int, help="and this is job I, from 0. One with neither joins them")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check the config, data and disks, and estimate the cost"
+    )
+    parser.add_argument(
+        "--gpus", metavar="N", type=whole_number, help="that the dry run estimates for; default: this CPU"
+    )
     arguments, overrides = parse_with_overrides(parser, [parser], argv)
     if not (arguments.config or arguments.workdir):
         parser.error(f"give --config to start an experiment (try {family.demo}), or --workdir to use one")
@@ -65,11 +73,24 @@ def _parse(family: Family, program: str, argv: Sequence[str] | None) -> tuple[ar
         parser.error("--inputs and --output go together, with --mode=sample and any --adjust or --region")
     if arguments.adjust and arguments.adjust != files.safe_name(arguments.adjust):
         parser.error(f"--adjust takes a plain name, such as {files.safe_name(arguments.adjust)}")
+    if (arguments.shares, arguments.share) != (None, None) and not (
+        arguments.inputs and arguments.share in range(arguments.shares or 0)
+    ):
+        parser.error("--shares=N and --share=I go together, with --inputs and with I from 0 to N - 1")
+    if (arguments.gpus and not arguments.dry_run) or (arguments.dry_run and arguments.inputs):
+        parser.error("--gpus is for --dry-run, and that is for an experiment, not for --inputs")
     return arguments, overrides
 
 
 def _experiment(family: Family, arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
-    run_experiment(*_resolve(family, arguments, overrides), arguments.mode or "all")
+    config, workdir = _resolve(family, arguments, overrides)
+    if not arguments.dry_run:
+        run_experiment(config, workdir, arguments.mode or "all")
+        return
+    require_inputs(config)
+    from downscaling.dry_run import dry_run
+
+    dry_run(config, workdir, arguments.gpus or 0)
 
 
 def require_inputs(config: Config) -> None:
@@ -84,7 +105,9 @@ def run_experiment(config: Config, workdir: Workdir, mode: str) -> None:
     config = _with_absolute_paths(config)
     if mode in ("sample", "evaluate") and not workdir.model.exists():
         raise InputError(f"There is no trained model in {workdir.root}. Run --mode=train first, or correct --workdir.")
-    with workdir.claim(config):
+    workdir.check_config(config)  # Before JAX is imported, which takes a while.
+    devices.start()
+    with cluster.held_by_leader(lambda: workdir.claim(config)):
         from downscaling import experiment
 
         experiment.run(config, workdir, mode)
@@ -103,8 +126,10 @@ def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str
             "Only sample.members, seed, precision and those of a sampler do."
         )
 
+    devices.start()
     from downscaling import driving
     from downscaling.forecasting.storage import load_model
+    from downscaling.forecasting.writing import Share
 
     model = load_model(workdir.root, family)
     if config is None:
@@ -123,7 +148,8 @@ def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str
         arguments.config,
         *filter(None, [arguments.adjust, arguments.region]),
     )
-    job = driving.Job(inputs, arguments.output, command, arguments.adjust, arguments.region)
+    share = Share(arguments.share, arguments.shares) if arguments.shares else None
+    job = driving.Job(inputs, arguments.output, command, arguments.adjust, arguments.region, share)
     driving.forecast_files(model, job, config.settings, workdir)
 
 

@@ -1,33 +1,59 @@
 """What every command does: it logs to the terminal, and shows a failure that the user can mend as one paragraph."""
 
 import argparse
+import errno
 import logging
+import os
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from downscaling.errors import Diverged, InputError
+from downscaling import cluster, stopping
+from downscaling.errors import Diverged, InputError, PeerFailed, Stopped
 from downscaling.progress import log
+
+STOPPED = 75  # The exit status after SIGTERM or SIGUSR1. It is EX_TEMPFAIL, "try again".
 
 
 def run_command(command: Callable[[], None]) -> int:
     """Gives the exit status."""
     handler = logging.StreamHandler()
+    handler.addFilter(lambda record: cluster.is_leader())
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
-    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of each checkpoint that is saved with no score.
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of how it restores arrays.
     try:
-        command()
-    except (InputError, Diverged, OSError) as error:
-        print("Error:", *str(error).split(), file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("Stopped. Run the same command to go on.", file=sys.stderr)
-        return 130
+        with stopping.listening():
+            status, error = _outcome(command)
+            if status and cluster.process_count() > 1:
+                cluster.leave(error)
+                sys.stdout.flush()
+                os._exit(status)  # JAX would wait minutes for the others to finish too.
     finally:
         log.removeHandler(handler)
-    return 0
+    return status
+
+
+def _outcome(command: Callable[[], None]) -> tuple[int, str]:
+    """The exit status and any error, which it has shown."""
+    try:
+        command()
+    except (Exception, KeyboardInterrupt, Stopped) as error:
+        if stopping.is_asked() or not isinstance(error, Exception):  # Workers and peers get the signal too, and end.
+            log.info("Stopped. Run the same command to go on.")
+            return (130 if isinstance(error, KeyboardInterrupt) else STOPPED), ""
+        if not isinstance(error, InputError | Diverged | PeerFailed | OSError):
+            if cluster.process_count() == 1:
+                raise
+            traceback.print_exc()
+        message = " ".join(str(error).split())
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            message = f"The disk is full ({message}). Make room, and run the same command to go on."
+        print("Error:", message, file=sys.stderr, flush=True)
+        return 1, message or repr(error)
+    return 0, ""
 
 
 def parse_with_overrides(
@@ -45,3 +71,9 @@ def parse_with_overrides(
 
 def user_path(text: str) -> Path:
     return Path(text).expanduser()  # A shell leaves a ~ alone after an equals sign.
+
+
+def whole_number(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more: got {text!r}")
+    return int(text)

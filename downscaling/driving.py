@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from downscaling import sources
+from downscaling import cluster, sources
 from downscaling.data import periods
 from downscaling.data.adjustment import drift, fit_adjustment
 from downscaling.data.fingerprint import file_status
@@ -19,7 +20,7 @@ from downscaling.data.transforms import fields_of
 from downscaling.errors import InputError
 from downscaling.forecasting import output, storage
 from downscaling.forecasting.model import Model
-from downscaling.forecasting.writing import request_of, write_forecast
+from downscaling.forecasting.writing import Share, request_of, write_forecast
 from downscaling.progress import log
 from downscaling.settings import Settings
 from downscaling.workdir import Workdir
@@ -59,15 +60,18 @@ class Gcm:
             for path, times in self.files(workdir, kind).items():
                 data = times.stamps.tolist(), file_status(times)
                 jobs[path] = kind, times, request_of(driven, times, data, members, seed, rain_units)
-        for path in sorted({*jobs, *(workdir.driven / self.inputs.name).glob("*adjusted-*.nc")}):
+        folder = workdir.driven / self.inputs.name
+        there = cluster.by_leader(lambda: [path.name for path in folder.glob("*adjusted-*.nc")])
+        for path in sorted({*jobs, *(folder / name for name in there)}):
             kind, times, request = jobs.get(path, ("", self.times, ""))
-            if (found := output.read_attribute(path, "request")) != request and kind in self.kinds:
+            found = cluster.by_leader(functools.partial(output.read_attribute, path, "request"))
+            if found != request and kind in self.kinds:
                 on_change()
                 self._warn_of_drift(models[kind], times)
                 write_forecast(path, models[kind], times, members, seed, rain_units, {"request": request})
             elif found not in (None, request):
                 log.info("Deleting %s, which is out of date.", path)
-                path.unlink()
+                cluster.by_leader(path.unlink)
 
     def _warn_of_drift(self, model: Model, times: Region) -> None:
         fields = fields_of(model.transforms.predictors)
@@ -107,6 +111,7 @@ class Job(NamedTuple):
     command: str  # A digest. A file at `output` is replaced only if it was written with the same.
     adjust: str
     region: str | None
+    share: Share | None = None
 
 
 def forecast_files(model: Model, job: Job, settings: Settings, workdir: Workdir) -> None:
@@ -117,6 +122,10 @@ def forecast_files(model: Model, job: Job, settings: Settings, workdir: Workdir)
     if not model.history.get("recipes") or all(map(is_paired, job.inputs)):
         _forecast_paired(model, job, settings, workdir)
         return
+    if job.share or cluster.process_count() > 1:
+        raise InputError(
+            f"{job.inputs[0]} is no paired dataset, so it cannot be shared out. Run 'prepare' on it first."
+        )
     from downscaling.preparation.forecast_inputs import prepared_inputs  # The readers are slow to import.
 
     names = [channel.name for channel in model.transforms.predictors]
@@ -134,12 +143,13 @@ def _forecast_paired(model: Model, job: Job, settings: Settings, workdir: Workdi
             if not _has_adjustment(model, job.adjust, region) and workdir.record.exists():
                 with contextlib.closing(sources.open_data(settings, workdir)) as study:
                     workdir.check_data(study.identity)
-                    model = _add_adjustment(model, job.adjust, region, _training_period(region, study), workdir.model)
+                    folder = workdir.model if cluster.is_leader() and not (job.share and job.share.number) else None
+                    model = _add_adjustment(model, job.adjust, region, _training_period(region, study), folder)
             model = model.adjusted(job.adjust)
         elif model.adjustments:
             log.info("The inputs are not adjusted. If they are a GCM's, give --adjust=%s.", "|".join(model.adjustments))
         members, marks = settings.sample.members, {"command": job.command}
-        write_forecast(job.output, model, region, members, settings.seed, model.rain_units, marks)
+        write_forecast(job.output, model, region, members, settings.seed, model.rain_units, marks, job.share)
 
 
 def _training_period(inputs: Region, study: Study) -> Region:

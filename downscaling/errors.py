@@ -7,3 +7,11 @@ class InputError(ValueError):
 
 class Diverged(RuntimeError):
     """A network has produced values that are not finite."""
+
+
+class PeerFailed(RuntimeError):
+    """Another process of the job has ended with an error, or has died."""
+
+
+class Stopped(BaseException):
+    """The job was asked to stop, and can go on later. Like `KeyboardInterrupt`, it is not to be caught by accident."""

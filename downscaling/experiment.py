@@ -5,35 +5,33 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from downscaling import driving, files, sources
+from downscaling import cluster, devices, driving, files, sources
 from downscaling.config import Config, ablated
-from downscaling.data import periods, splits, units
+from downscaling.data import periods
 from downscaling.data.fingerprint import fingerprint
 from downscaling.data.region import Region
 from downscaling.data.study import Study
 from downscaling.errors import InputError
 from downscaling.evaluation import league, published, scorecard, tables
 from downscaling.evaluation.climate_study import ClimateStudy, Driven, study_climate, write_climate
-from downscaling.evaluation.trial import Trial, plan_trial
+from downscaling.evaluation.trial import UNFINISHED, Forecast, Trial, plan_trial
 from downscaling.forecasting import output
 from downscaling.forecasting.model import Model
-from downscaling.forecasting.site import Site
 from downscaling.forecasting.storage import load_model, save_model
-from downscaling.forecasting.writing import request_of, write_forecast
+from downscaling.forecasting.writing import is_current, request_of, write_forecast
 from downscaling.mesh import make_mesh
 from downscaling.progress import log
 from downscaling.settings import Settings
 from downscaling.training.metrics import read_log
 from downscaling.workdir import Workdir
 
-if TYPE_CHECKING:
-    from downscaling.data.examples import Examples
-
-MOST_MAPPED_CELLS = 2**24  # They are numbered in float32.
+MEMORY_ADVICE = (
+    "Raise --config.train.microbatches, which changes no result, or use more devices; or else lower "
+    "--config.train.batch_size or --config.data.patch."
+)
 LEAK_WARNING = (
     "The days were split at random, as Addison et al. did. Weather leaks between neighbouring days, so the scores "
     "flatter the model."
@@ -52,24 +50,38 @@ class Experiment:
         return self.config.settings
 
     def run(self, mode: str) -> None:
-        study, split = self.study, "validation" if mode == "train" else "test"
+        """With several processes, each of them runs this, and the leader alone changes the work directory."""
+        split, identity = "validation" if mode == "train" else "test", cluster.leader_first(lambda: self.study.identity)
+        self.describe()
+        trials = self.trials(split) if mode != "sample" else []  # A bad outside forecast must waste no training.
+
+        with self.ablation.claim() if self.ablation else contextlib.nullcontext():
+            for experiment in self.models.values():
+                experiment.workdir.check_data(identity)
+            for experiment in self.models.values():
+                if mode in ("all", "train", "forecast") or not experiment.workdir.model.exists():
+                    experiment.train(will_test=split == "test")
+                experiment.register()
+                experiment.sample(
+                    split, on_change=lambda: cluster.by_leader(lambda: self.workdir.discard_scores(split))
+                )
+            if mode not in ("sample", "forecast"):
+                self.evaluate(split, trials)
+
+    def describe(self) -> None:
+        study = self.study
         for name, found in study.regions.items():
+            periods.of_region(found["train"], self.settings.data.periods)  # To refuse bad ones now.
             log.info("%s: %s.", name, ", ".join(f"{len(times)} {split} times" for split, times in found.items()))
         log.info("Predictors: %s. Static fields: %s.", ", ".join(study.predictors), ", ".join(study.static) or "none")
         for warning in self.warnings:
             log.warning("Warning: %s", warning)
-        trials = self.trials(split) if mode != "sample" else []  # A bad outside forecast must waste no training.
 
-        with self.ablation.workdir.claim(self.ablation.config) if self.ablation else contextlib.nullcontext():
-            for experiment in self.models.values():
-                experiment.workdir.check_data(study.identity)
-            for experiment in self.models.values():
-                if mode in ("all", "train", "forecast") or not experiment.workdir.model.exists():
-                    experiment.train(will_test=split == "test")
-                experiment.workdir.register(experiment.config, study.identity)
-                experiment.sample(split, on_change=lambda: self.workdir.discard_scores(split))
-            if mode not in ("sample", "forecast"):
-                self.evaluate(split, trials)
+    def claim(self) -> contextlib.AbstractContextManager[None]:
+        return cluster.held_by_leader(lambda: self.workdir.claim(self.config))
+
+    def register(self) -> None:
+        cluster.by_leader(lambda: self.workdir.register(self.config, self.study.identity))
 
     @functools.cached_property
     def ablation(self) -> "Experiment | None":
@@ -89,43 +101,35 @@ class Experiment:
             return
         # TensorFlow Datasets, Grain and Orbax are slow to import, and forecasting needs none of them.
         from downscaling.data.examples import prepare_examples
-        from downscaling.training.loop import train
+        from downscaling.training.loop import Outputs, train
+        from downscaling.training.setup import make_trainer, untrained_model
+        from downscaling.training.validation import Validation
 
         settings, mesh = self.settings, make_mesh()
-        examples = prepare_examples(self.study, settings.data, self.config.family)
-        model = self._untrained_model(examples)
-        validation = [(region, model.check(region)) for region in self.times("validation")]
+        examples = cluster.leader_first(lambda: prepare_examples(self.study, settings.data, self.config.family))
+        model = untrained_model(self.config, self.study, examples)
+        regions = [(region, model.check(region)) for region in self.times("validation")]
         for region in self.times("test") if will_test else []:
-            self.fingerprint(region)
+            cluster.leader_first(functools.partial(self.fingerprint, region))
             model.check(region)
         model = dataclasses.replace(model, adjustments=earlier.adjustments if earlier else {})
         for gcm in self.gcms if will_test else []:
             model = gcm.prepare(model)
-        if all(np.isnan(chunk.targets()).all() for region, _ in validation for chunk in region.chunks()):
+        if all(np.isnan(chunk.targets()).all() for region, _ in regions for chunk in region.chunks()):
             raise InputError(
                 f"Nothing is observed in the validation period of {self.study.first.source}. Choose another."
             )
 
-        def validate(weights: Any) -> float:
-            members = settings.train.validation_members
-            forecasts = ((r, model.blocks(r, site, members, settings.seed, weights)) for r, site in validation)
-            return scorecard.mean_crps(forecasts) / units.rain_scale(model.rain_units, model.period_hours)
-
-        self.workdir.register(self.config, self.study.identity)  # Not sooner, or mended data would be refused.
-        sections = {name: section for name, section in self.config.sections.items() if name != "sampler"}
-        trainer = self.config.family.trainer(model.layout, mesh, settings.precision, **sections)
-        choice = train(
-            trainer,
-            mesh,
-            examples,
-            validate,
-            settings,
-            checkpoint_folder=self.workdir.checkpoints,
-            log_path=self.workdir.metrics,
-        )
+        self.register()  # Not sooner, or mended data would be refused.
+        trainer = make_trainer(self.config, model.layout, mesh)
+        validation = Validation(model, regions, settings.train.validation_members, settings.seed)
+        outputs = Outputs(self.workdir.checkpoints, self.workdir.metrics, self.workdir.tensorboard)
+        with devices.explaining_failures(MEMORY_ADVICE):
+            choice = train(trainer, mesh, examples, validation, settings, outputs)
         history = model.history | {"chosen_step": choice.step, "validation_crps": choice.score}
-        self.workdir.discard_scores("test")
-        save_model(dataclasses.replace(model, weights=choice.weights, history=history), self.workdir.model)
+        cluster.by_leader(lambda: self.workdir.discard_scores("test"))
+        trained = dataclasses.replace(model, weights=choice.weights, history=history)
+        cluster.by_leader(lambda: save_model(trained, self.workdir.model))
         log.info("Chose step %d, with a validation CRPS of %.4g %s.", choice.step, choice.score, model.rain_units)
 
     def sample(self, split: str, on_change: Callable[[], None]) -> None:
@@ -138,19 +142,18 @@ class Experiment:
         for region in self.times(split):
             path = self.workdir.forecast(split, region.name)
             wanted = self._request(model, region, members)
-            if output.read_attribute(path, "request") != wanted:
+            if not is_current(path, wanted):
                 on_change()
                 write_forecast(path, model, region, members, seed, region.rain_units, {"request": wanted})
         for gcm in self.gcms if split == "test" else []:
-            model = gcm.prepare(model, self.workdir.model)
+            model = gcm.prepare(model, self.workdir.model if cluster.is_leader() else None)
             gcm.sample(model, self.workdir, self.settings, on_change)
 
     def current_forecast(self, model: Model, region: Region, members: int) -> Path | None:
         """The file with the test times of `region`, if it is from this model and data, and has that many members."""
         path = self.workdir.forecast("test", region.name)
         found = output.read_members(path)
-        is_current = found >= members and output.read_attribute(path, "request") == self._request(model, region, found)
-        return path if is_current else None
+        return path if is_current(path, self._request(model, region, found)) and found >= members else None
 
     def _request(self, model: Model, region: Region, members: int) -> str:
         return request_of(model, region, self.fingerprint(region), members, self.settings.seed, region.rain_units)
@@ -169,13 +172,17 @@ class Experiment:
         cards = []
         for region, trial in zip(self.times(split), trials, strict=True):
             paths = {name: one.workdir.forecast(split, region.name) for name, one in self.models.items()}
-            kept = np.isin(region.stamps, trial.region.stamps)
-            cards.append(trial.score({n: output.read_ensembles(path, region.grid, kept) for n, path in paths.items()}))
+            forecasts = {name: Forecast.in_file(path, region) for name, path in paths.items()}
+            cards.append(trial.score(forecasts, self.workdir.root / UNFINISHED))
+        cluster.by_leader(lambda: self._write_scores(split, [card for card in cards if card]))
+
+    def _write_scores(self, split: str, cards: Sequence[scorecard.Scorecard]) -> None:
         self.workdir.discard_scores(split)
         files.write_text(self.workdir.scores(split), tables.to_csv({card.region.name: card.scores for card in cards}))
         print(tables.cards_to_text(split, cards))
         if split == "test":
             self._report(cards)
+        files.remove(self.workdir.root / UNFINISHED)
 
     @property
     def warnings(self) -> list[str]:
@@ -183,27 +190,23 @@ class Experiment:
         return [LEAK_WARNING] if self.settings.data.split == "random_days" else []
 
     def _report(self, cards: Sequence[scorecard.Scorecard]) -> None:
-        from downscaling.evaluation.reporting.page import (  # Matplotlib is slow to import.
-            Report,
-            Section,
-            render_report,
-        )
+        from downscaling.evaluation.reporting import page  # Matplotlib is slow to import.
 
         models, name = {key: one.load() for key, one in self.models.items()}, self.config.family.name
         studies = [self._study_climate(models[name], region) for region in self.times("test")]
         write_climate(studies, self.workdir.climate)
         theirs = published.beside(cards, {name: published.model_name(models[name], ())})
         sections = [
-            Section(card, league.region_table(card, theirs, name), card.models, list(self.study.predictors), study)
+            page.Section(card, league.region_table(card, theirs, name), card.models, list(self.study.predictors), study)
             for card, study in zip(cards, studies, strict=True)
         ]
         logs = {key: rows for key, one in self.models.items() if (rows := read_log(one.workdir.metrics))}
         notes = [published.NOTE] if theirs else []
         notes += [f"The ablation is the same model, with {self.settings.evaluate.ablation}."] if self.ablation else []
-        report = Report(models, logs, sections, warnings=self.warnings, notes=notes)
-        page, figures = render_report(report, self.settings.evaluate.figures)
+        report = page.Report(models, logs, sections, warnings=self.warnings, notes=notes)
+        text, figures = page.render_report(report, self.settings.evaluate.figures)
         files.replace_listed(self.workdir.figures, figures)
-        files.write_text(self.workdir.report, page)
+        files.write_text(self.workdir.report, text)
         log.info("Wrote %s.", self.workdir.report)
 
     def _study_climate(self, model: Model, region: Region) -> ClimateStudy:
@@ -234,52 +237,10 @@ class Experiment:
         most = self.settings.sample.times if split == "test" else self.settings.train.validation_times
         return [region.at_most(most or len(region)) for region in self.study.period(split)]
 
-    def _untrained_model(self, examples: "Examples") -> Model:
-        study, settings = self.study, self.settings
-        regions = study.period("train")
-        seen = {
-            name: {s: span for s, span in splits.spans(found).items() if s != "test"}
-            for name, found in study.regions.items()
-        }
-        sites = {
-            region.name: Site(region.grid, region.first.read_static(study.static), cells)
-            for region, cells in zip(regions, examples.cells, strict=True)
-        }
-        model = Model(
-            family=self.config.family,
-            architecture=self.config.sections["model"],
-            precision=settings.precision,
-            factor=study.factor,
-            transforms=examples.transforms,
-            rain_units=study.first.rain_units,
-            period_hours=study.first.first.period_hours,
-            sites=sites,
-            weights=None,
-            history={
-                "seed": settings.seed,
-                "steps": settings.train.steps,
-                "members": settings.sample.members,
-                "dates_seen": seen,
-                "recipes": {
-                    r.name: r.first.dataset.attrs["recipe"] for r in regions if "recipe" in r.first.dataset.attrs
-                },
-                "synthetic": any(region.is_synthetic for region in regions),
-            },
-            patch=(examples.patch[0] * study.factor, examples.patch[1] * study.factor),
-            sampling=self.config.sections.get("sampler"),
-        )
-        if model.family.has_location_map(model.architecture) and model.layout.cells > MOST_MAPPED_CELLS:
-            raise InputError(
-                f"The regions have {model.layout.cells:,} cells, and a location map at most {MOST_MAPPED_CELLS:,}. "
-                "Use fewer, or set --config.model.location_channels=0."
-            )
-        return model
-
 
 def run(config: Config, workdir: Workdir, mode: str) -> None:
     """Runs the stages of `mode` in a work directory that has been claimed."""
-    with contextlib.closing(sources.open_data(config.settings, workdir)) as study:
-        for region in study.period("train"):
-            periods.of_region(region, config.settings.data.periods)  # To refuse bad ones now.
+    study = cluster.leader_first(lambda: sources.open_data(config.settings, workdir))
+    with contextlib.closing(study):
         gcms = [] if mode == "train" else driving.open_gcms(study, config.settings, workdir)
         Experiment(config, workdir, study, gcms).run(mode)

@@ -1,8 +1,10 @@
 """Files that appear whole or not at all, and that say which format they are in."""
 
 import contextlib
+import errno
 import hashlib
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
@@ -32,8 +34,22 @@ def atomically(path: Path) -> Iterator[Path]:
             remove(replaced)
         else:
             partial.replace(path)
+    except Exception:
+        require_space(path.parent, 0)  # Libraries have many words for a full disk.
+        raise
     finally:
         remove(partial)
+
+
+def require_space(folder: Path, size: int) -> None:
+    """Raises `OSError` unless there is room for that many bytes."""
+    if shutil.disk_usage(nearest_folder(folder)).free < size + 2**16:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
+
+
+def nearest_folder(path: Path) -> Path:
+    """That exists, of the path and its parents."""
+    return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
 
 
 def lock(path: Path, refusal: str) -> contextlib.AbstractContextManager[Any]:

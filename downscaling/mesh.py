@@ -1,5 +1,8 @@
 """The device mesh, and how work is shared out over it."""
 
+import dataclasses
+import logging
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,55 +11,105 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from downscaling.layers.precision import target_platform
+
 AXIS = "rows"
 CPU_TURN_SIZE = 2**20  # Numbers in one activation, so that several fit in the cache.
+
+Rows = Callable[[Any, Any], Any]  # Of parameters, and of a pytree whose first axis runs over rows that do not interact.
 
 
 def make_mesh(devices: Sequence[jax.Device] | None = None) -> Mesh:
     """One axis over all devices. What lies along it is up to each call of `spread`: examples, members or both."""
-    return Mesh(np.array(devices or jax.devices()), (AXIS,))
+    return Mesh(np.array(sorted(devices or jax.devices(), key=lambda device: device.process_index)), (AXIS,))
 
 
 def replicated(mesh: Mesh) -> jax.NamedSharding:
     return jax.NamedSharding(mesh, jax.P())
 
 
-def batch_sharding(mesh: Mesh, batch_size: int) -> jax.NamedSharding:
-    """For `[update, example, ...]` arrays. A batch that does not divide goes to every device, for `spread` to cut."""
-    return jax.NamedSharding(mesh, jax.P(None, AXIS)) if batch_size % mesh.size == 0 else replicated(mesh)
+def from_host(tree: Any, mesh: Mesh) -> Any:
+    """Arrays that every process has, on every device."""
+    return jax.tree.map(lambda a: jax.make_array_from_callback(a.shape, replicated(mesh), lambda _: a), tree)
 
 
-def spread(function: Callable[[Any, Any], Any], mesh: Mesh) -> Callable[[Any, Any], Any]:
+@dataclasses.dataclass(frozen=True)
+class Feed:
+    """How the `[update, example]` examples of a step reach the devices. Each is read by one process alone."""
+
+    mesh: Mesh
+    shape: tuple[int, ...]
+
+    @property
+    def slots(self) -> np.ndarray:
+        """The examples' numbers, with columns that divide among the devices. -1 is padding."""
+        numbers = np.arange(math.prod(self.shape))
+        if self.shape[1] % self.mesh.size == 0:
+            return numbers.reshape(self.shape)
+        return np.pad(numbers, (0, -len(numbers) % self.mesh.size), constant_values=-1)[None]
+
+    @property
+    def local_slots(self) -> np.ndarray:
+        is_local = [device.process_index == jax.process_index() for device in self.mesh.devices]
+        return self.slots[:, np.repeat(is_local, self.slots.shape[1] // self.mesh.size)]
+
+    @property
+    def sharding(self) -> jax.NamedSharding:
+        return jax.NamedSharding(self.mesh, jax.P(None, AXIS))
+
+    def put(self, local: Any) -> Any:
+        """From arrays that start with the shape of `local_slots`."""
+        return jax.make_array_from_process_local_data(self.sharding, local)
+
+    def unpack(self, fed: Any) -> Any:
+        if self.slots.shape == self.shape:
+            return fed
+        return jax.tree.map(lambda a: a[0, : math.prod(self.shape)].reshape(*self.shape, *a.shape[2:]), fed)
+
+
+def spread(function: Rows, mesh: Mesh, microbatches: int = 1) -> Rows:
     """Shares the rows of `function(params, rows)` among the devices. Gradients of `params` are summed over them.
 
-    `rows` and the result are pytrees whose first axis may have any length. Rows must not interact.
+    There may be any number of rows. A device takes its own in that many `microbatches`, and accumulates the gradients.
     """
-    sharded = jax.shard_map(
-        function, mesh=mesh, in_specs=(jax.P(), jax.P(AXIS)), out_specs=jax.P(AXIS), check_vma=False
-    )
 
     def call(params: Any, rows: Any) -> Any:
-        count = len(jax.tree.leaves(rows)[0])
+        count = _count(rows)
+        turns = min(microbatches, math.ceil(count / mesh.size))
+        local = function if turns == 1 else lambda *both: _in_parts(jax.checkpoint(function), turns, *both)
+        sharded = jax.shard_map(
+            local, mesh=mesh, in_specs=(jax.P(), jax.P(AXIS)), out_specs=jax.P(AXIS), check_vma=False
+        )
         # Fill up with copies: their results are dropped, but a NaN in them would still reach the gradient.
-        filled = jax.tree.map(lambda a: jnp.pad(a, [(0, -count % mesh.size)] + [(0, 0)] * (a.ndim - 1), "edge"), rows)
+        spare = -count % (mesh.size * turns)
+        filled = jax.tree.map(lambda a: jnp.pad(a, [(0, spare)] + [(0, 0)] * (a.ndim - 1), "edge"), rows)
         return jax.tree.map(lambda a: a[:count], sharded(params, filled))
 
     return call
 
 
-def in_turns(function: Callable[[Any, Any], jax.Array], row_size: int) -> Callable[[Any, Any], jax.Array]:
+def note_idle_devices(work: str, rows: int, mesh: Mesh) -> None:
+    """Says so if `spread` cannot keep them all busy."""
+    if (busy := rows / (mesh.size * math.ceil(rows / mesh.size))) < 1:
+        logging.getLogger(__name__).info(
+            "%s: %d pieces of work leave %d devices idle for %.0f%% of their time. A config.train.batch_size that is "
+            "a multiple of %d would fill them.",
+            *(work, rows, mesh.size, 100 * (1 - busy), mesh.size),
+        )
+
+
+def in_turns(function: Rows, row_size: int) -> Rows:
     """On a CPU, runs `function(params, rows)` on a few rows at a time, given the size of one row's activations.
 
     That keeps them in cache, and bounds the memory of XLA's CPU scheduler, which starts whatever it can.
     """
 
     def call(params: Any, rows: Any) -> jax.Array:
-        count = len(jax.tree.leaves(rows)[0])
+        count = _count(rows)
         size = max(n for n in range(1, count + 1) if count % n == 0 and (n == 1 or n * row_size <= CPU_TURN_SIZE))
-        if size == count or jax.default_backend() != "cpu":
+        if size == count or target_platform() != "cpu":
             return function(params, rows)
-        turns = jax.tree.map(lambda a: a.reshape(count // size, size, *a.shape[1:]), rows)
-        return jax.lax.collapse(jax.lax.map(lambda turn: function(params, turn), turns), 0, 2)
+        return _in_parts(function, count // size, params, rows)
 
     return call
 
@@ -66,7 +119,20 @@ def compile_initializer(initialize: Callable[[jax.Array], Any], mesh: Mesh) -> A
     return jax.jit(initialize, out_shardings=replicated(mesh), compiler_options={"xla_backend_optimization_level": 0})
 
 
-def compile_step(step: Callable[[Any, Any], Any], mesh: Mesh, batch_size: int) -> Any:
+def compile_step(step: Callable[[Any, Any], Any], feed: Feed) -> Any:
     """Jits `step(state, batches) -> (state, metrics)` with the state on every device, updated in place."""
-    whole = replicated(mesh)
-    return jax.jit(step, in_shardings=(whole, batch_sharding(mesh, batch_size)), out_shardings=whole, donate_argnums=0)
+
+    def train_step(state: Any, fed: Any) -> Any:
+        return step(state, feed.unpack(fed))
+
+    whole = replicated(feed.mesh)
+    return jax.jit(train_step, in_shardings=(whole, feed.sharding), out_shardings=whole, donate_argnums=0)
+
+
+def _count(rows: Any) -> int:
+    return len(jax.tree.leaves(rows)[0])
+
+
+def _in_parts(function: Rows, parts: int, params: Any, rows: Any) -> Any:
+    stacked = jax.tree.map(lambda a: a.reshape(parts, len(a) // parts, *a.shape[1:]), rows)
+    return jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), jax.lax.map(lambda part: function(params, part), stacked))

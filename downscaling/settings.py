@@ -57,6 +57,8 @@ class DataSettings:
 class TrainSettings:
     steps: int = between(1, 10**9, default=320_000)
     batch_size: int = between(1, 65_536, default=2)
+    microbatches: int = between(1, 65_536, default=1)  # A device takes its work in so many parts, to save memory.
+    profile_steps: int = between(0, 1000, default=0)  # So many are traced for the profiler.
     checkpoints: int = between(1, 100_000, default=100)  # Evenly spaced. Those of the last third are validated.
     validation_times: int = between(1, 10**7, default=256)
     validation_members: int = between(1, 1000, default=10)

@@ -17,6 +17,8 @@ LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "xar
 # What may differ when an experiment is taken up again. The data may move: it is recognised by its values.
 CHANGEABLE = (
     "train.steps",
+    "train.microbatches",
+    "train.profile_steps",
     "sample.",
     "sampler.",
     "evaluate.",
@@ -43,6 +45,10 @@ class Workdir:
     @property
     def metrics(self) -> Path:
         return self.root / "metrics.jsonl"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.root / "tensorboard"
 
     @property
     def model(self) -> Path:
@@ -99,10 +105,10 @@ class Workdir:
     @contextlib.contextmanager
     def claim(self, config: Config) -> Iterator[None]:
         """Keeps other jobs out, provided that the directory is free or holds this experiment."""
-        self._check_config(config)  # Before the lock too, so that nothing is left in a directory that is refused.
+        self.check_config(config)  # Before the lock too, so that nothing is left in a directory that is refused.
         refusal = f"Another job is using {self.root}. Wait for it, or choose another --workdir."
         with files.lock(self.root / ".lock", refusal):
-            self._check_config(config)
+            self.check_config(config)
             yield
 
     def check_data(self, regions: dict[str, Any]) -> None:
@@ -123,7 +129,7 @@ class Workdir:
     def _results(self, split: str) -> Path:
         return self.root if split == "test" else self.root / split
 
-    def _check_config(self, config: Config) -> None:
+    def check_config(self, config: Config) -> None:
         if not self.record.exists():
             ours = [self.checkpoints, self.metrics, self.model, self.report, self.scores("test")]
             ours += [self.forecast("test", "").parent, self._results("validation"), self.climate, self.driven]

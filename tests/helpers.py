@@ -26,7 +26,7 @@ def run(*arguments):
 
 
 def as_region(dataset):
-    return join("region", [as_paired(dataset, "region.nc")])
+    return join("region", [as_paired(dataset, __file__)])  # Any file that exists.
 
 
 def normal(*shape, seed=0):

@@ -1,11 +1,18 @@
+import os
+import signal
+from pathlib import Path
+
+import jax
 import numpy as np
 import pytest
 import xarray as xr
 
 import verification
-from downscaling import InputError
+from downscaling import InputError, stopping
+from downscaling.errors import Stopped
 from downscaling.evaluation import league
-from downscaling.evaluation.trial import plan_trial
+from downscaling.evaluation import trial as trials
+from downscaling.evaluation.trial import Forecast, plan_trial
 from downscaling.evaluation.verdicts import verdict
 from downscaling.settings import EvaluateSettings
 from tests.helpers import as_region, normal
@@ -17,12 +24,38 @@ def trial(dataset, members=4, **settings):
     return plan_trial(region[30:], region[:30], region.first.predictors, members, settings, ["model"])
 
 
+def score(plan, models, folder=Path("nowhere")):
+    def forecast(rain):
+        return Forecast(lambda times, members: rain[np.isin(plan.region.stamps, times.stamps), :members], "")
+
+    return plan.score({name: forecast(rain) for name, rain in models.items()}, folder)
+
+
+def test_scoring_that_is_stopped_goes_on_to_the_same_result(weather, tmp_path, monkeypatch):
+    plan, models, calls = trial(weather), {"model": np.abs(normal(10, 4, 10, 12))}, []
+    whole, score_case = score(plan, models), trials.score_case
+
+    def counted(*arguments, **options):
+        calls.append(None)
+        if len(calls) == 7:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return score_case(*arguments, **options)
+
+    monkeypatch.setattr(trials, "score_case", counted)
+    with stopping.listening(), pytest.raises(Stopped):
+        score(plan, models, tmp_path)
+    assert len(calls) == 8
+    again = score(plan, models, tmp_path)
+    assert len(calls) == 20 and again.showcase.time == whole.showcase.time
+    np.testing.assert_array_equal(*map(jax.tree.leaves, (again.scores, whole.scores)))
+
+
 def test_scores_time_by_time_equal_those_of_the_whole_period_in_the_targets_units(weather):
     weather["precipitation"] = (weather["precipitation"] * 24).assign_attrs(units="mm/day")
     weather["precipitation"][33] = np.nan
     obs = weather["precipitation"].values[30:]
     ensembles = np.abs(10 * normal(10, 4, 10, 12))
-    card = trial(weather, figures="pdf", thresholds=(0.5, 0.25)).score({"model": ensembles})
+    card = score(trial(weather, figures="pdf", thresholds=(0.5, 0.25)), {"model": ensembles})
 
     def block_means(fields):
         masked = np.ma.masked_array(fields, np.broadcast_to(np.isnan(obs)[:, None], fields.shape))
@@ -46,8 +79,8 @@ def test_scores_time_by_time_equal_those_of_the_whole_period_in_the_targets_unit
         "bias": np.nanmean(members.mean(0) - obs),
     }
     for metric, value in expected.items():
-        score = card.scores["model"][metric]
-        assert score.value == pytest.approx(float(value), rel=1e-4) and score.low < score.value < score.high
+        found = card.scores["model"][metric]
+        assert found.value == pytest.approx(float(value), rel=1e-4) and found.low < found.value < found.high
     assert card.scores["zeros"]["crps"].value == pytest.approx(np.nanmean(obs), rel=1e-5)
 
     details, crps = card.details["model"], np.ma.masked_invalid(verification.crps(members, obs))
@@ -72,7 +105,7 @@ def test_only_a_lead_beyond_chance_is_marked_and_faults_are_named(weather):
         "wet": 2 * truth * noise[1],
         "same": truth * noise[0],
     }
-    card = trial(weather).score(models)
+    card = score(trial(weather), models)
     assert (
         card.difference("a", "same")["crps"] == (0, 0, 0)
         and card.scores["a"]["crps"].low < card.scores["a"]["crps"].high
@@ -113,7 +146,7 @@ def test_an_outside_forecast_is_interpolated_and_sets_the_times_cells_and_size_f
     ensemble_file.to_netcdf(tmp_path / "ifs-region.nc")
     weather = weather.isel(y=slice(None, None, -1))
     plan = trial(weather, 5, forecasts=f"ifs={tmp_path}/ifs-{{region}}.nc,one={tmp_path}/ifs-region.nc#2")
-    card = plan.score({"model": np.ones((9, 5, 10, 12), np.float32)})
+    card = score(plan, {"model": np.ones((9, 5, 10, 12), np.float32)})
     assert len(card.region) == 9 and card.members == {"model": 3, "ifs": 3, "one": 1, "zeros": 1}
     obs = weather["precipitation"][30:39].where(weather["lon"] < -76.94).values  # The last cell's outer edge.
     plane = np.arange(30, 39)[:, None, None] + 10 * (weather["lat"].values[:, None] - 37) + np.zeros(12)

@@ -30,7 +30,7 @@ def prepare(paths, cache, **changes):
 
 
 def first_batch(examples, size, seed=0, step=0):
-    return next(iter(examples.batches((1, size), seed, step)))
+    return next(iter(examples.batches(np.arange(size)[None], size, seed, step)))
 
 
 @given(st.floats(0, 100), st.sampled_from([0, 1 / 12, 1, 6, 24]))
@@ -111,7 +111,7 @@ def test_a_dry_region_with_a_constant_predictor_and_gaps_in_another_gives_finite
 
 def test_a_batch_depends_on_the_seed_and_the_step_alone(weather_file, tmp_path):
     examples = prepare([weather_file], tmp_path)
-    in_order = [batch.origin for batch in itertools.islice(examples.batches((1, 8), 0, 0), 4)]
+    in_order = [batch.origin for batch in itertools.islice(examples.batches(np.arange(8)[None], 8, 0, 0), 4)]
     np.testing.assert_array_equal(first_batch(examples, 8, step=3).origin, in_order[3])
     assert (in_order[2] != in_order[3]).any() and (first_batch(examples, 8, seed=1).origin != in_order[0]).any()
 

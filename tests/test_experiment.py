@@ -89,7 +89,7 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(finished, weather
     assert run(*arguments) == 0
     assert cgan_jax.load(tmp_path).digest == cgan_jax.load(finished).digest
     for row, expected in zip(read_log(tmp_path), read_log(finished), strict=True):
-        assert row | {"seconds_per_step": 0} == expected | {"seconds_per_step": 0}
+        assert all(row[name] == expected[name] for name in expected if "second" not in name)
 
 
 def test_a_work_directory_of_format_1_resumes(tmp_path):

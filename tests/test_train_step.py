@@ -15,11 +15,12 @@ from cgan_jax import losses
 from cgan_jax.sampler import Sampler
 from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings
 from cgan_jax.train_step import Trainer
+from downscaling import costs
 from downscaling import mesh as meshes
 from downscaling.data import synthetic
 from downscaling.family import Batch, Layout
 from downscaling.forecasting.members import MemberProgram, case_key
-from downscaling.mesh import compile_step, make_mesh
+from downscaling.mesh import Feed, compile_step, make_mesh
 from tests import plain
 from tests.helpers import ROOT, assert_close, normal
 
@@ -75,7 +76,7 @@ def test_a_step_equals_the_plain_wgan_gp_update_and_donates_its_state(monkeypatc
     trainer = make_trainer()
     expected, expected_loss = jax.jit(plain_step)(initial_state(), BATCHES)
     donated = jax.device_put(jax.tree.map(jnp.copy, initial_state()), meshes.replicated(trainer.mesh))
-    state, metrics = compile_step(trainer.step, trainer.mesh, 2)(donated, BATCHES)
+    state, metrics = compile_step(trainer.step, Feed(trainer.mesh, (3, 2)))(donated, BATCHES)
     assert_close(moments(state), moments(expected), 1e-3)
     assert metrics["generator_loss"] == pytest.approx(float(expected_loss), rel=1e-4)
     before, after = (s.generator.params["params"]["output"]["kernel"] for s in (initial_state(), state))
@@ -147,13 +148,17 @@ def compare_one_device_with_four():
     results, flops = [], []
     for devices in jax.devices()[:1], jax.devices():
         trainer = dataclasses.replace(make_trainer(devices), loss=LossSettings(content="fair_crps"))
+        trainer = dataclasses.replace(trainer, microbatches=2 if len(devices) == 1 else 1)
         start = jax.device_put(jax.tree.map(jnp.copy, initial_state()), meshes.replicated(trainer.mesh))
-        step = compile_step(trainer.step, trainer.mesh, 2).lower(start, gappy).compile()
-        state, metrics = step(start, gappy)
+        feed = Feed(trainer.mesh, (3, 2))
+        fed = feed.put(jax.tree.map(lambda a, feed=feed: a.reshape(6, *a.shape[2:])[feed.slots], gappy))
+        step = compile_step(trainer.step, feed).lower(start, fed).compile()
+        state, metrics = step(start, fed)
         program = MemberProgram(Sampler(LAYOUT, "float32", MODEL), devices)
         blocks = program.blocks(initial_state().generator.params, cases, BATCHES.static[0, 0], 11)
         results.append((moments(state), metrics, np.concatenate([block.values for block in blocks], axis=1)))
-        flops.append(step.cost_analysis()["flops"])
+        alone = dataclasses.replace(trainer, microbatches=1).step
+        flops.append(costs.flops(costs.live_part(jax.make_jaxpr(alone)(initial_state(), gappy)), "cuda"))
     assert_close(*results, 1e-4)
     assert flops[1] < 0.4 * flops[0]  # Splitting the batch of 2 alone would leave each device a half.
 

@@ -1,15 +1,17 @@
 """From work directories to one report, and the tables of Cooper et al. as CSV."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from downscaling import files
+from downscaling import cluster, files
 from downscaling.comparing.contests import Contest, plan_contests
 from downscaling.comparing.entries import OWN_INPUTS, Entry, name_workdirs, open_entry, repeats
 from downscaling.errors import InputError
 from downscaling.evaluation import league, published, tables
 from downscaling.evaluation.scorecard import Scorecard
+from downscaling.evaluation.trial import UNFINISHED
 from downscaling.progress import log
 from downscaling.training.metrics import read_log
 
@@ -23,20 +25,20 @@ def compare(roots: Sequence[Path], folder: Path | None, overrides: Mapping[str, 
     with contextlib.ExitStack() as stack:
         entries = []
         for name, root in workdirs.items():
-            entries.append(open_entry(name, root, overrides))
+            entries.append(cluster.leader_first(functools.partial(open_entry, name, root, overrides)))
             if experiment := entries[-1].experiment:
                 stack.callback(experiment.study.close)
         if not (experiments := [entry.experiment for entry in entries if entry.experiment]):
             raise InputError(f"{roots[0]} is a bare model, with no data to try it on. Add a whole work directory.")
         members = min(experiment.settings.sample.members for experiment in experiments)
         settings = experiments[0].settings.evaluate
-        stack.enter_context(_claim(folder, workdirs))
-        contests = plan_contests(entries, members, settings, folder)
-        files.replace_listed(folder, {})  # Earlier results must not pass for these, if this run is stopped.
-        files.replace_listed(folder / "figures", {})
-        streams = [{name: contest.ensembles(name) for name in contest.runners} for contest in contests]
-        cards = [contest.trial.score(models) for contest, models in zip(contests, streams, strict=True)]
-        _write(entries, contests, cards, folder, settings.figures)
+        stack.enter_context(cluster.held_by_leader(lambda: _claim(folder, workdirs)))
+        contests = cluster.leader_first(lambda: plan_contests(entries, members, settings, folder))
+        for results in folder, folder / "figures":  # Earlier ones must not pass for these, if this run is stopped.
+            cluster.by_leader(functools.partial(files.replace_listed, results, {}))
+        forecasts = [{name: contest.forecast(name) for name in contest.runners} for contest in contests]
+        cards = [c.trial.score(models, folder / UNFINISHED) for c, models in zip(contests, forecasts, strict=True)]
+        cluster.by_leader(lambda: _write(entries, contests, [card for card in cards if card], folder, settings.figures))
 
 
 @contextlib.contextmanager
@@ -90,6 +92,7 @@ def _write(
     texts |= {"differences.csv": league.differences_to_csv(cards), "report.html": page}
     files.replace_listed(folder / "figures", pictures)
     files.replace_listed(folder, {name: text.encode() for name, text in texts.items()})
+    files.remove(folder / UNFINISHED)
     print(tables.cards_to_text("test", cards))
     log.info("Wrote %s.", folder / "report.html")
 

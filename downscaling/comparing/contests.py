@@ -1,7 +1,7 @@
 """Which regions a comparison has, which times are fair in each, and which inputs each model gets there."""
 
 import dataclasses
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,10 +14,9 @@ from downscaling.data.fingerprint import fingerprint
 from downscaling.data.region import Region, join, same_place
 from downscaling.data.transforms import fields_of
 from downscaling.errors import InputError
-from downscaling.evaluation.trial import Trial, plan_trial
+from downscaling.evaluation.trial import Forecast, Trial, plan_trial
 from downscaling.experiment import Experiment
-from downscaling.forecasting import output
-from downscaling.forecasting.writing import request_of, write_forecast
+from downscaling.forecasting.writing import is_current, request_of, write_forecast
 from downscaling.progress import log
 from downscaling.settings import EvaluateSettings
 
@@ -38,8 +37,8 @@ class Contest:
     notes: list[str]
     folder: Path  # Of the comparison.
 
-    def ensembles(self, name: str) -> Iterator[np.ndarray]:
-        """From the model's own forecast file, if that is current and has enough; or else from one that is drawn now."""
+    def forecast(self, name: str) -> Forecast:
+        """The model's own file, if that is current and has enough; or else one that is drawn now."""
         (entry, dataset), region, members = self.runners[name], self.trial.region, self.trial.members
         inputs, own = _at(dataset, region), entry.own_test_times(region)
         has_all = own and own.files == inputs.files and np.isin(inputs.stamps, own.stamps).all()
@@ -50,16 +49,14 @@ class Contest:
             and (path := entry.experiment.current_forecast(entry.model, own, members))
         ):
             log.info("Using %s.", path)
-            scale = _to_rate(own) / _to_rate(region)
-            stream = output.read_ensembles(path, own.grid, np.isin(own.stamps, inputs.stamps), members)
-            return stream if scale == 1 else (rain * np.float32(scale) for rain in stream)
+            return Forecast.in_file(path, own, _to_rate(own) / _to_rate(region))
         model, path = entry.model, self.folder / "forecasts" / name / f"{region.name}.nc"
         static = {key: unit for key, unit in fields_of(model.transforms.static).items() if key in inputs.first.static}
         data = fingerprint(inputs, fields_of(model.transforms.predictors), static, self.folder / "cache")
         request = request_of(model, inputs, data, members, model.history["seed"], region.rain_units)
-        if output.read_attribute(path, "request") != request:
+        if not is_current(path, request):
             write_forecast(path, model, inputs, members, model.history["seed"], region.rain_units, {"request": request})
-        return output.read_ensembles(path, inputs.grid)
+        return Forecast.in_file(path, inputs)
 
     def at_home(self) -> list[Entry]:
         """The models that were trained here."""

@@ -36,18 +36,28 @@ class Examples:
     classes: Sequence[np.ndarray]  # The origins of each rain class's patches.
     weights: Sequence[float]
 
-    def batches(self, shape: tuple[int, int], seed: int, first_step: int) -> grain.IterDataset:
-        """For each step, an `Example` of arrays that start with `shape`. It depends on the seed and the step alone."""
+    def batches(self, slots: np.ndarray, per_step: int, seed: int, first_step: int) -> grain.IterDataset:
+        """For each step, an `Example` of arrays that start with the shape of `slots`.
+
+        Those number the `per_step` examples of a step, which depend on the seed and the step alone; -1 is padding.
+        """
         shuffled = [grain.MapDataset.source(c).shuffle(seed + n).repeat() for n, c in enumerate(self.classes)]
-        weights = np.array(self.weights) / sum(self.weights)
+        weights, blank = np.array(self.weights) / sum(self.weights), self.blank
 
         def draw(index: int) -> Example:
-            rng = np.random.default_rng([seed, index])
-            return self.cut(shuffled[rng.choice(len(weights), p=weights)][index], rng)
+            step, place = divmod(index, slots.size)
+            if (slot := int(slots.flat[place])) < 0:
+                return blank
+            rng = np.random.default_rng([seed, number := step * per_step + slot])
+            return self.cut(shuffled[rng.choice(len(weights), p=weights)][number], rng)
 
         examples = grain.MapDataset.range(2**62).map(draw)
-        steps = examples.batch(shape[1]).batch(shape[0])[first_step:]
+        steps = examples.batch(slots.shape[1]).batch(slots.shape[0])[first_step:]
         return steps.to_iter_dataset(grain.ReadOptions(num_threads=2, prefetch_buffer_size=4))
+
+    @functools.cached_property
+    def blank(self) -> Example:
+        return Example(*map(np.zeros_like, self.cut(self.classes[0][0], np.random.default_rng(0))))
 
     def cut(self, origin: np.ndarray, rng: np.random.Generator) -> Example:
         """The patch at `origin`, with the inputs of one of its cases."""
@@ -65,8 +75,7 @@ class Examples:
 def prepare_examples(study: Study, settings: DataSettings, family: Family) -> Examples:
     """Builds what the cache lacks, and fits one set of transforms to the training periods of all regions."""
     regions = study.period("train")
-    side = max(1, settings.patch // study.factor)
-    height, width = (min(side, *sides) for sides in zip(*(r.grid.coarse_shape for r in regions), strict=True))
+    height, width = study.patch_shape(settings.patch)
     folders = [study.cache / "examples" / study.fingerprints[region.name]["train"] for region in regions]
     records = [open_records(region, study.predictors, folder) for region, folder in zip(regions, folders, strict=True)]
     surveys = [

@@ -34,13 +34,13 @@ def fingerprint(region: Region, predictors: Fields, static: Fields, cache: Path)
 
 def file_status(region: Region) -> list[Any]:
     """What changes if any of the region's files does. It reads none of them."""
-    return [_status(Path(file.source)) for file in region.files]
+    return [path_status(Path(file.source)) for file in region.files]
 
 
 def _bytes(values: np.ndarray) -> bytes:
     return np.where(np.isnan(values), np.float32(np.nan), values).tobytes()  # NaN has many bit patterns.
 
 
-def _status(path: Path) -> list[tuple[Path, int, int, int]]:
+def path_status(path: Path) -> list[tuple[Path, int, int, int]]:
     entries = {entry: entry.stat() for entry in [path.resolve(), *sorted(path.resolve().rglob("*"))]}
     return [(entry, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for entry, status in entries.items()]

@@ -1,6 +1,7 @@
 """The data of one experiment: its regions, checked against one another and split in time."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,21 @@ class Study:
     regions: dict[str, Splits]
     predictors: Fields
     static: Fields
-    fingerprints: dict[str, dict[str, str]]  # By region, of its training and its validation period.
     cache: Path
+
+    @functools.cached_property
+    def fingerprints(self) -> dict[str, dict[str, str]]:
+        """By region, of its training and its validation period. Taking them reads and checks all those values."""
+        return {
+            name: {s: fingerprint(found[s], self.predictors, self.static, self.cache) for s in ("train", "validation")}
+            for name, found in self.regions.items()
+        }
+
+    def patch_shape(self, longest: int) -> tuple[int, int]:
+        """In coarse cells, given the longest side in fine ones."""
+        shapes = (region.grid.coarse_shape for region in self.period("train"))
+        height, width = (min(max(1, longest // self.factor), *sides) for sides in zip(*shapes, strict=True))
+        return height, width
 
     def period(self, split: str) -> list[Region]:
         return [splits[split] for splits in self.regions.values()]
@@ -58,7 +72,7 @@ class Study:
 def open_study(
     paths: Sequence[Path], settings: DataSettings, cache: Path, earlier: Mapping[str, Mapping[str, Sequence[str]]]
 ) -> Study:
-    """Opens, checks and splits paired datasets. It reads no value of the test period. For `earlier` see `splits`."""
+    """Opens, checks and splits paired datasets. It reads no field. For `earlier` see `splits`."""
     regions = open_regions(paths)
     first = regions[0].first
     if not settings.predictors:
@@ -80,8 +94,4 @@ def open_study(
             )
     all_splits = split_regions(regions, settings, earlier)
     splits = {region.name: found for region, found in zip(regions, all_splits, strict=True)}
-    fingerprints = {
-        name: {split: fingerprint(found[split], predictors, first.static, cache) for split in ("train", "validation")}
-        for name, found in splits.items()
-    }
-    return Study(splits, predictors, first.static, fingerprints, cache)
+    return Study(splits, predictors, first.static, cache)

@@ -8,17 +8,20 @@ import xarray as xr
 
 from downscaling import files
 from downscaling.data import units
+from downscaling.data.fingerprint import path_status
 from downscaling.data.form import FINE, TARGET
 from downscaling.data.reading import as_stamps, same_period
 from downscaling.data.region import Region
 from downscaling.errors import InputError
 from downscaling.progress import log
+from downscaling.readers.archives import find_files
 from downscaling.settings import BASELINES, EvaluateSettings, comma_separated
 
 
 @dataclasses.dataclass(frozen=True)
 class Outside:
     source: str  # Its name in messages.
+    request: str  # Changes with its files.
     by_lead: dict[int, xr.DataArray]  # For each lead of the region, `(time, input_member, ...)` by ISO 8601 text.
 
     @property
@@ -48,7 +51,8 @@ def open_outside(region: Region, settings: EvaluateSettings, taken: Sequence[str
         path, _, member = text.strip().replace("{region}", region.name).partition("#")
         leads = {lead for lead, _ in region.first.case_labels}
         windows = {lead: _window(settings.leads, lead if len(leads) > 1 else None) for lead in leads}
-        found[name] = Outside(path, {lead: _open(path, member, window, region) for lead, window in windows.items()})
+        by_lead = {lead: _open(path, member, window, region) for lead, window in windows.items()}
+        found[name] = Outside(path, files.digest(list(map(path_status, find_files(path)))), by_lead)
         if not (has := found[name].has(region)).any():
             raise InputError(
                 f"{path} has none of the times of {region.source} from {region.ends[0]} to {region.ends[-1]}. Add "

@@ -1,28 +1,18 @@
-"""Scores models and baselines on the same times and cells, holding one ensemble at a time."""
+"""The results of one region, and the differences between its forecasts."""
 
-import collections
 import dataclasses
 import functools
-import itertools
-import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable
 
-import jax
 import numpy as np
 
 import verification
 from downscaling.data.region import Region
-from downscaling.evaluation.baselines import Baselines
-from downscaling.evaluation.case_scores import TRACE, Criteria, Details, score_case
+from downscaling.evaluation.case_scores import Criteria, Details
 from downscaling.evaluation.climate import ratio
-from downscaling.forecasting.members import Block
-from downscaling.progress import progress
 from verification import Interval, Tally
 
 EXAMPLE_MEMBERS = 3
-
-Ensembles = Mapping[str, Iterable[np.ndarray]]  # By name, `[M, H, W]` for each case of a region.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,69 +76,3 @@ class Scorecard:
         """The mean over time of a score in each cell, or in each block for a variogram score."""
         maps = self.details[name].maps
         return ratio(maps[metric], maps["blocks" if "variogram" in metric else "cells"])
-
-
-def score_region(
-    models: Ensembles, outside: Ensembles, baselines: Baselines, region: Region, criteria: Criteria, members: int
-) -> Scorecard:
-    """`models` are in the target's units, and `outside` forecasts in mm/h. Any gap in those is left out for all."""
-    scale, cases = np.float32(1 / criteria.to_rate), len(region.first.case_labels)
-    heavy = max(baselines.heavy_rain, TRACE / criteria.hours) * scale
-    streams, others = ({name: iter(stream) for name, stream in group.items()} for group in (models, outside))
-    sums, observed, most_rain = _Sums(len(region)), np.zeros((2, *region.grid.shape)), -1.0
-    pairs = zip(region.observations(), baselines.cases(region, members), strict=True)
-    for number, (obs, case) in enumerate(progress(pairs, f"Scoring {region.name}", total=len(region) * cases)):
-        given = {name: next(stream)[:members] for name, stream in others.items()}
-        obs = np.where(np.any([np.isnan(rain).any(axis=0) for rain in given.values()], axis=0), np.nan, obs * scale)
-        observed += np.nan_to_num(obs), ~np.isnan(obs)
-        if is_wettest := (total := float(np.nansum(obs))) > most_rain:
-            most_rain, showcase = total, Showcase(*divmod(number, cases), obs, {})
-        for name in (*streams, *given, *baselines.forecasters):
-            if name in streams:
-                rain = next(streams[name])[:members]
-                if is_wettest:
-                    showcase.fields[name] = np.concatenate([rain.mean(axis=0)[None], rain[:EXAMPLE_MEMBERS]])
-            else:
-                rain = given.pop(name) if name in given else baselines.forecasters[name](case)
-                rain = rain if scale == 1 else rain * scale
-            sums.add(name, number // cases, len(rain), *score_case(rain, obs, heavy, criteria=criteria))
-    compared, checks = ({name: Tally.stack(times) for name, times in part.items()} for part in sums.by_time)
-    found = sums.members, compared, checks, sums.details, ratio(*observed)
-    return Scorecard(region, criteria, tuple(models), *found, float(heavy), showcase)
-
-
-def mean_crps(forecasts: Iterable[tuple[Region, Iterable[Block]]]) -> float:
-    """In mm/h, over the observed cells of all the regions."""
-    tallies = [
-        verification.mean.tally(verification.crps(ensemble, obs))
-        for region, blocks in forecasts
-        for obs, ensemble in zip(region.observations(), _ensembles(blocks), strict=True)
-    ]
-    return float(functools.reduce(operator.add, tallies).result())
-
-
-class _Sums:
-    """On the host. The cases of one time share its observation, so they are resampled together."""
-
-    def __init__(self, times: int) -> None:
-        self.by_time: Sequence[dict[str, list[Any]]] = [collections.defaultdict(lambda: [None] * times) for _ in "ab"]
-        self.details: dict[str, Details] = {}
-        self.members: dict[str, int] = {}
-
-    def add(self, name: str, time: int, members: int, compared: Tally, checks: Tally, details: Details | None) -> None:
-        self.members[name] = members
-        for stacks, tally in zip(self.by_time, (compared, checks), strict=True):
-            stacks[name][time] = _added(stacks[name][time], tally)
-        if details:
-            self.details[name] = _added(self.details.get(name), details)
-
-
-def _added(total: Any, sums: Any) -> Any:
-    if total is None:  # Maps have few terms each, and many cells.
-        return jax.tree.map(lambda leaf: np.array(leaf, float if leaf.size < 2**16 else np.float32), sums)
-    return jax.tree.map(lambda a, b: np.add(a, b, out=a), total, sums)
-
-
-def _ensembles(blocks: Iterable[Block]) -> Iterator[np.ndarray]:
-    for _, same_cases in itertools.groupby(blocks, key=lambda block: block.first_case):
-        yield from np.concatenate([block.values for block in same_cases], axis=1)

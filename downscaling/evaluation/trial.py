@@ -1,15 +1,46 @@
-"""What all the forecasts for a region are tried on: its times, its baselines and the size of an ensemble."""
+"""Tries forecasts on a region's times beside its baselines, holding one ensemble at a time."""
 
 import dataclasses
-from collections.abc import Sequence
+import time
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
+
+from downscaling import cluster, files, stopping
+from downscaling.data.fingerprint import file_status
 from downscaling.data.paired import Fields
 from downscaling.data.region import Region
+from downscaling.errors import InputError
 from downscaling.evaluation.baselines import fit_baselines
-from downscaling.evaluation.case_scores import Criteria
+from downscaling.evaluation.case_scores import TRACE, Criteria, score_case
+from downscaling.evaluation.climate import ratio
 from downscaling.evaluation.outside import Outside, common_size, open_outside, shared_times
-from downscaling.evaluation.scorecard import Ensembles, Scorecard, score_region
+from downscaling.evaluation.scorecard import EXAMPLE_MEMBERS, Scorecard, Showcase
+from downscaling.evaluation.sums import EXAMPLE, Sums, saved_sums
+from downscaling.forecasting import output
+from downscaling.progress import log, progress
 from downscaling.settings import EvaluateSettings, comma_separated
+
+SAVE_SECONDS = 60
+UNFINISHED = ".scoring"  # The usual name of the folder for its sums.
+
+
+class Forecast(NamedTuple):
+    """A model's, in the units of the target."""
+
+    ensembles: Callable[[Region, int], Iterable[np.ndarray]]  # `[M, H, W]` for each case of some times.
+    request: str  # Tells it from any other.
+
+    @classmethod
+    def in_file(cls, path: Path, times: Region, scale: float = 1.0) -> "Forecast":
+        def ensembles(wanted: Region, members: int) -> Iterable[np.ndarray]:
+            stream = output.read_ensembles(path, times.grid, np.isin(times.stamps, wanted.stamps), members)
+            return stream if scale == 1 else (rain * np.float32(scale) for rain in stream)
+
+        return cls(ensembles, output.read_attribute(path, "request"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,11 +52,98 @@ class Trial:
     members: int
     settings: EvaluateSettings
 
-    def score(self, models: Ensembles) -> Scorecard:
-        region, settings = self.region, self.settings
-        baselines = fit_baselines(self.training, self.predictors, comma_separated(settings.baselines))
-        outside = {name: forecast.ensembles(region, self.members) for name, forecast in self.outside.items()}
-        return score_region(models, outside, baselines, region, Criteria.of(region, settings), self.members)
+    @property
+    def criteria(self) -> Criteria:
+        return Criteria.of(self.region, self.settings)
+
+    def score(self, models: Mapping[str, Forecast], folder: Path) -> Scorecard | None:
+        """The processes share the times, and the leader gets the result. `folder` keeps the sums of a long run."""
+        key, total = cluster.gather(self._request(models))[0], Sums.nothing(len(self.region))
+        taken: set[Path] = set()
+
+        def collect() -> list[int]:
+            paths = sorted(set(folder.glob(f"{key}-*.npz")) - taken)
+            for part in saved_sums(paths):
+                if not (part.is_done & total.is_done).any():
+                    total.merge(part)
+            taken.update(paths)
+            return np.flatnonzero(~total.is_done).tolist()
+
+        if len(missing := cluster.by_leader(collect)) < len(self.region):
+            log.info("Going on after the %d times that were scored before.", len(self.region) - len(missing))
+        if times := cluster.my_share(missing):
+            taken.add(path := folder / f"{key}-{uuid.uuid4().hex}.npz")
+            total.merge(self._sums(models, np.array(times), path))
+        if cluster.by_leader(collect):
+            raise InputError(f"Some scores did not reach {folder}. All processes must see that folder. Run it again.")
+        return self._scorecard(total, tuple(models)) if cluster.is_leader() else None
+
+    def _given(self, models: Mapping[str, Forecast]) -> dict[str, Forecast | Outside]:
+        return {**models, **self.outside}
+
+    def _request(self, models: Mapping[str, Forecast]) -> str:
+        forecasts = [(name, one.request) for name, one in self._given(models).items()]
+        data = [(region.stamps.tolist(), file_status(region)) for region in (self.region, self.training)]
+        return files.digest(forecasts, data, self.predictors, self.members, self.settings)
+
+    def _sums(self, models: Mapping[str, Forecast], times: np.ndarray, path: Path) -> Sums:
+        """Any gap in an outside forecast is left out for all."""
+        region, criteria, members = self.region[times], self.criteria, self.members
+        baselines = fit_baselines(self.training, self.predictors, comma_separated(self.settings.baselines))
+        scale, cases = np.float32(1 / criteria.to_rate), len(region.first.case_labels)
+        heavy = np.float32(max(baselines.heavy_rain, TRACE / criteria.hours) * scale)
+        streams = {name: iter(one.ensembles(region, members)) for name, one in self._given(models).items()}
+        sums, clock, is_long = Sums.nothing(len(self.region)), time.monotonic(), False
+        pairs = zip(region.observations(), baselines.cases(region, members), strict=True)
+        with stopping.deferred():
+            for number, (obs, case) in enumerate(progress(pairs, f"Scoring {region.name}", total=len(times) * cases)):
+                row, given = times[number // cases], {name: next(streams[name]) for name in self.outside}
+                obs = np.where(
+                    np.any([np.isnan(one).any(axis=0) for one in given.values()], axis=0), np.nan, obs * scale
+                )
+                sums.add("cases", 1, row)
+                sums.add("observed", [np.nan_to_num(obs), ~np.isnan(obs)])
+                example, sizes = {"rain": np.nansum(obs), "case": row * cases + number % cases, "obs": obs}, {}
+                is_wettest = example["rain"] > sums.arrays[f"{EXAMPLE}rain"]
+                for name in (*streams, *baselines.forecasters):
+                    if name in models:
+                        rain = next(streams[name])
+                        if is_wettest:
+                            example[f"of/{name}"] = np.concatenate([rain.mean(axis=0)[None], rain[:EXAMPLE_MEMBERS]])
+                    else:
+                        rain = given.pop(name) if name in given else baselines.forecasters[name](case)
+                        rain = rain if scale == 1 else rain * scale
+                    sums.add_scores(name, row, score_case(rain, obs, heavy, criteria=criteria))
+                    sizes[name] = len(rain)
+                if is_wettest:
+                    example |= {"heavy": heavy, "names": list(sizes), "members": list(sizes.values())}
+                    sums.arrays |= {EXAMPLE + name: np.asarray(values) for name, values in example.items()}
+                if number % cases == cases - 1 and (stopping.is_asked() or time.monotonic() > clock + SAVE_SECONDS):
+                    sums.save(path)
+                    clock, is_long = time.monotonic(), True
+                    if stopping.is_asked():
+                        break
+            if is_long or cluster.process_count() > 1:
+                sums.save(path)
+        return sums
+
+    def _scorecard(self, sums: Sums, models: tuple[str, ...]) -> Scorecard:
+        example = {name.removeprefix(EXAMPLE): a for name, a in sums.arrays.items() if name.startswith(EXAMPLE)}
+        members = dict(zip(example["names"].tolist(), example["members"].tolist(), strict=True))
+        scores = {name: sums.scores(name, size, self.criteria) for name, size in members.items()}
+        when, case = divmod(int(example["case"]), len(self.region.first.case_labels))
+        return Scorecard(
+            self.region,
+            self.criteria,
+            models,
+            members,
+            compared={name: parts[0] for name, parts in scores.items()},
+            checks={name: parts[1] for name, parts in scores.items()},
+            details={name: details for name, (_, _, details) in scores.items() if details},
+            mean_rain=ratio(*sums.arrays["observed"]),
+            heavy_rain=float(example["heavy"]),
+            showcase=Showcase(when, case, example["obs"], {name: example[f"of/{name}"] for name in models}),
+        )
 
 
 def plan_trial(

@@ -1,64 +1,77 @@
-"""Lets a killed forecast go on. A NetCDF file does not survive that, so the blocks also go to a plain log beside it."""
+"""A forecast on its way. A NetCDF file survives neither a kill nor two writers, so fields go to plain logs first.
 
-import contextlib
+Each job or process appends to a log of its own, beside the forecast. A time is done once one log has all its fields.
+"""
+
+import collections
+import dataclasses
 import struct
+import uuid
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
 from downscaling import files
-from downscaling.forecasting.members import Block
-from downscaling.progress import log
+from downscaling.forecasting.output import Chunk
 
-_HEADER = struct.Struct("<8Q")  # The first case and member, the shape, the length of the data, and a checksum of all.
-
-
-@contextlib.contextmanager
-def resumable(
-    path: Path, request: str, members: int, draw: Callable[[int], Iterable[Block]]
-) -> Iterator[Iterator[Block]]:
-    """All the blocks for the forecast at `path`: those that the same `request` left, then `draw(first_case)`.
-
-    The log is deleted if the `with` block ends well.
-    """
-    journal = path.with_name(f".{path.name}.blocks")
-    with files.exclusively(path):
-        journal.touch()
-        with journal.open("r+b") as file:
-            yield _blocks(file, request.encode(), members, draw)
-        journal.unlink()
+_HEADER = struct.Struct("<4Q")  # The time, the field's number within it, the length of the data, and a checksum of all.
 
 
-def _blocks(file: BinaryIO, request: bytes, members: int, draw: Callable[[int], Iterable[Block]]) -> Iterator[Block]:
-    done = end = 0
-    for block in _read(file, request):
-        yield block
-        if block.first_member + block.values.shape[1] == members:  # Cases with only some members are drawn again.
-            done, end = block.first_case + len(block.values), file.tell()
-    if done:
-        log.info("Going on after the %d cases that were drawn before.", done)
-    file.seek(end)
-    file.truncate()
-    for block in draw(done):
-        data = zlib.compress(block.values.astype("<f4").tobytes(), 1)
-        fields = block.first_case, block.first_member, *block.values.shape, len(data)
-        file.write(_HEADER.pack(*fields, _checksum(request, fields, data)) + data)
-        file.flush()
-        yield block
+@dataclasses.dataclass(frozen=True)
+class Journal:
+    forecast: Path
+    request: str  # Logs of any other are ignored.
+    times: int
+    fields: int  # Of each time.
+
+    @property
+    def folder(self) -> Path:
+        return self.forecast.with_name(f".{self.forecast.name}.parts")
+
+    @property
+    def size(self) -> int:
+        return sum(log.stat().st_size for log in self._logs())
+
+    def append(self, chunks: Iterable[Chunk]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with (self.folder / f"{self.request}-{uuid.uuid4().hex}").open("wb", buffering=2**16) as file:
+            for time, field, data in chunks:
+                file.write(_HEADER.pack(time, field, len(data), _checksum(time, field, data)) + data)
+                if field == self.fields - 1:
+                    file.flush()
+
+    def missing_times(self) -> np.ndarray:
+        return np.setdiff1d(np.arange(self.times), list(self._done()))
+
+    def chunks(self) -> Iterator[Chunk]:
+        """Each field of the times that are done, once."""
+        done = self._done()
+        for log in dict.fromkeys(done.values()):
+            yield from (chunk for chunk in _read(log) if done.get(chunk.time) == log)
+
+    def remove(self) -> None:
+        files.remove(self.folder)
+
+    def _logs(self) -> list[Path]:
+        return sorted(self.folder.glob(f"{self.request}-*"))
+
+    def _done(self) -> dict[int, Path]:
+        counts = {log: collections.Counter(chunk.time for chunk in _read(log)) for log in self._logs()}
+        return {time: log for log, found in counts.items() for time, count in found.items() if count == self.fields}
 
 
-def _read(file: BinaryIO, request: bytes) -> Iterator[Block]:
-    """Up to the first block that is cut short, damaged or of another request."""
-    while len(header := file.read(_HEADER.size)) == _HEADER.size:
-        *fields, checksum = _HEADER.unpack(header)
-        data = file.read(min(fields[-1], 2**30))
-        if _checksum(request, tuple(fields), data) != checksum:
-            return
-        yield Block(fields[0], fields[1], np.frombuffer(zlib.decompress(data), "<f4").reshape(fields[2:6]))
+def _read(log: Path) -> Iterator[Chunk]:
+    """Up to the first that is cut short or damaged."""
+    with log.open("rb") as file:
+        while len(header := file.read(_HEADER.size)) == _HEADER.size:
+            time, field, length, checksum = _HEADER.unpack(header)
+            data = file.read(min(length, 2**30))
+            if _checksum(time, field, data) != checksum:
+                return
+            yield Chunk(time, field, data)
 
 
-def _checksum(request: bytes, fields: tuple[int, ...], data: bytes) -> int:
-    return zlib.crc32(data, zlib.crc32(request + repr(fields).encode()))
+def _checksum(time: int, field: int, data: bytes) -> int:
+    return zlib.crc32(data, zlib.crc32(f"{time} {field} {len(data)}".encode()))

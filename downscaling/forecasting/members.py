@@ -49,12 +49,10 @@ class MemberProgram:
         static: np.ndarray,
         members: int,
         finish: Callable[[np.ndarray], np.ndarray] = np.asarray,
-        first_case: int = 0,
     ) -> Iterator[Block]:
         """The members in order, for cases of transformed predictors `[h, w, P]` and a `case_key`.
 
         `static` is `[H, W, S]`. `finish` is applied to each block's values while other blocks are being drawn.
-        The cases are numbered from `first_case`.
         """
         batch_size, capacity = self._sizes(static.shape[:2])
         workers = CALLS_PER_DEVICE * len(self._devices)
@@ -72,7 +70,7 @@ class MemberProgram:
         with ThreadPoolExecutor(workers) as pool:
             for number, batch in enumerate(iter(lambda: list(itertools.islice(remaining, batch_size)), [])):
                 for first in range(0, members, size):
-                    pending.append(pool.submit(draw, next(constants), batch, first_case + number * batch_size, first))
+                    pending.append(pool.submit(draw, next(constants), batch, number * batch_size, first))
                     if len(pending) > workers:
                         yield pending.popleft().result()
             while pending:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-import itertools
 import math
 import numbers
 from collections.abc import Iterator
@@ -130,14 +129,12 @@ class Model:
                 channel.check(values[..., index], region.source)
         return site
 
-    def blocks(
-        self, region: Region, site: Site, members: int, seed: int, weights: Any = None, first_case: int = 0
-    ) -> Iterator[Block]:
+    def blocks(self, region: Region, site: Site, members: int, seed: int, weights: Any = None) -> Iterator[Block]:
         """Members in mm/h for inputs that have passed `check`. Training gives `weights` that it has not saved yet."""
-        transforms, (first_time, skipped) = self.transforms, divmod(first_case, len(region.first.case_labels))
+        transforms = self.transforms
 
         def cases() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            for chunk in region[first_time:].chunks():
+            for chunk in region.chunks():
                 values = chunk.predictors(fields_of(transforms.predictors))
                 values = self.adjustments[self.adjust](values) if self.adjust else values
                 times = transforms.forward(transforms.predictors, values)
@@ -156,9 +153,7 @@ class Model:
             transforms.forward_static(site.static, site.cells),
             self.weights if weights is None else weights,
         )
-        return self._program.blocks(
-            weights, itertools.islice(cases(), skipped, None), static, members, to_rain, first_case
-        )
+        return self._program.blocks(weights, cases(), static, members, to_rain)
 
     def frame(self, region: Region, site: Site, members: int, seed: int, rain_units: str) -> output.Frame:
         """All of a forecast but its values."""

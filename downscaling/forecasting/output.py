@@ -4,11 +4,13 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import h5py
 import netCDF4
 import numpy as np
 import xarray as xr
+from isal import isal_zlib
 
 from downscaling import files
 from downscaling.data.form import COARSE, FINE, TARGET
@@ -22,6 +24,14 @@ INDEPENDENCE = (
     "and sums over time have too little spread."
 )
 MODELLED = {"long_name": "1 where rain was observed in training; any other cell repeats the nearest such cell"}
+
+
+class Chunk(NamedTuple):
+    """One member of one case, compressed as the file stores it."""
+
+    time: int
+    field: int  # Counts through the cases and members of the time.
+    data: bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,24 +74,33 @@ class Frame:
         mappings = [name for name, coord in self.grid.coords.coords.items() if "grid_mapping_name" in coord.attrs]
         return attributes | ({"grid_mapping": mappings[0]} if mappings else {})
 
-    def fill(self, rain: Any, blocks: Iterable[Block]) -> None:
-        """Writes the blocks into an array of `sizes`, in the units and directions of the target."""
-        shape = tuple(self.sizes.values())
-        with progress(None, "Sampling", total=math.prod(shape[:-2]), unit="member") as bar:
+    def fields(self, blocks: Iterable[Block], times: int) -> Iterator[tuple[int, int, np.ndarray]]:
+        """The time among `times`, the number within it and the values of each, in the target's units and directions."""
+        each = math.prod(list(self.sizes.values())[1:-2])
+        with progress(None, "Sampling", total=times * each, unit="member") as bar:
             for block in blocks:
-                members = slice(block.first_member, block.first_member + block.values.shape[1])
-                for case, values in enumerate(block.values, block.first_case):
-                    rain[*np.unravel_index(case, shape[:-3]), members] = self.grid.restore(values) * self.scale
-                    bar.update(len(values))
+                for case, members in enumerate(
+                    self.grid.restore(block.values) * np.float32(self.scale), block.first_case
+                ):
+                    for number, field in enumerate(members, case * self.members + block.first_member):
+                        yield (*divmod(number, each), field)
+                    bar.update(len(members))
+
+    def chunks(self, blocks: Iterable[Block], times: np.ndarray) -> Iterator[Chunk]:
+        """Of the blocks of these times. With HDF5's shuffle and deflate done here, joining them is a mere copy."""
+        for time, number, field in self.fields(blocks, len(times)):
+            shuffled = np.ascontiguousarray(field, "<f4").view(np.uint8).reshape(-1, 4).T.tobytes()
+            yield Chunk(int(times[time]), number, isal_zlib.compress(shuffled, 1))
 
 
 def to_dataset(frame: Frame, blocks: Iterable[Block]) -> xr.Dataset:
     rain = np.empty(tuple(frame.sizes.values()), np.float32)
-    frame.fill(rain, blocks)
+    for time, number, field in frame.fields(blocks, len(rain)):
+        rain.reshape(len(rain), -1, *field.shape)[time, number] = field
     return frame.coordinates().assign({TARGET: (tuple(frame.sizes), rain, frame.rain_attributes())})
 
 
-def to_file(path: Path, frame: Frame, blocks: Iterable[Block]) -> None:
+def to_file(path: Path, frame: Frame, chunks: Iterable[Chunk]) -> None:
     coordinates = frame.coordinates()
     with files.atomically(path) as partial:
         coordinates.reset_coords().to_netcdf(partial, engine="netcdf4")
@@ -89,11 +108,16 @@ def to_file(path: Path, frame: Frame, blocks: Iterable[Block]) -> None:
             for dim in (dim for dim in FINE if dim not in file.dimensions):
                 file.createDimension(dim, frame.sizes[dim])
             chunk = (1,) * (len(frame.sizes) - 2) + frame.grid.shape
-            rain = file.createVariable(TARGET, "f4", tuple(frame.sizes), "zlib", complevel=1, chunksizes=chunk)
+            rain = file.createVariable(
+                TARGET, "f4", tuple(frame.sizes), "zlib", complevel=1, shuffle=True, chunksizes=chunk
+            )
             rain.setncatts(frame.rain_attributes())
             if auxiliary := [str(name) for name in coordinates.coords if name not in coordinates.dims]:
                 rain.setncattr("coordinates", " ".join(auxiliary))
-            frame.fill(rain, blocks)
+        with h5py.File(partial, "r+") as file:
+            stored, places = file[TARGET].id, list(np.ndindex(file[TARGET].shape[1:-2]))
+            for time, number, data in chunks:
+                stored.write_direct_chunk((time, *places[number], 0, 0), data)
 
 
 def read_attribute(path: Path, name: str) -> Any:

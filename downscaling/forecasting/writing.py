@@ -1,15 +1,29 @@
-"""A forecast, from its inputs to its file."""
+"""A forecast, from its inputs to its file. The processes of a job share its times, and so can the jobs of an array."""
 
 import dataclasses
+import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from downscaling import files
+import numpy as np
+
+from downscaling import cluster, devices, files
 from downscaling.data.fingerprint import file_status
 from downscaling.data.region import Region
-from downscaling.forecasting import journal, output
+from downscaling.errors import InputError
+from downscaling.forecasting import output
+from downscaling.forecasting.journal import Journal
 from downscaling.forecasting.model import Model
 from downscaling.progress import log
+
+MEMORY_ADVICE = "Keep --config.precision=bfloat16, forecast a smaller area, or use a device with more memory."
+
+
+class Share(NamedTuple):
+    """Which of several jobs this is."""
+
+    number: int
+    of: int
 
 
 def request_of(model: Model, region: Region, data: Any, members: int, seed: int, rain_units: str) -> str:
@@ -17,15 +31,53 @@ def request_of(model: Model, region: Region, data: Any, members: int, seed: int,
     return files.digest(model.digest, data, members, seed, rain_units, region.grid.reversed_dims)
 
 
+def is_current(path: Path, request: str) -> bool:
+    return cluster.by_leader(lambda: output.read_attribute(path, "request") == request)
+
+
 def write_forecast(
-    path: Path, model: Model, region: Region, members: int, seed: int, rain_units: str, marks: dict[str, str]
+    path: Path,
+    model: Model,
+    region: Region,
+    members: int,
+    seed: int,
+    rain_units: str,
+    marks: dict[str, str],
+    share: Share | None = None,
 ) -> None:
-    """Goes on from where a killed job with the same model and inputs stopped. `marks` become global attributes."""
+    """Goes on from where any jobs with the same model and inputs stopped. `marks` become global attributes.
+
+    A job with a `share` draws only that part of the times, and leaves the file to one with none.
+    """
     site = model.check(region)
     frame = model.frame(region, site, members, seed, rain_units)
-    request = files.digest(model.digest, region.stamps.tolist(), file_status(region), members, seed)
-    with journal.resumable(
-        path, request, members, lambda first: model.blocks(region, site, members, seed, first_case=first)
-    ) as blocks:
-        output.to_file(path, dataclasses.replace(frame, attributes=frame.attributes | marks), blocks)
+    frame = dataclasses.replace(frame, attributes=frame.attributes | marks)
+    request = request_of(model, region, (region.stamps.tolist(), file_status(region)), members, seed, rain_units)
+    # Nodes may see one file with different times of change.
+    journal = Journal(path, cluster.gather(request)[0], len(region), math.prod(list(frame.sizes.values())[1:-2]))
+
+    def draw(wanted: np.ndarray) -> None:
+        missing = np.intersect1d(wanted, cluster.by_leader(lambda: journal.missing_times().tolist())).astype(int)
+        if len(missing) < len(wanted):
+            log.info("Going on after the %d times that were drawn before.", len(wanted) - len(missing))
+        if len(times := cluster.my_share(missing)):
+            with devices.explaining_failures(MEMORY_ADVICE):
+                journal.append(frame.chunks(model.blocks(region[times], site, members, seed), times))
+
+    def merge() -> None:
+        if len(lost := journal.missing_times()):
+            raise InputError(
+                f"{journal.folder} lacks {len(lost)} times. All processes must see that folder. Run it again."
+            )
+        files.require_space(path.parent, journal.size)
+        output.to_file(path, frame, journal.chunks())
+        journal.remove()
+
+    if share:
+        draw(cluster.share_of(np.arange(len(region)), *share))
+        log.info("Drew share %d of %d. When all are done, the same command with no share writes %s.", *share, path)
+        return
+    with cluster.held_by_leader(lambda: files.exclusively(path)):
+        draw(np.arange(len(region)))
+        cluster.by_leader(merge)
     log.info("Wrote %s.", path)

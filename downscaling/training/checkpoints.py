@@ -1,16 +1,28 @@
-"""Orbax checkpoints: the latest, to resume from, and the best, to become the model."""
+"""Orbax checkpoints: the latest two, to resume from, and the best, to become the model.
 
+Every device has the whole state, so the leader alone saves it, and any number of devices can restore it.
+"""
+
+import contextlib
+import json
 import math
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
 import orbax.checkpoint as ocp
-from orbax.checkpoint import checkpoint_managers as policies
 
-from downscaling import files
+from downscaling import cluster, costs, files
 from downscaling.errors import InputError
+from downscaling.progress import log
 
 SCORE = "validation_crps"
+STATE, SCORES, RECORD = "default", "metrics/metrics", "checkpoint.json"  # The first two as Orbax's manager has them.
+LATEST_KEPT = 2  # So that one is left if the newest is damaged.
 
 
 def schedule(steps: int, count: int) -> dict[int, bool]:
@@ -18,32 +30,132 @@ def schedule(steps: int, count: int) -> dict[int, bool]:
     return {math.ceil(n * steps / count): n > count - max(1, count // 3) for n in range(1, count + 1)}
 
 
-def open_checkpoints(folder: Path) -> ocp.CheckpointManager:
-    """Saving goes on in the background; leaving the manager's `with` block waits for it."""
-
-    def score(metrics: dict[str, float]) -> float:
-        return metrics[SCORE]
-
-    best = policies.BestN(get_metric_fn=score, n=1, reverse=True, keep_checkpoints_without_metrics=False)
-    options = ocp.CheckpointManagerOptions(
-        best_fn=score,
-        best_mode="min",
-        preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(1), best]),
-        cleanup_tmp_directories=True,
-    )
-    return ocp.CheckpointManager(folder.resolve(), options=options, metadata={"format_version": files.FORMAT_VERSION})
+def without_keys(state: Any) -> Any:
+    """With the plain data of each random key in its place."""
+    return jax.tree.map(lambda a: jax.random.key_data(a) if _is_key(a) else a, state)
 
 
-def save(manager: ocp.CheckpointManager, step: int, state: Any, score: float | None) -> None:
-    manager.save(step, args=ocp.args.StandardSave(state), metrics=None if score is None else {SCORE: score})
+def with_keys(state: Any, like: Any) -> Any:
+    return jax.tree.map(lambda a, b: jax.random.wrap_key_data(a) if _is_key(b) else a, state, like)
 
 
-def restore(manager: ocp.CheckpointManager, step: int, like: Any) -> Any:
-    """`like` has the shapes and the shardings to restore into, whichever devices wrote the checkpoint."""
-    try:
-        return manager.restore(step, args=ocp.args.StandardRestore(like))
-    except Exception as error:  # Orbax passes on whatever its storage layers raise.
-        raise InputError(
-            f"Cannot read the checkpoint {manager.directory / str(step)} ({type(error).__name__}). Restore it from a "
-            "backup, or delete that folder to go on from an earlier checkpoint or the start."
-        ) from error
+class Checkpoints:
+    """States are pytrees of NumPy arrays, with the shapes of `like`. Changes are made in order, in the background."""
+
+    def __init__(self, folder: Path, like: Any, writer: ThreadPoolExecutor) -> None:
+        self._folder, self._like, self._writer = folder.resolve(), like, writer
+        self._pending: list[Future[None]] = []
+
+    def save(self, step: int, state: Callable[[], Any]) -> None:
+        self.wait()  # So that a slow disk cannot fill the memory with states.
+        if cluster.is_leader():
+            self._pending.append(self._writer.submit(self._write, step, state()))
+
+    def set_score(self, step: int, score: float) -> None:
+        if cluster.is_leader():
+            path, text = self._folder / str(step) / SCORES, json.dumps({SCORE: score})
+            self._pending.append(self._writer.submit(files.write_text, path, text))
+
+    def check(self) -> None:
+        """Raises the error of any change that has failed."""
+        while self._pending and self._pending[0].done():
+            self._pending.pop(0).result()
+
+    def wait(self) -> None:
+        while self._pending:
+            self._pending.pop(0).result()
+
+    def latest(self) -> tuple[int, Any, float | None]:
+        """Its step, state and any score; step 0 if there is none."""
+        return self._restore(self._steps)
+
+    def best(self) -> tuple[int, Any, float | None]:
+        """The latest stands in if none has a score, as when `train.steps` was lowered to an early checkpoint."""
+        self.wait()
+        return self._restore(self._by_score)
+
+    def _restore(self, ranked: Callable[[], list[int]]) -> tuple[int, Any, float | None]:
+        """The first that is whole. Those before it are set aside, unless that would leave nothing."""
+        states, damaged = {}, dict[int, str]()
+
+        def choose() -> tuple[int, float | None]:
+            for step in ranked():
+                try:
+                    states[step] = self._read(step)
+                except MemoryError:
+                    raise
+                except Exception as error:  # Orbax passes on whatever its storage layers raise.
+                    damaged[step] = type(error).__name__
+                    continue
+                for lost, cause in damaged.items():
+                    files.remove(aside := self._folder / f"{lost}.damaged")
+                    (self._folder / str(lost)).rename(aside)
+                    log.warning(
+                        "Warning: checkpoint %d is damaged (%s), and is now %s. Using %d.", lost, cause, aside, step
+                    )
+                return step, self._score(step)
+            if damaged:
+                raise InputError(
+                    f"Cannot read any checkpoint in {self._folder} ({damaged}). Restore one from a backup, or delete "
+                    "that folder to start again."
+                )
+            return 0, None
+
+        step, score = cluster.by_leader(choose)
+        return step, (states[step] if states else step and self._read(step)), score
+
+    def _read(self, step: int) -> Any:
+        folder = self._folder / str(step)
+        like = jax.tree.map(lambda a: np.broadcast_to(np.zeros((), a.dtype), a.shape), self._like)
+        state = _checkpointer().restore(folder / STATE, args=ocp.args.StandardRestore(like))
+        if (folder / RECORD).exists() and files.read_json(folder / RECORD)["checksum"] != _checksum(state):
+            raise ValueError("Its values have changed.")
+        return state
+
+    def _write(self, step: int, state: Any) -> None:
+        files.require_space(self._folder, costs.size_of(jax.tree.leaves(state)))
+        for leftover in self._folder.glob(".*.partial"):
+            files.remove(leftover)
+        with files.atomically(self._folder / str(step)) as partial:
+            files.write_json(partial / RECORD, {"checksum": _checksum(state)})
+            _checkpointer().save(partial / STATE, args=ocp.args.StandardSave(state))
+        for old in set(self._steps()[LATEST_KEPT:]) - set(self._by_score()[:1]):
+            files.remove((self._folder / str(old)).rename(self._folder / f".{old}.partial"))  # Never half there.
+
+    def _steps(self) -> list[int]:
+        """The latest first."""
+        return sorted((int(path.name) for path in self._folder.glob("*") if path.name.isdecimal()), reverse=True)
+
+    def _by_score(self) -> list[int]:
+        return sorted(self._steps(), key=lambda step: math.inf if (score := self._score(step)) is None else score)
+
+    def _score(self, step: int) -> float | None:
+        try:
+            return float(json.loads((self._folder / str(step) / SCORES).read_bytes())[SCORE])
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return None
+
+
+@contextlib.contextmanager
+def open_checkpoints(folder: Path, like: Any) -> Iterator[Checkpoints]:
+    """Leaving the block waits for any save that is under way."""
+    with ThreadPoolExecutor(1) as writer:
+        checkpoints = Checkpoints(folder, like, writer)
+        yield checkpoints
+        checkpoints.wait()
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    """For this process alone."""
+    index = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(index, active_processes={index}, barrier_sync_key_prefix=str(index))
+    return ocp.Checkpointer(ocp.StandardCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
+
+
+def _checksum(state: Any) -> int:
+    """Orbax does not notice all changed bytes."""
+    return zlib.crc32(str([zlib.crc32(np.ascontiguousarray(leaf).data) for leaf in jax.tree.leaves(state)]).encode())
+
+
+def _is_key(array: Any) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)

@@ -1,20 +1,33 @@
-"""Trains, resumes, and chooses the checkpoint."""
+"""Trains, resumes, stops when asked to, and chooses the checkpoint."""
 
 import contextlib
-from collections.abc import Callable
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
+from downscaling import cluster, costs, stopping
 from downscaling.data.examples import Examples
+from downscaling.errors import Stopped
 from downscaling.family import Batch, Trainer
-from downscaling.mesh import compile_initializer, compile_step
+from downscaling.mesh import AXIS, Feed, compile_initializer, compile_step, from_host, replicated
 from downscaling.progress import log, progress
 from downscaling.settings import Settings
 from downscaling.training import checkpoints
+from downscaling.training.events import Events
 from downscaling.training.metrics import MetricsLog
+from downscaling.training.validation import Validation
+
+MOST_PICTURES = 10
+UNPROFILED_STEPS = 3  # The first are slow.
 
 
 class Choice(NamedTuple):
@@ -23,45 +36,127 @@ class Choice(NamedTuple):
     weights: Any
 
 
-def train(
-    trainer: Trainer,
-    mesh: Mesh,
-    examples: Examples,
-    validate: Callable[[Any], float],
-    settings: Settings,
-    *,
-    checkpoint_folder: Path,
-    log_path: Path,
-) -> Choice:
-    """Goes on from the latest checkpoint to `train.steps`, and gives the weights with the least `validate(weights)`."""
-    steps, batch_size = settings.train.steps, settings.train.batch_size
-    saves, log_every = checkpoints.schedule(steps, settings.train.checkpoints), min(max(steps // 200, 1), 100)
-    take_step = compile_step(trainer.step, mesh, batch_size)
-    initialize, key = compile_initializer(trainer.initialize, mesh), jax.random.key(settings.seed)
-    like = initialize.eval_shape(key)
+class Outputs(NamedTuple):
+    checkpoints: Path
+    metrics: Path
+    tensorboard: Path
 
-    with checkpoints.open_checkpoints(checkpoint_folder) as manager:
-        done = manager.latest_step() or 0
-        log.info("Training from step %d to %d on %d %s.", done, steps, mesh.size, mesh.devices.flat[0].device_kind)
-        state = checkpoints.restore(manager, done, like) if done else initialize(key)
-        metrics_log = MetricsLog(log_path, done)
-        batches = iter(examples.batches((trainer.batches_per_step, batch_size), settings.seed, done))
-        with contextlib.closing(batches), progress(None, "Training", initial=done, total=steps, unit="step") as bar:
-            for step, batch in zip(range(done + 1, steps + 1), batches, strict=False):
-                state, metrics = take_step(state, Batch(batch.predictors, batch.static, batch.target))
-                metrics_log.add(step, metrics)
-                scores = {}
+
+@dataclasses.dataclass
+class _Run:
+    """What happens between steps."""
+
+    trainer: Trainer
+    validation: Validation
+    store: checkpoints.Checkpoints
+    metrics: MetricsLog
+    events: Events | None
+
+    def save(self, step: int, state: Any) -> None:
+        self.metrics.write(step)  # It raises if this step diverged, so that is never saved.
+        self.store.save(step, lambda: jax.tree.map(np.array, checkpoints.without_keys(_local(state))))
+
+    def validate(self, step: int, state: Any) -> dict[str, float]:
+        """After the save, so that a stop loses nothing: a resumed run validates again."""
+        with self.metrics.paused():
+            score = self.validation.crps(_local(self.trainer.weights(state)))
+            self.metrics.amend(step, {checkpoints.SCORE: score})
+            self.store.set_score(step, score)
+        return {checkpoints.SCORE: score}
+
+    def show(self, step: int, state: Any) -> None:
+        if self.events:
+            with self.metrics.paused():
+                for region, fields in self.validation.examples(_local(self.trainer.weights(state))).items():
+                    self.events.add_fields(step, f"observed_and_members/{region}", fields)
+
+
+def train(
+    trainer: Trainer, mesh: Mesh, examples: Examples, validation: Validation, settings: Settings, outputs: Outputs
+) -> Choice:
+    """Goes on from the latest checkpoint to `train.steps`, and gives the weights with the least validation CRPS."""
+    steps, feed = settings.train.steps, Feed(mesh, (trainer.batches_per_step, settings.train.batch_size))
+    saves = checkpoints.schedule(steps, settings.train.checkpoints)
+    pictures = list(saves)[:: -math.ceil(len(saves) / MOST_PICTURES)]
+    like = jax.eval_shape(trainer.initialize, jax.random.key(0))
+
+    with contextlib.ExitStack() as stack:
+        plain = jax.eval_shape(checkpoints.without_keys, like)
+        store = stack.enter_context(checkpoints.open_checkpoints(outputs.checkpoints, plain))
+        done, state, score = store.latest()
+        kind, processes = mesh.devices.flat[0].device_kind, cluster.process_count()
+        log.info("Training from step %d to %d. Devices: %d %s. Processes: %d.", done, steps, mesh.size, kind, processes)
+        if done:
+            state = checkpoints.with_keys(from_host(state, mesh), like)
+        else:
+            state = compile_initializer(lambda seed: trainer.initialize(jax.random.key(seed)), mesh)(settings.seed)
+        take_step, step_flops = _compile(trainer, feed, like, examples)
+        events = Events(outputs.tensorboard, done) if cluster.is_leader() else None
+        stack.callback(events.close if events else lambda: None)
+        run = _Run(trainer, validation, store, MetricsLog(outputs.metrics, events, done, step_flops), events)
+        if saves.get(done) and score is None:
+            run.validate(done, state)
+
+        batches = iter(examples.batches(feed.local_slots, math.prod(feed.shape), settings.seed, done))
+        stack.callback(batches.close)
+        bar = stack.enter_context(progress(None, "Training", initial=done, total=steps, unit="step"))
+        profiler, must_stop = stack.enter_context(contextlib.ExitStack()), _stop_vote(mesh)
+        with stopping.deferred():
+            for step in range(done + 1, steps + 1):
+                if events and settings.train.profile_steps and step == done + UNPROFILED_STEPS + 1:
+                    profiler.enter_context(jax.profiler.trace(outputs.tensorboard))
+                start, batch = time.perf_counter(), next(batches)
+                waited = {"seconds_waiting_for_data": time.perf_counter() - start}
+                state, metrics = take_step(state, feed.put(Batch(batch.predictors, batch.static, batch.target)))
+                run.metrics.add(step, metrics | waited)
+                if step == done + UNPROFILED_STEPS + settings.train.profile_steps:
+                    run.metrics.check()
+                    profiler.close()
+                store.check()
+                if (is_last := must_stop()) or step in saves:
+                    run.save(step, state)
+                elif step % min(max(steps // 200, 1), 100) == 0:
+                    run.metrics.write(step)
+                if is_last:
+                    cluster.by_leader(store.wait)
+                    log.info("Saved step %d.", step)
+                    raise Stopped
                 if saves.get(step):
-                    metrics_log.check()
-                    scores[checkpoints.SCORE] = validate(trainer.weights(state))
-                    bar.set_postfix(scores, refresh=False)
-                if step in saves or step % log_every == 0:
-                    metrics_log.write(step, **scores)  # It raises if this step diverged, so that is never saved.
-                if step in saves:
-                    checkpoints.save(manager, step, state, scores.get(checkpoints.SCORE))
+                    bar.set_postfix(run.validate(step, state), refresh=False)
+                if step in pictures:
+                    run.show(step, state)
                 bar.update()
+            store.wait()
         del state
-        manager.wait_until_finished()
-        best = manager.best_step() or steps  # None has a score if `train.steps` was lowered to an early checkpoint.
-        weights = trainer.weights(checkpoints.restore(manager, best, like))
-    return Choice(best, validate(weights), weights)
+        best, state, score = store.best()
+    weights = trainer.weights(state)
+    return Choice(best, validation.crps(weights) if score is None else score, weights)
+
+
+def _compile(trainer: Trainer, feed: Feed, like: Any, examples: Examples) -> tuple[Any, float]:
+    """The step, and its operations on one device."""
+    shapes: Any = (jax.ShapeDtypeStruct((*feed.slots.shape, *a.shape), a.dtype) for a in examples.blank[:3])
+    traced = compile_step(trainer.step, feed).trace(like, Batch(*shapes))
+    return traced.lower().compile(), costs.flops(costs.live_part(traced.jaxpr), jax.default_backend())
+
+
+def _stop_vote(mesh: Mesh) -> Callable[[], bool]:
+    """To ask once a step whether any process must stop. All get the same answer, a step late so that none waits."""
+    if cluster.process_count() == 1:
+        return stopping.is_asked
+    tally = jax.jit(jnp.any, out_shardings=replicated(mesh))
+    cast = functools.partial(jax.make_array_from_process_local_data, jax.NamedSharding(mesh, jax.P(AXIS)))
+
+    def votes() -> Iterator[bool]:
+        earlier = False
+        while True:
+            latest = tally(cast(np.full(len(mesh.local_devices), stopping.is_asked())))
+            yield bool(earlier)
+            earlier = latest
+
+    return functools.partial(next, votes())
+
+
+def _local(tree: Any) -> Any:
+    """This process's own copy of arrays that every device has."""
+    return jax.tree.map(lambda a: a.addressable_data(0), tree)

@@ -1,17 +1,21 @@
 """The metrics log: a line of JSON for each stretch of steps."""
 
+import contextlib
 import json
 import math
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 
 from downscaling import files
 from downscaling.errors import Diverged
+
+if TYPE_CHECKING:
+    from downscaling.training.events import Events
 
 
 def read_log(path: Path) -> list[dict[str, float]]:
@@ -21,16 +25,16 @@ def read_log(path: Path) -> list[dict[str, float]]:
 
 
 class MetricsLog:
-    """Watches each step's metrics, and writes their means."""
+    """Watches each step's metrics, and writes their means. Only the process that has the `events` writes."""
 
-    def __init__(self, path: Path, first_step: int) -> None:
+    def __init__(self, path: Path, events: "Events | None", first_step: int, step_flops: float) -> None:
         """Lines after `first_step` are dropped: a resumed run takes those steps again."""
-        files.write_text(path, "".join(json.dumps(row) + "\n" for row in read_log(path) if row["step"] <= first_step))
-        self._path, self._clock = path, time.perf_counter()
+        self._path, self._events, self._step_flops, self._clock = path, events, step_flops, time.perf_counter()
         self._rows: list[dict[str, float]] = []
-        self._running: tuple[int, Mapping[str, jax.Array]] | None = None
+        self._running: tuple[int, Mapping[str, jax.Array | float]] | None = None
+        self._rewrite([row for row in read_log(path) if row["step"] <= first_step])
 
-    def add(self, step: int, metrics: Mapping[str, jax.Array]) -> None:
+    def add(self, step: int, metrics: Mapping[str, jax.Array | float]) -> None:
         """Looks only at the step before, so that the device never waits for the host."""
         self.check()
         self._running = step, metrics
@@ -48,11 +52,31 @@ class MetricsLog:
                 "began, and try a new --workdir with a lower rate in --config.optimizer."
             )
 
-    def write(self, step: int, **extra: Any) -> None:
+    def write(self, step: int) -> None:
         self.check()
-        means = {name: statistics.fmean(row[name] for row in self._rows) for name in self._rows[0]}
         now = time.perf_counter()
-        line = {"step": step, "seconds_per_step": (now - self._clock) / len(self._rows)} | means | extra
-        with self._path.open("a") as file:
-            file.write(json.dumps(line) + "\n")
+        seconds = (now - self._clock) / len(self._rows)
+        values = {"seconds_per_step": seconds, "flops_per_second": self._step_flops / seconds}
+        values |= {name: statistics.fmean(row[name] for row in self._rows) for name in self._rows[0]}
+        if self._events:
+            with self._path.open("a") as file:
+                file.write(json.dumps({"step": step} | values) + "\n")
+            self._events.add_scalars(step, values)
         self._rows, self._clock = [], now
+
+    def amend(self, step: int, values: Mapping[str, float]) -> None:
+        """Adds to the line of that step."""
+        if self._events:
+            self._rewrite([row | dict(values) if row["step"] == step else row for row in read_log(self._path)])
+            self._events.add_scalars(step, values)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For time that is no part of a step."""
+        start = time.perf_counter()
+        yield
+        self._clock += time.perf_counter() - start
+
+    def _rewrite(self, rows: list[dict[str, float]]) -> None:
+        if self._events:
+            files.write_text(self._path, "".join(json.dumps(row) + "\n" for row in rows))

@@ -16,7 +16,7 @@ from diffusion_jax.family import DIFFUSION
 from diffusion_jax.main import main
 from downscaling import InputError, config
 from downscaling.data import synthetic_climate
-from downscaling.forecasting.members import MemberProgram
+from downscaling.forecasting.model import Model
 from downscaling.forecasting.storage import load_model
 from downscaling.workdir import Workdir
 from tests.helpers import ROOT
@@ -188,17 +188,18 @@ def test_with_no_location_map_a_new_and_larger_region_is_sampled_in_windows(emul
 
 def test_a_killed_job_goes_on_where_it_stopped(emulated, gcm, tmp_path, monkeypatch, capsys):
     command = f"--workdir={emulated}/run", f"--inputs={emulated}/gcm.nc", f"--output={tmp_path}/rain.nc"
-    journal = tmp_path / ".rain.nc.blocks"
     with subprocess.Popen([sys.executable, "-m", "diffusion_jax.main", *command]) as process:
-        while not journal.exists() or journal.stat().st_size < 100_000:
+        while not (logs := list(tmp_path.glob(".rain.nc.parts/*"))) or logs[0].stat().st_size < 100_000:
             assert process.poll() is None
             time.sleep(0.002)
         process.kill()
     assert not (tmp_path / "rain.nc").exists()
-    journal.write_bytes(journal.read_bytes()[:-9])  # As if in the middle of a write.
-    blocks, firsts = MemberProgram.blocks, []
-    monkeypatch.setattr(MemberProgram, "blocks", lambda *a: firsts.append(a[-1]) or blocks(*a))
-    assert run(*command) == 0 and firsts[0] >= 64 and "Going on" in capsys.readouterr().err
+    logs[0].write_bytes(logs[0].read_bytes()[:-9])  # As if in the middle of a write.
+    blocks, drawn = Model.blocks, []
+    monkeypatch.setattr(Model, "blocks", lambda *a: drawn.append(len(a[1])) or blocks(*a))
+    assert run(*command, "--shares=2", "--share=1") == 0 and not (tmp_path / "rain.nc").exists()
+    assert run(*command) == 0 and "Going on" in capsys.readouterr().err
+    assert drawn[0] == gcm.sizes["time"] // 2 and 0 < drawn[1] < drawn[0] - 16
     xr.testing.assert_equal(
         rain(tmp_path / "rain.nc"), diffusion_jax.load(emulated / "run").sample(gcm, 4)["precipitation"]
     )

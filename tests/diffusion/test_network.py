@@ -12,7 +12,7 @@ from diffusion_jax.sampler import Sampler
 from diffusion_jax.settings import LossSettings, ModelSettings, OptimizerSettings, SamplerSettings
 from diffusion_jax.train_step import Trainer
 from downscaling.family import Batch, Layout
-from downscaling.mesh import compile_initializer, compile_step, make_mesh
+from downscaling.mesh import Feed, compile_initializer, compile_step, make_mesh
 from tests import plain_diffusion
 from tests.helpers import assert_close, normal
 
@@ -121,7 +121,7 @@ def test_a_step_warms_up_clips_and_averages_as_published():
     learner = trainer(rate=0.1, warmup_steps=4, clip_norm=1e-3)
     state = compile_initializer(learner.initialize, learner.mesh)(jax.random.key(0))
     assert not state.params["params"]["location_map"].any()
-    step, batches = compile_step(learner.step, learner.mesh, 2), jax.tree.map(lambda a: a[None], batch(2))
+    step, batches = compile_step(learner.step, Feed(learner.mesh, (1, 2))), jax.tree.map(lambda a: a[None], batch(2))
     batches.target[0, 0, 1:] = np.nan
     history = [jax.tree.map(np.array, (state.params, state.average))]
     for number in range(3):

@@ -24,7 +24,7 @@ BASELINE_LINES: dict[str, tuple[str, Any]] = {
 }
 OTHER_LINES = (("#882255", "--"), ("#999933", "-."), ("0.15", "--"), ("#882255", ":"), ("#999933", ":"))
 TRUTH_STYLE: dict[str, Any] = {"color": "black", "linewidth": 2.5, "label": "observed", "zorder": 1}
-UNPLOTTED = ("step", "seconds_per_step", "validation_crps", "generator_loss", "critic_loss")  # The last two are sums.
+UNPLOTTED = ("step", "second", "norm", "validation", "generator_loss", "critic_loss")  # Parts of names.
 
 
 def styles(models: Sequence[str], baselines: Sequence[str]) -> dict[str, dict[str, Any]]:
@@ -108,7 +108,7 @@ def calibration_figure(card: Scorecard, lines: Mapping[str, dict[str, Any]]) -> 
 def training_figure(logs: Mapping[str, Sequence[dict[str, float]]], models: Mapping[str, Model]) -> Figure:
     """The validation CRPS with a star at the chosen checkpoint, and the terms of the losses."""
     terms = dict.fromkeys(
-        key for rows in logs.values() for key in rows[0] if key not in UNPLOTTED and "norm" not in key
+        key for rows in logs.values() for key in rows[0] if not any(part in key for part in UNPLOTTED)
     )
     rain_units = ", ".join(dict.fromkeys(models[name].rain_units for name in logs))
     titles = {"validation_crps": f"Validation CRPS ({rain_units})"} | {

@@ -1,0 +1,65 @@
+"""Gets JAX ready for a command, and turns its failures into advice."""
+
+import contextlib
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+from downscaling import cluster, files
+from downscaling.errors import InputError, PeerFailed
+
+CACHE_BYTES = 2**32
+GPU_VARIABLES = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE")
+GPU_REMEDY = (
+    "Install 'jax[cuda12]' or 'jax[cuda13]', check the driver with nvidia-smi, and start one task for each GPU with no "
+    "--gpus-per-task. To run on CPUs, set JAX_PLATFORMS=cpu."
+)
+
+
+def start() -> None:
+    """Joins the job's other processes, and makes sure of the devices."""
+    cluster.start()
+    import jax
+
+    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        _keep_compiled_code()
+    try:
+        backend = jax.default_backend()
+    except (RuntimeError, AssertionError) as error:  # The second is for JAX_PLATFORMS=cuda with no such plugin.
+        raise InputError(f"JAX cannot use this job's devices ({error!r}). {GPU_REMEDY}") from error
+    given = [
+        name for name in GPU_VARIABLES if os.environ.get(name) and (name, os.environ[name]) != (GPU_VARIABLES[2], "0")
+    ]
+    if given and backend == "cpu" and os.environ.get("JAX_PLATFORMS") != "cpu":
+        raise InputError(f"Slurm gave this job GPUs ({given[0]} is set), but JAX finds none. {GPU_REMEDY}")
+
+
+@contextlib.contextmanager
+def explaining_failures(memory_advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError, ValueError) as error:  # Which of these XLA raises depends on where it fails.
+        cause = str(error).partition("\n")[0][:300]
+        if isinstance(error, MemoryError) or any(sign in cause for sign in ("RESOURCE_EXHAUSTED", "Out of memory")):
+            raise InputError(f"The device ran out of memory ({cause}). {memory_advice}") from error
+        if cluster.process_count() > 1 and any(sign in cause.lower() for sign in ("gloo", "nccl", "unavailable")):
+            raise PeerFailed(
+                f"Another process of this job has died or cannot be reached ({cause}). Its own output may say why. "
+                "Run the same command to go on from what was last saved."
+            ) from error
+        raise
+
+
+def _keep_compiled_code() -> None:
+    """In the user's own cache, since loading it runs it. A home may be shared by nodes with different CPUs."""
+    import jax
+    import numpy as np
+
+    cpu = files.digest(platform.machine(), np.show_config(mode="dicts").get("SIMD Extensions"))
+    with contextlib.suppress(OSError, RuntimeError):  # With no home to write in, each run compiles.
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rainfall-downscaling", cpu)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -1,0 +1,135 @@
+"""`--dry-run`: checks an experiment and estimates its needs, in seconds and with no GPU. It writes nothing."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import shutil
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from downscaling import costs, driving, files, sources
+from downscaling.config import Config, ablated
+from downscaling.data.region import Region
+from downscaling.data.study import Study
+from downscaling.errors import InputError
+from downscaling.experiment import Experiment
+from downscaling.family import Batch, Layout
+from downscaling.layers.precision import planning_for
+from downscaling.mesh import AXIS
+from downscaling.training.checkpoints import LATEST_KEPT
+from downscaling.training.setup import make_trainer
+from downscaling.workdir import Workdir
+
+SAMPLED_TIMES = 8
+# Assumed, in operations a second on one device: 30% of an A100's peak in each precision, and what a CPU core does.
+GPU_RATES, CORE_RATE = {"bfloat16": 94e12, "tf32": 47e12, "float32": 6e12}, 30e9
+FORECAST_BYTES = 3.3  # For each value, compressed.
+GIB = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class StepCost:
+    """On each device."""
+
+    flops: float
+    state_bytes: int
+    working_bytes: int
+
+
+def step_cost(config: Config, layout: Layout, devices: int, platform: str) -> StepCost:
+    """Traces the step as that many devices of that platform would run it."""
+    trainer = make_trainer(config, layout, jax.sharding.AbstractMesh((devices,), (AXIS,)))
+    leading = trainer.batches_per_step, config.settings.train.batch_size
+    coarse = tuple(side // layout.factor for side in layout.patch)
+    shapes = (
+        (*coarse, layout.predictors),
+        (*layout.patch, layout.static + config.family.numbers_cells),
+        (*layout.patch, 1),
+    )
+    with planning_for(platform):
+        state = jax.eval_shape(trainer.initialize, jax.random.key(0))
+        batch = Batch(*(jax.ShapeDtypeStruct((*leading, *shape), np.float32) for shape in shapes))  # type: ignore[arg-type]
+        step = costs.live_part(jax.make_jaxpr(trainer.step)(state, batch))
+    return StepCost(
+        costs.flops(step, platform), costs.size_of(jax.tree.leaves(state)), costs.working_bytes(step, platform)
+    )
+
+
+def dry_run(config: Config, workdir: Workdir, gpus: int) -> None:
+    """With no `gpus`, the estimates are for this machine's CPU."""
+    workdir.check_config(config)
+    settings, models = config.settings, 2 if ablated(config) else 1
+    with tempfile.TemporaryDirectory() as scratch:
+        home = Workdir(Path(scratch)) if settings.data.synthetic_times else workdir
+        with contextlib.closing(sources.open_data(settings, home)) as study:
+            experiment = Experiment(config, home, study, driving.open_gcms(study, settings, home))
+            experiment.describe()
+            experiment.trials("test")
+            cache_bytes = sum(_cache_bytes(region, study) for region in study.period("train"))
+            values = sum(_values(region, settings.sample.members) for region in experiment.times("test"))
+            values += sum(_values(gcm.times, settings.gcm.members * len(gcm.kinds)) for gcm in experiment.gcms)
+            cost = step_cost(config, _layout(study, settings.data.patch), gpus or 1, "cuda" if gpus else "cpu")
+    # One more checkpoint is there while it is written, and so is a second copy of a forecast.
+    own_bytes = (
+        models * (LATEST_KEPT + 2) * cost.state_bytes + (models + 1 / len(study.regions)) * values * FORECAST_BYTES
+    )
+    cache = Path(settings.data.cache).expanduser() if settings.data.cache else workdir.root / "cache"
+    lines = _check_disks({cache: 0 if _is_cached(cache, study) else cache_bytes, workdir.root: own_bytes}, workdir)
+    seconds = cost.flops / (GPU_RATES[settings.precision] if gpus else CORE_RATE * (os.cpu_count() or 1))
+    print(
+        "The config and a sample of the data are in order. These figures are rough estimates.",
+        *lines,
+        f"Memory to train: {(cost.state_bytes + cost.working_bytes) / GIB:.1f} GiB on "
+        + (f"each of {gpus} GPUs." if gpus else "this machine's CPU, and about 1 for the program."),
+        f"Time to train: {cost.flops / 1e9:,.1f} GFLOP a step on each device, so {seconds:.3g} s a step and "
+        f"{models * settings.train.steps * seconds / 3600:.3g} hours"
+        + (" at 30% of an A100's peak, with no time for communication." if gpus else "."),
+        sep="\n",
+    )
+
+
+def _layout(study: Study, patch: int) -> Layout:
+    height, width = (side * study.factor for side in study.patch_shape(patch))
+    cells = sum(math.prod(region.grid.shape) for region in study.period("train"))
+    return Layout(len(study.predictors), len(study.static), study.factor, (height, width), cells)
+
+
+def _values(region: Region, members: int) -> int:
+    return len(region) * len(region.first.case_labels) * members * math.prod(region.grid.shape)
+
+
+def _cache_bytes(region: Region, study: Study) -> float:
+    """From some of its times. Reading them checks their values too."""
+    region.first.read_static(study.static)
+    sample = region.at_most(SAMPLED_TIMES)
+    each = (
+        len(zlib.compress(one.targets().tobytes(), 1)) + one.predictors(study.predictors).nbytes
+        for one in sample.chunks()
+    )
+    return sum(each) * len(region) / len(sample)
+
+
+def _is_cached(cache: Path, study: Study) -> bool:
+    """A guess: only reading all the data would tell whether the examples there are these."""
+    return sum(path.is_dir() for path in cache.glob("examples/[!.]*")) >= len(study.regions)
+
+
+def _check_disks(needs: dict[Path, Any], workdir: Workdir) -> list[str]:
+    by_disk: dict[int, tuple[Path, float]] = {}
+    for path, size in needs.items():
+        folder = files.nearest_folder(path)
+        first, total = by_disk.get(folder.stat().st_dev, (folder, 0))
+        by_disk[folder.stat().st_dev] = first, total + size
+    lines = []
+    for folder, size in by_disk.values():
+        free = shutil.disk_usage(folder).free
+        lines.append(f"Disk: {size / GIB:.2f} GiB, where {folder} has {free / GIB:.1f} free.")
+        if size > free and not workdir.model.exists():
+            raise InputError(f"{lines[-1]} Make room, or move --workdir or --config.data.cache to another disk.")
+    return lines

@@ -1,0 +1,56 @@
+"""SIGTERM, and Slurm's warning of a time limit. All work can be resumed, so most of it simply stops."""
+
+import contextlib
+import dataclasses
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from downscaling.errors import Stopped
+
+SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+
+@dataclasses.dataclass
+class _State:
+    is_asked: bool = False
+    is_deferred: bool = False
+
+
+_state = _State()
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[None]:
+    """The first signal raises `Stopped`, unless that is `deferred`."""
+
+    def on_signal(*_: Any) -> None:
+        was_asked, _state.is_asked = _state.is_asked, True
+        if not (was_asked or _state.is_deferred):
+            raise Stopped
+
+    _state.is_asked, is_main = False, threading.current_thread() is threading.main_thread()
+    earlier = {number: signal.signal(number, on_signal) for number in SIGNALS if is_main}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+        _state.is_asked = False
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    """For work that has something to save first. It must look at `is_asked` often."""
+    _state.is_deferred = True
+    try:
+        yield
+    finally:
+        _state.is_deferred = False
+    if _state.is_asked:
+        raise Stopped
+
+
+def is_asked() -> bool:
+    return _state.is_asked

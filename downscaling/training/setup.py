@@ -1,0 +1,60 @@
+"""From a config and its data to a trainer, and to a model that lacks only its weights."""
+
+from typing import Any
+
+from downscaling.config import Config
+from downscaling.data import splits
+from downscaling.data.examples import Examples
+from downscaling.data.study import Study
+from downscaling.errors import InputError
+from downscaling.family import Layout, Trainer
+from downscaling.forecasting.model import Model
+from downscaling.forecasting.site import Site
+
+MOST_MAPPED_CELLS = 2**24  # They are numbered in float32.
+
+
+def make_trainer(config: Config, layout: Layout, mesh: Any) -> Trainer:
+    options = {name: section for name, section in config.sections.items() if name != "sampler"}
+    if (microbatches := config.settings.train.microbatches) > 1:  # A family need not offer them.
+        options["microbatches"] = microbatches
+    return config.family.trainer(layout, mesh, config.settings.precision, **options)
+
+
+def untrained_model(config: Config, study: Study, examples: Examples) -> Model:
+    settings, regions = config.settings, study.period("train")
+    seen = {
+        name: {s: span for s, span in splits.spans(found).items() if s != "test"}
+        for name, found in study.regions.items()
+    }
+    sites = {
+        region.name: Site(region.grid, region.first.read_static(study.static), cells)
+        for region, cells in zip(regions, examples.cells, strict=True)
+    }
+    model = Model(
+        family=config.family,
+        architecture=config.sections["model"],
+        precision=settings.precision,
+        factor=study.factor,
+        transforms=examples.transforms,
+        rain_units=study.first.rain_units,
+        period_hours=study.first.first.period_hours,
+        sites=sites,
+        weights=None,
+        history={
+            "seed": settings.seed,
+            "steps": settings.train.steps,
+            "members": settings.sample.members,
+            "dates_seen": seen,
+            "recipes": {r.name: r.first.dataset.attrs["recipe"] for r in regions if "recipe" in r.first.dataset.attrs},
+            "synthetic": any(region.is_synthetic for region in regions),
+        },
+        patch=(examples.patch[0] * study.factor, examples.patch[1] * study.factor),
+        sampling=config.sections.get("sampler"),
+    )
+    if model.family.has_location_map(model.architecture) and model.layout.cells > MOST_MAPPED_CELLS:
+        raise InputError(
+            f"The regions have {model.layout.cells:,} cells, and a location map at most {MOST_MAPPED_CELLS:,}. "
+            "Use fewer, or set --config.model.location_channels=0."
+        )
+    return model

@@ -1,0 +1,57 @@
+"""Tries weights on the validation period, with its times shared among the processes."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+import verification
+from downscaling import cluster, stopping
+from downscaling.data import units
+from downscaling.data.region import Region
+from downscaling.errors import Stopped
+from downscaling.forecasting.model import Model
+from downscaling.forecasting.site import Site
+
+EXAMPLE_MEMBERS, EXAMPLE_CHOICE = 3, 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Validation:
+    model: Model
+    regions: Sequence[tuple[Region, Site]]
+    members: int
+    seed: int
+
+    def crps(self, weights: Any) -> float:
+        """In the model's units, over the observed cells of all the regions. If one process must stop, all do."""
+        sums = np.zeros(2)
+        for region, site in self.regions:
+            times = cluster.my_share(region)
+            for obs, ensemble in zip(times.observations(), self._draw(times, site, self.members, weights), strict=True):
+                if stopping.is_asked():
+                    break
+                scores = np.asarray(verification.crps(ensemble, obs))
+                sums += np.nansum(scores, dtype=float), np.sum(~np.isnan(scores))
+        total, cells, stops = np.sum(cluster.gather([*sums.tolist(), stopping.is_asked()]), axis=0)
+        if stops:
+            raise Stopped
+        return float(total / cells) / units.rain_scale(self.model.rain_units, self.model.period_hours)
+
+    def examples(self, weights: Any) -> dict[str, np.ndarray]:
+        """For each region, a wet observation and then some members for it, `[N, H, W]`."""
+        found = {}
+        for region, site in self.regions:
+            choice = region.at_most(EXAMPLE_CHOICE)
+            targets = choice.targets()[:, 0]
+            time = int(np.nansum(targets, axis=(1, 2)).argmax())
+            members = next(self._draw(choice[time : time + 1], site, EXAMPLE_MEMBERS, weights))
+            found[region.name] = np.concatenate([targets[time, None], members])
+        return found
+
+    def _draw(self, times: Region, site: Site, members: int, weights: Any) -> Iterator[np.ndarray]:
+        blocks = self.model.blocks(times, site, members, self.seed, weights)
+        for _, same_cases in itertools.groupby(blocks, key=lambda block: block.first_case):
+            yield from np.concatenate([block.values for block in same_cases], axis=1)

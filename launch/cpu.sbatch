@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# One process and no GPU, for prepare.
+#SBATCH --job-name=rain --time=12:00:00
+#SBATCH --ntasks=1 --cpus-per-task=16 --mem-per-cpu=2G
+
+# shellcheck source=launch/common.sh
+source "${DOWNSCALING_LAUNCH:?Queue this with launch/submit.sh}/common.sh"
+run "$@"

@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Queues prepare, train, evaluate and compare, each after the one before:
+#   launch/pipeline.sh [-j JOB] [-p RECIPE]... [-c OTHER_WORKDIR]... MODULE WORKDIR [ARGUMENT...]
+#   launch/pipeline.sh -j one_node -p configs/prepare_cooper.py:uk cgan_jax.main runs/uk --config=configs/uk.py
+
+# shellcheck source=launch/common.sh
+source "$(dirname "$0")/common.sh"
+job=one_gpu recipes=() others=()
+while getopts j:p:c: option; do
+  case $option in
+    j) job=$OPTARG ;;
+    p) recipes+=("$OPTARG") ;;
+    c) others+=("$OPTARG") ;;
+    *) exit 2 ;;
+  esac
+done
+shift $((OPTIND - 1))
+module=${1:?Name a module, such as cgan_jax.main.} workdir=${2:?Name a work directory.}
+shift 2
+
+if [ ${#recipes[@]} = 0 ]; then  # Otherwise there is no data to check yet.
+  (set_up_environment && JAX_PLATFORMS=cpu python -m "$module" --workdir="$workdir" "$@" --dry-run --gpus=1)
+fi
+prepared=
+for recipe in ${recipes[@]+"${recipes[@]}"}; do
+  prepared+=:$(submit cpu --job-name=prepare -- downscaling prepare --config="$recipe")
+done
+trained=$(submit "$job" --job-name=train ${prepared:+"--dependency=afterok$prepared"} \
+  -- "$module" --workdir="$workdir" "$@" --mode=train)
+scored=$(submit "$job" --job-name=evaluate --dependency="afterok:$trained" \
+  -- "$module" --workdir="$workdir" --mode=evaluate)
+compared=$(submit "$job" --job-name=compare --dependency="afterok:$scored" \
+  -- downscaling compare --output="$workdir/comparison" -- "$workdir" ${others[@]+"${others[@]}"})
+echo "Queued${prepared:+ prepare$prepared,} train:$trained, evaluate:$scored and compare:$compared."
