@@ -9,9 +9,15 @@ from typing import Any
 
 import jax
 
-from benchmarks import evaluation, networks, preparation, scores
+from benchmarks import batches, evaluation, networks, preparation, scores
 
-GROUPS = {"networks": networks, "scores": scores, "preparation": preparation, "evaluation": evaluation}
+GROUPS = {
+    "networks": networks,
+    "scores": scores,
+    "preparation": preparation,
+    "batches": batches,
+    "evaluation": evaluation,
+}
 
 
 def main() -> None:

@@ -85,10 +85,10 @@ def dry_run(config: Config, workdir: Workdir, gpus: int) -> None:
     print(
         "The config and a sample of the data are in order. These figures are rough estimates.",
         *lines,
-        f"Memory to train: {(cost.state_bytes + cost.working_bytes) / GIB:.1f} GiB on "
-        + (f"each of {gpus} GPUs." if gpus else "this machine's CPU, and about 1 for the program."),
-        f"Time to train: {cost.flops / 1e9:,.1f} GFLOP a step on each device, so {seconds:.3g} s a step and "
-        f"{models * settings.train.steps * seconds / 3600:.3g} hours"
+        f"Memory to train: {(cost.state_bytes + cost.working_bytes) / GIB:.2f} GiB on "
+        + (f"each GPU, with {gpus}." if gpus else "this machine's CPU, and about 1 for the program."),
+        f"Time to train: {cost.flops / 1e9:,.0f} GFLOP a step on each device, so {seconds:.3f} s a step and "
+        f"{models * settings.train.steps * seconds / 3600:,.2f} hours"
         + (" at 30% of an A100's peak, with no time for communication." if gpus else "."),
         sep="\n",
     )

@@ -126,7 +126,7 @@ def test_a_gpu_job_with_no_gpu_stops_before_any_work(tiny, tmp_path, monkeypatch
 
 def test_a_dry_run_writes_nothing_and_refuses_a_disk_that_is_too_small(tiny, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(Examples, "cut", None)
-    assert run(*tiny, "--dry-run", "--gpus=2") == 0 and "on each of 2 GPUs" in capsys.readouterr().out
+    assert run(*tiny, "--dry-run", "--gpus=2") == 0 and "on each GPU, with 2" in capsys.readouterr().out
     assert run(*tiny, "--dry-run", "--config.data.predictors=snow") == 1 and "lacks ['snow']" in capsys.readouterr().err
     monkeypatch.setattr(shutil, "disk_usage", lambda path, usage=shutil.disk_usage: usage(path)._replace(free=1000))
     assert run(*tiny, "--dry-run") == 1 and "Make room" in capsys.readouterr().err and not list(tmp_path.iterdir())

@@ -6,7 +6,7 @@ import pytest
 from tests.helpers import ROOT
 
 
-@pytest.mark.parametrize("page", ["data", "configuration", "forecasting", "verification"])
+@pytest.mark.parametrize("page", ["data", "configuration", "comparing", "forecasting", "verification"])
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "tests/fixtures/format-1", "runs/own_region-my_region")

@@ -15,7 +15,9 @@ from typing import Any
 import filelock
 import numpy as np
 import tensorflow_datasets as tfds
+from isal import isal_zlib
 from tensorflow_datasets.core.utils import gcs_utils
+from tensorflow_datasets.proto import tf_example_pb2
 
 from downscaling import files
 from downscaling.data.paired import Fields
@@ -32,7 +34,8 @@ BLOCK_SIDE = 256  # At most, in fine cells.
 class Records:
     """Physical values, as `Region` reads them. Record numbers run through time, run, block row and block column."""
 
-    source: Sequence[dict[str, np.ndarray]]
+    source: Sequence[bytes]
+    shapes: dict[str, tuple[int, ...]]  # Of a record's arrays.
     blocks: tuple[int, int]  # How many along each axis,
     block: tuple[int, int]  # and their shape in coarse cells.
     factor: int
@@ -40,14 +43,18 @@ class Records:
     def patch(self, image: int, corner: Sequence[int], shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """The predictors `[case, h, w, P]` and the target `[H, W]` of a time and run. The window is in coarse cells."""
         rows, columns = (range(c // b, (c + s - 1) // b + 1) for c, s, b in zip(corner, shape, self.block, strict=True))
-        grid = [
-            [self.source[(image * self.blocks[0] + row) * self.blocks[1] + column] for column in columns]
-            for row in rows
-        ]
+        grid = [[self._read((image * self.blocks[0] + r) * self.blocks[1] + c) for c in columns] for r in rows]
         y, x = (c % b for c, b in zip(corner, self.block, strict=True))
         predictors = np.block([[[record["predictors"]] for record in row] for row in grid])
         target = np.block([[record["target"] for record in row] for row in grid])
         return _window(predictors, target, (y, x), shape, self.factor)
+
+    def _read(self, number: int) -> dict[str, np.ndarray]:
+        """TFDS's own decoding, with the standard zlib, takes twice as long."""
+        features = tf_example_pb2.Example.FromString(self.source[number]).features.feature
+        data = {name: features[name].bytes_list.value[0] for name in self.shapes}
+        data["target"] = isal_zlib.decompress(data["target"])
+        return {name: np.frombuffer(data[name], np.float32).reshape(shape) for name, shape in self.shapes.items()}
 
 
 def open_records(region: Region, predictors: Fields, folder: Path) -> Records:
@@ -64,8 +71,9 @@ def open_records(region: Region, predictors: Fields, folder: Path) -> Records:
             ):  # It says "Downloading".
                 builder = _Blocks(region, predictors, block, data_dir=partial, file_format="array_record")
                 builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
-    source = _Blocks(region, predictors, block, data_dir=folder).as_data_source(split="train")
-    return Records(source, (rows, columns), block, grid.factor)
+    builder = _Blocks(region, predictors, block, data_dir=folder)
+    source = builder.as_data_source(split="train", deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
+    return Records(source, builder.info.features.shape, (rows, columns), block, grid.factor)
 
 
 def _window(

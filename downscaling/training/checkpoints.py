@@ -53,8 +53,7 @@ class Checkpoints:
 
     def set_score(self, step: int, score: float) -> None:
         if cluster.is_leader():
-            path, text = self._folder / str(step) / SCORES, json.dumps({SCORE: score})
-            self._pending.append(self._writer.submit(files.write_text, path, text))
+            self._pending.append(self._writer.submit(self._write_score, step, score))
 
     def check(self) -> None:
         """Raises the error of any change that has failed."""
@@ -121,6 +120,10 @@ class Checkpoints:
             _checkpointer().save(partial / STATE, args=ocp.args.StandardSave(state))
         for old in set(self._steps()[LATEST_KEPT:]) - set(self._by_score()[:1]):
             files.remove((self._folder / str(old)).rename(self._folder / f".{old}.partial"))  # Never half there.
+
+    def _write_score(self, step: int, score: float) -> None:
+        if (self._folder / str(step)).exists():  # Its save may have failed.
+            files.write_text(self._folder / str(step) / SCORES, json.dumps({SCORE: score}))
 
     def _steps(self) -> list[int]:
         """The latest first."""
