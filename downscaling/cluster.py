@@ -17,6 +17,7 @@ from downscaling.errors import PeerFailed, Stopped
 Result = TypeVar("Result")
 
 SILENCE_SECONDS = 60  # After which a process counts as dead, and the others end.
+STOP_SECONDS = 280  # That the others may need to stop: the batch scripts give five minutes' warning.
 _STEP_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_NODELIST", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID")
 
 
@@ -111,7 +112,7 @@ def leave(message: str) -> None:
     """Tells the others that this process is ending early, with what error if any."""
     with contextlib.suppress(RuntimeError):  # The leader may be gone.
         _job.store.key_value_set(f"downscaling/left/{_job.index}", json.dumps(message))
-        deadline = time.monotonic() + 10
+        deadline = time.monotonic() + (10 if message else STOP_SECONDS)
         while is_leader() and len(_entries("left")) < _job.count and time.monotonic() < deadline:
             time.sleep(0.05)  # The service ends with the leader, and JAX then aborts those that remain.
 

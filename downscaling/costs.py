@@ -40,7 +40,11 @@ def working_bytes(jaxpr: Any, platform: str) -> int:
     last_use |= {id(variable): len(jaxpr.eqns) for variable in jaxpr.outvars}
     live, held, peak = dict[int, int](), 0, 0
     for number, equation in enumerate(jaxpr.eqns):
-        made = {id(v): size_of([v.aval]) for v in equation.outvars if id(v) in last_use}
+        # Of what a `shard_map` gives, a device has only its own part.
+        local = equation.params["jaxpr"].outvars if equation.primitive.name == "shard_map" else equation.outvars
+        made = {
+            id(v): size_of([part.aval]) for v, part in zip(equation.outvars, local, strict=True) if id(v) in last_use
+        }
         made = {} if equation.primitive.name in _FREE else made
         inside = max((working_bytes(inner, platform) for inner in _inner(equation, platform)), default=0)
         peak = max(peak, held + max(inside, sum(made.values())))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,8 +23,6 @@ def start() -> None:
     cluster.start()
     import jax
 
-    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-        _keep_compiled_code()
     try:
         backend = jax.default_backend()
     except (RuntimeError, AssertionError) as error:  # The second is for JAX_PLATFORMS=cuda with no such plugin.
@@ -33,15 +32,22 @@ def start() -> None:
     ]
     if given and backend == "cpu" and os.environ.get("JAX_PLATFORMS") != "cpu":
         raise InputError(f"Slurm gave this job GPUs ({given[0]} is set), but JAX finds none. {GPU_REMEDY}")
+    if cluster.process_count() > 1 and backend != "cpu":
+        # They share the tuning of kernels, so one that compiles would wait for ever on one that found it cached.
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        _keep_compiled_code()
 
 
 @contextlib.contextmanager
 def explaining_failures(memory_advice: str) -> Iterator[None]:
     try:
         yield
+    except (InputError, PeerFailed):
+        raise
     except (MemoryError, RuntimeError, ValueError) as error:  # Which of these XLA raises depends on where it fails.
         cause = str(error).partition("\n")[0][:300]
-        if isinstance(error, MemoryError) or any(sign in cause for sign in ("RESOURCE_EXHAUSTED", "Out of memory")):
+        if isinstance(error, MemoryError) or re.search("resource_exhausted|out of memory", str(error), re.IGNORECASE):
             raise InputError(f"The device ran out of memory ({cause}). {memory_advice}") from error
         if cluster.process_count() > 1 and any(sign in cause.lower() for sign in ("gloo", "nccl", "unavailable")):
             raise PeerFailed(
@@ -61,5 +67,9 @@ def _keep_compiled_code() -> None:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rainfall-downscaling", cpu)
         folder.mkdir(0o700, parents=True, exist_ok=True)
         jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        # JAX's own limit stops the cache for good if a job is killed between its two writes of an entry.
+        entries, total = {path: path.stat() for path in folder.iterdir()}, 0
+        for path in sorted(entries, key=lambda path: -entries[path].st_mtime):
+            if (total := total + entries[path].st_size) > CACHE_BYTES or not entries[path].st_size:
+                path.unlink(missing_ok=True)

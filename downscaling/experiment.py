@@ -53,19 +53,20 @@ class Experiment:
         """With several processes, each of them runs this, and the leader alone changes the work directory."""
         split, identity = "validation" if mode == "train" else "test", cluster.leader_first(lambda: self.study.identity)
         self.describe()
-        trials = self.trials(split) if mode != "sample" else []  # A bad outside forecast must waste no training.
+        is_scored = mode not in ("sample", "forecast")
+        trials = self.trials(split) if is_scored else []  # A bad outside forecast must waste no training.
 
         with self.ablation.claim() if self.ablation else contextlib.nullcontext():
             for experiment in self.models.values():
                 experiment.workdir.check_data(identity)
             for experiment in self.models.values():
-                if mode in ("all", "train", "forecast") or not experiment.workdir.model.exists():
+                if mode in ("all", "train", "forecast") or not experiment.is_trained():
                     experiment.train(will_test=split == "test")
                 experiment.register()
                 experiment.sample(
                     split, on_change=lambda: cluster.by_leader(lambda: self.workdir.discard_scores(split))
                 )
-            if mode not in ("sample", "forecast"):
+            if is_scored:
                 self.evaluate(split, trials)
 
     def describe(self) -> None:
@@ -76,6 +77,10 @@ class Experiment:
         log.info("Predictors: %s. Static fields: %s.", ", ".join(study.predictors), ", ".join(study.static) or "none")
         for warning in self.warnings:
             log.warning("Warning: %s", warning)
+
+    def is_trained(self) -> bool:
+        """The leader looks, since NFS would remember for the others that it was not there."""
+        return cluster.by_leader(self.workdir.model.exists)
 
     def claim(self) -> contextlib.AbstractContextManager[None]:
         return cluster.held_by_leader(lambda: self.workdir.claim(self.config))
@@ -95,7 +100,7 @@ class Experiment:
 
     def train(self, will_test: bool) -> None:
         """Trains or resumes, and writes the best checkpoint to `model/`. All its later inputs are checked first."""
-        earlier = self.load() if self.workdir.model.exists() else None
+        earlier = self.load() if self.is_trained() else None
         if earlier and earlier.history["steps"] == self.settings.train.steps:
             log.info("%s is already trained.", self.workdir.model)
             return

@@ -41,6 +41,8 @@ def read_plan(argument: str, overrides: Mapping[str, str], root: Path | None) ->
         config = configs.read_config_file(find_family(run.family), run.config)
         # The run's own come last, or one --config.seed would make all the repeats the same.
         runs[name] = configs.override(config, {**overrides, **{key: str(v) for key, v in run.changes.items()}})
+        if (twin := next(other for other in runs if runs[other] == runs[name])) != name:
+            raise InputError(f"The runs {twin} and {name} have the same config. Give one of them another seed.")
     return Plan(runs, root or Path("runs", "-".join(filter(None, [path.stem, variant]))))
 
 

@@ -6,6 +6,12 @@ export DOWNSCALING_LAUNCH
 # shellcheck source=launch/site.sh
 source "${DOWNSCALING_SITE:-$DOWNSCALING_LAUNCH/site.sh}"
 
+enter_environment() {
+  set +u  # Modules and conda use variables that are not set.
+  set_up_environment
+  set -u
+}
+
 # submit JOB [SBATCH_OPTION...] -- MODULE [ARGUMENT...] queues launch/JOB.sbatch, and prints its number.
 submit() {
   local script="$DOWNSCALING_LAUNCH/$1.sbatch" options=() number
@@ -23,13 +29,19 @@ submit() {
 
 # run MODULE [ARGUMENT...] is the body of a job. In an array, TASK_OPTION=--run adds --run=<the task's number>.
 run() {
-  local status=0 task=()
-  set_up_environment
+  local status=0 task=() job=$SLURM_JOB_ID
+  enter_environment
   if [ -n "${TASK_OPTION:-}" ]; then task=("$TASK_OPTION=$SLURM_ARRAY_TASK_ID"); fi
+  # One task has the number of its whole array.
+  if [ -n "${SLURM_ARRAY_JOB_ID:-}" ]; then job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID; fi
   # If one process ends, the others get ten minutes to finish saving.
   srun --wait=600 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" python -m "$@" ${task[@]+"${task[@]}"} || status=$?
   if [ "$status" = 75 ]; then  # It was asked to stop, and has saved its work.
-    scontrol requeue "$SLURM_JOB_ID"
+    if [ "${SLURM_RESTART_COUNT:-0}" -lt "${MOST_RESTARTS:-100}" ]; then
+      scontrol requeue "$job"
+    else
+      echo "This job has been restarted too often. Give it more --time, or raise MOST_RESTARTS in site.sh." >&2
+    fi
   fi
   return "$status"
 }

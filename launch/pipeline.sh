@@ -19,7 +19,8 @@ module=${1:?Name a module, such as cgan_jax.main.} workdir=${2:?Name a work dire
 shift 2
 
 if [ ${#recipes[@]} = 0 ]; then  # Otherwise there is no data to check yet.
-  (set_up_environment && JAX_PLATFORMS=cpu python -m "$module" --workdir="$workdir" "$@" --dry-run --gpus=1)
+  case $job in cpu) gpus= ;; one_node) gpus=4 ;; several_nodes) gpus=8 ;; *) gpus=1 ;; esac
+  (enter_environment && JAX_PLATFORMS=cpu python -m "$module" --workdir="$workdir" "$@" --dry-run ${gpus:+"--gpus=$gpus"})
 fi
 prepared=
 for recipe in ${recipes[@]+"${recipes[@]}"}; do

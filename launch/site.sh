@@ -1,10 +1,10 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034
 # All that is particular to your cluster. Every script here reads this file, or the one that DOWNSCALING_SITE names.
 
 # export SBATCH_ACCOUNT=my_project
 # export SBATCH_PARTITION=gpu
-# shellcheck disable=SC2034
 CPU_OPTIONS=()  # For jobs that need no GPU, such as (--partition=cpu).
+MOST_RESTARTS=100  # Of a job that reaches its time limit.
 
 # Makes `python` the one that has this project, in a job and for the dry run.
 set_up_environment() {

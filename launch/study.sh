@@ -7,7 +7,7 @@
 source "$(dirname "$0")/common.sh"
 job=${1:?Name a job, such as one_gpu.}
 shift
-count=$(set_up_environment && python -m downscaling study "$@" --list | wc -l)
+count=$(enter_environment && python -m downscaling study "$@" --list | wc -l)
 trained=$(TASK_OPTION=--run submit "$job" --job-name=study --array="0-$((count - 1))" -- downscaling study "$@")
 compared=$(submit "$job" --job-name=compare --dependency="afterok:$trained" -- downscaling study "$@")
 echo "Queued $((count)) models as $trained, and their comparison as $compared."

@@ -14,6 +14,7 @@ import xarray as xr
 
 import cgan_jax
 import verification
+from downscaling import InputError
 from downscaling.__main__ import main
 from downscaling.comparing.entries import Entry, name_workdirs
 from downscaling.data.cooper_regions import CORNERS, SIDE
@@ -148,7 +149,10 @@ def test_times_that_a_model_has_seen_are_left_out_for_all(study, tmp_path):
 
 def test_a_comparison_overwrites_nothing_else(study, capsys):
     for arguments, words in [
-        ([study / "uk", f"--output={study}/comparison"], "a comparison of other models"),
+        (
+            [shutil.copytree(study / "uk", study / "new"), f"--output={study}/comparison"],
+            "a comparison of other models",
+        ),
         ([study / "uk", f"--output={study}/portland"], "holds other files"),
         ([study / "uk", "--config.train.steps=3"], "has no effect"),
         ([study / "uk/model"], "bare model"),
@@ -165,6 +169,8 @@ def test_names_tell_work_directories_apart_and_are_safe_in_a_spreadsheet(tmp_pat
 @pytest.mark.parametrize("variant", ["", ":demo"])
 def test_the_papers_study_has_twelve_different_models(variant):
     runs = read_plan(f"configs/cooper_study.py{variant}", {"seed": "5"}, None).runs
+    with pytest.raises(InputError, match="portland and portland_repeat"):
+        read_plan(f"configs/cooper_study.py{variant}", {"seed": "1"}, None)
     assert len({json.dumps(config.to_dict()) for config in runs.values()}) == 12
     if not variant:
         assert {(c.settings.sample.times, c.settings.sample.members) for c in runs.values()} == {(256, 50)}

@@ -19,7 +19,8 @@ with open("calls", "a") as file:
 rest = arguments[next((n for n, word in enumerate(arguments) if not word.startswith("--")), 0):]
 if name == "sbatch":
     number = str(open("calls").read().count('"sbatch"'))
-    subprocess.run(["bash", *rest], env=os.environ | {{"SLURM_JOB_ID": number, "SLURM_ARRAY_TASK_ID": "1"}}, stdout=2)
+    array = {{"SLURM_ARRAY_JOB_ID": number, "SLURM_ARRAY_TASK_ID": "1"}} if "--array" in str(arguments) else {{}}
+    subprocess.run(["bash", *rest], env=os.environ | array | {{"SLURM_JOB_ID": number}}, stdout=2)
     print(number + ";cluster")
 elif name == "srun":
     sys.exit(subprocess.call(rest))
@@ -78,6 +79,6 @@ def test_an_array_has_a_task_for_each_part_and_then_a_job_for_the_whole(launch, 
     assert task == whole + tail and whole[-1] == AWKWARD
 
 
-@pytest.mark.parametrize(("status", "expected"), [(75, [["requeue", "1"]]), (1, [])])
+@pytest.mark.parametrize(("status", "expected"), [(75, [["requeue", "1_1"], ["requeue", "2"]]), (1, [])])
 def test_only_a_job_that_was_stopped_requeues_itself(launch, status, expected):
-    assert launch("submit.sh", "one_gpu", "--time=5", "--", "m.main", status=status)["scontrol"] == expected
+    assert launch("sample.sh", "one_gpu", "2", "m.main", status=status)["scontrol"] == expected

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -44,8 +45,8 @@ def compare(roots: Sequence[Path], folder: Path | None, overrides: Mapping[str, 
 @contextlib.contextmanager
 def _claim(folder: Path, workdirs: Mapping[str, Path]) -> Iterator[None]:
     """The folder must be new, or hold a comparison of some of the same models."""
-    paths, record = [str(path) for path in workdirs.values()], folder / RECORD
-    is_ours = record.exists() and set(files.read_json(record)["workdirs"]) <= set(paths)
+    paths, record = [os.path.relpath(path, folder.resolve()) for path in workdirs.values()], folder / RECORD
+    is_ours = record.exists() and set(files.read_json(record)["workdirs"]) & set(paths)
     if not is_ours and folder.exists() and any(path.name != ".lock" for path in folder.iterdir()):
         raise InputError(f"{folder} holds other files, or a comparison of other models. Choose another --output.")
     with files.lock(folder / ".lock", f"Another job is using {folder}. Wait for it, or choose another --output."):
@@ -75,13 +76,6 @@ def _write(
     found_tables += [league.orography_table(orographies, theirs)] if orographies else []
     found_tables += [league.repeats_table(runs, theirs)] if runs else []
     notes += [published.NOTE] if theirs else []
-    notes += [
-        f"{name.removesuffix(OWN_INPUTS)} was trained on other inputs than those of {card.region.name}. Its own are "
-        f"used for {name}."
-        for card in cards
-        for name in card.models
-        if name.endswith(OWN_INPUTS)
-    ]
     experiments = {entry.name: entry.experiment for entry in entries if entry.experiment}
     logs = {name: rows for name, one in experiments.items() if (rows := read_log(one.workdir.metrics))}
     warnings = [f"{name}: {warning}" for name, one in experiments.items() for warning in one.warnings]

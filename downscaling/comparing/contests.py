@@ -10,7 +10,8 @@ import numpy as np
 from downscaling import files
 from downscaling.comparing.entries import OWN_INPUTS, Entry, groups
 from downscaling.data import units
-from downscaling.data.fingerprint import fingerprint
+from downscaling.data.fingerprint import fingerprint, inputs_digest
+from downscaling.data.reading import same_period
 from downscaling.data.region import Region, join, same_place
 from downscaling.data.transforms import fields_of
 from downscaling.errors import InputError
@@ -98,12 +99,13 @@ def _plan(
     runners, notes, is_fair = dict[str, Runner](), [], np.ones(len(times), bool)
     for entry in entries:
         try:
-            found = _runners(entry, times, folder / "cache")
+            found, note = _runners(entry, times)
         except InputError as error:
             notes.append(f"{entry.name} is not tried in {name}. {error}")
             log.info("%s", notes[-1])
             continue
         runners |= found
+        notes += [note] if note else []
         if count := sum(seen := entry.has_seen(times)):
             notes.append(f"{count} of the {len(times)} test times of {name} are left out: {entry.name} has seen them.")
             is_fair &= np.logical_not(seen)
@@ -120,25 +122,41 @@ def _plan(
     )
 
 
-def _runners(entry: Entry, times: Region, cache: Path) -> dict[str, Runner]:
-    """A model keeps its own static fields. If it was trained here on other predictors, it is also run on its own."""
+def _runners(entry: Entry, times: Region) -> tuple[dict[str, Runner], str]:
+    """By name, with any note. A model that was trained here on other inputs is also run on its own."""
     model, predictors = entry.model, _predictors(entry)
     if all(entry.has_seen(times)):
         raise InputError("It has seen all the test times.")
     if model.factor != times.grid.factor:
         raise InputError(f"Its factor is {model.factor}, and the region's {times.grid.factor}.")
-    own = entry.own_test_times(times)
-    own = own and _at(own, times)
-    if not own or len(own) < len(times) or own.first.case_labels != times.first.case_labels:
-        model.check(times)
-        return {entry.name: Runner(entry, times)}
+    periods = [
+        units.implied_period(model.rain_units, model.period_hours),
+        units.implied_period(times.rain_units, times.first.period_hours),
+    ]
+    if not same_period(*periods):
+        raise InputError(f"Its rain is over {periods[0]:g} hours, and the region's over {periods[1]:g}.")
+    is_at_home = any(site.grid.matches(times.grid) for site in model.sites.values())
+    shared, own = _without_static(times) if is_at_home else times, entry.own_test_times(times)
+    if not own or len(own := _at(own, times)) < len(times) or own.first.case_labels != times.first.case_labels:
+        model.check(shared)
+        note = f"{entry.name} is driven by {times.source}, since its own data lacks some of the times or leads."
+        return {entry.name: Runner(entry, shared)}, "" if own is None else note
     model.check(own)
     if not all(name in file.predictors for name in predictors for file in times.files):
-        return {entry.name: Runner(entry, own)}
-    if fingerprint(own, predictors, {}, cache) == fingerprint(times, predictors, {}, cache):
-        return {entry.name: Runner(entry, own)}
-    model.check(times)
-    return {entry.name: Runner(entry, times), entry.name + OWN_INPUTS: Runner(entry, own)}
+        return {
+            entry.name: Runner(entry, own)
+        }, f"{entry.name} is driven by {own.source}, which has all its predictors."
+    if own.files == times.files or inputs_digest(own, predictors) == inputs_digest(times, predictors):
+        return {entry.name: Runner(entry, own)}, ""
+    model.check(shared)
+    note = f"{entry.name} was trained on other inputs than those of {times.name}. {entry.name}{OWN_INPUTS} has its own."
+    return {entry.name: Runner(entry, shared), entry.name + OWN_INPUTS: Runner(entry, own)}, note
+
+
+def _without_static(region: Region) -> Region:
+    """So that a model takes those that it was trained with."""
+    bare = (dataclasses.replace(file, dataset=file.dataset.drop_vars(list(file.static))) for file in region.files)
+    return dataclasses.replace(region, files=tuple(bare))
 
 
 def _at(dataset: Region, times: Region) -> Region:

@@ -32,6 +32,14 @@ def fingerprint(region: Region, predictors: Fields, static: Fields, cache: Path)
     return result
 
 
+def inputs_digest(region: Region, predictors: Fields) -> str:
+    """Of the region's times and predictors alone. It reads them each time."""
+    values = hashlib.sha256()
+    for chunk in region.chunks():
+        values.update(_bytes(chunk.predictors(predictors)))
+    return files.digest(region.stamps.tolist(), region.first.case_labels, predictors, values.hexdigest())
+
+
 def file_status(region: Region) -> list[Any]:
     """What changes if any of the region's files does. It reads none of them."""
     return [path_status(Path(file.source)) for file in region.files]

@@ -105,7 +105,7 @@ def _open(path: str, member: str, leads: tuple[float, float] | None, region: Reg
         )
     rain = rain.assign_coords(time=as_stamps(rain.indexes["time"])).isel(time=np.flatnonzero(is_alike))
     if "input_member" not in rain.dims:
-        return rain.expand_dims("input_member", axis=1)
+        rain = rain.expand_dims(input_member=["one, with no label"], axis=1)
     labels = rain["input_member"].values.astype(str).tolist()
     if member and member not in labels:
         raise InputError(f"{path} has no member {member!r}; it has {', '.join(labels)}. Name one of those after #.")

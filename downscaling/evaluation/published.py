@@ -11,7 +11,7 @@ from downscaling.evaluation.scorecard import Scorecard
 from downscaling.forecasting.model import Model
 
 NOTE = (
-    "Figures marked as published are those of Cooper et al. (2023), from other random dates of the same years. Their "
+    "Figures marked as published are those of Cooper et al. (2023), for 256 random hours of 2020 (2021 in Portland). Their "
     "variogram score may count each pair of cells twice, and so be twice ours: compare its rankings, not its levels."
 )
 
@@ -92,6 +92,7 @@ def beside(cards: Sequence[Scorecard], models: Mapping[str, str]) -> dict[tuple[
         for card in cards
         for name in card.members
         for metric, value in _figures(card.region, models.get(name, name)).items()
+        if metric != "variogram" or card.criteria.block == 10
     }
 
 

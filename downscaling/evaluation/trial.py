@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from downscaling import cluster, files, stopping
+from downscaling import cluster, devices, files, stopping
 from downscaling.data.fingerprint import file_status
 from downscaling.data.paired import Fields
 from downscaling.data.region import Region
@@ -73,7 +73,8 @@ class Trial:
             log.info("Going on after the %d times that were scored before.", len(self.region) - len(missing))
         if times := cluster.my_share(missing):
             taken.add(path := folder / f"{key}-{uuid.uuid4().hex}.npz")
-            total.merge(self._sums(models, np.array(times), path))
+            with devices.explaining_failures("Lower --config.sample.members."):
+                total.merge(self._sums(models, np.array(times), path))
         if cluster.by_leader(collect):
             raise InputError(f"Some scores did not reach {folder}. All processes must see that folder. Run it again.")
         return self._scorecard(total, tuple(models)) if cluster.is_leader() else None

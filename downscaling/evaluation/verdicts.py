@@ -40,7 +40,8 @@ def _fault(error: Interval, tolerance: float, below: str, above: str) -> Finding
     if abs(error.value) <= tolerance:
         return Finding(f"about right ({error.value:+.0%})", span, "unclear")
     words = f"{abs(error.value):.0%} {below if error.value < 0 else above}"
-    is_clear = error.low > 0 or error.high < 0
+    # With no event in any member, all resamples agree however few were observed.
+    is_clear = (error.low > 0 or error.high < 0) and error.low < error.high
     return Finding(words, span, "weak") if is_clear else Finding(f"{words}, within chance", span, "unclear")
 
 

@@ -56,6 +56,10 @@ class Frame:
         leading = {"time": len(self.times)} | {dim: len(labels) for dim, labels in self.cases.items()}
         return leading | {"member": self.members} | dict(zip(FINE, self.grid.shape, strict=True))
 
+    @property
+    def fields_per_time(self) -> int:
+        return math.prod(list(self.sizes.values())[1:-2])
+
     def coordinates(self) -> xr.Dataset:
         member = xr.Variable("member", np.arange(self.members, dtype=np.int32), {"standard_name": "realization"})
         dataset = self.grid.coords.drop_dims(COARSE, errors="ignore")
@@ -76,7 +80,7 @@ class Frame:
 
     def fields(self, blocks: Iterable[Block], times: int) -> Iterator[tuple[int, int, np.ndarray]]:
         """The time among `times`, the number within it and the values of each, in the target's units and directions."""
-        each = math.prod(list(self.sizes.values())[1:-2])
+        each = self.fields_per_time
         with progress(None, "Sampling", total=times * each, unit="member") as bar:
             for block in blocks:
                 for case, members in enumerate(

@@ -1,15 +1,16 @@
 """A forecast, from its inputs to its file. The processes of a job share its times, and so can the jobs of an array."""
 
 import dataclasses
-import math
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from downscaling import cluster, devices, files
-from downscaling.data.fingerprint import file_status
+from downscaling.data.fingerprint import inputs_digest
 from downscaling.data.region import Region
+from downscaling.data.transforms import fields_of
 from downscaling.errors import InputError
 from downscaling.forecasting import output
 from downscaling.forecasting.journal import Journal
@@ -51,10 +52,15 @@ def write_forecast(
     """
     site = model.check(region)
     frame = model.frame(region, site, members, seed, rain_units)
+    inputs = (
+        inputs_digest(region, fields_of(model.transforms.predictors)),
+        zlib.crc32(site.static.tobytes()),
+        frame.scale,
+    )
+    journal = Journal(
+        path, request_of(model, region, inputs, members, seed, rain_units), len(region), frame.fields_per_time
+    )
     frame = dataclasses.replace(frame, attributes=frame.attributes | marks)
-    request = request_of(model, region, (region.stamps.tolist(), file_status(region)), members, seed, rain_units)
-    # Nodes may see one file with different times of change.
-    journal = Journal(path, cluster.gather(request)[0], len(region), math.prod(list(frame.sizes.values())[1:-2]))
 
     def draw(wanted: np.ndarray) -> None:
         missing = np.intersect1d(wanted, cluster.by_leader(lambda: journal.missing_times().tolist())).astype(int)

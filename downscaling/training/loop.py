@@ -101,6 +101,7 @@ def train(
         stack.callback(batches.close)
         bar = stack.enter_context(progress(None, "Training", initial=done, total=steps, unit="step"))
         profiler, must_stop = stack.enter_context(contextlib.ExitStack()), _stop_vote(mesh)
+        cluster.gather(None)  # One may have compiled far sooner, and the first collective waits only half a minute.
         with stopping.deferred():
             for step in range(done + 1, steps + 1):
                 if events and settings.train.profile_steps and step == done + UNPROFILED_STEPS + 1:

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 import verification
-from downscaling import cluster, stopping
+from downscaling import cluster, devices, stopping
 from downscaling.data import units
 from downscaling.data.region import Region
 from downscaling.errors import Stopped
 from downscaling.forecasting.model import Model
 from downscaling.forecasting.site import Site
+from downscaling.forecasting.writing import MEMORY_ADVICE
 
 EXAMPLE_MEMBERS, EXAMPLE_CHOICE = 3, 16
 
@@ -53,5 +54,6 @@ class Validation:
 
     def _draw(self, times: Region, site: Site, members: int, weights: Any) -> Iterator[np.ndarray]:
         blocks = self.model.blocks(times, site, members, self.seed, weights)
-        for _, same_cases in itertools.groupby(blocks, key=lambda block: block.first_case):
-            yield from np.concatenate([block.values for block in same_cases], axis=1)
+        with devices.explaining_failures(MEMORY_ADVICE):
+            for _, same_cases in itertools.groupby(blocks, key=lambda block: block.first_case):
+                yield from np.concatenate([block.values for block in same_cases], axis=1)

@@ -83,7 +83,7 @@ class _Drawn(NamedTuple):
 
 def _drawn(section: Section) -> _Drawn:
     """Which forecasts a region's figures show: more would be unreadable. The tables have them all."""
-    card, models = section.card, section.featured[:MOST_DRAWN]
+    card, models = section.card, list(section.featured[:MOST_DRAWN])
     outside = [name for name in card.baselines if name not in BASELINES]
     baselines = [name for name in card.baselines if name not in ("zeros", "climatology", "quantile_mapping")]
     lines = curves.styles(models, baselines or [name for name in card.baselines if name != "zeros"])
