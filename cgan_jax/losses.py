@@ -29,14 +29,12 @@ def rain_crps(members: jax.Array, target: jax.Array) -> jax.Array:
 
 def spectral_crps(members: jax.Array, target: jax.Array) -> jax.Array:
     """The fair CRPS of the log power at each wavenumber, for `[M, B, H, W, 1]`. Pointwise losses miss texture."""
+    return verification.crps(*(jnp.log10(_power(rain, target)) for rain in (members, target)), fair=True).mean()
 
-    def log_power(fields: jax.Array) -> jax.Array:
-        depths = _depths(fields, target)[..., 0]
-        for axis in -2, -1:  # So that the patch wraps around. A taper would hide its edges, where peaks go wrong most.
-            depths = jnp.concatenate([depths, jnp.flip(depths, axis)], axis)
-        return jnp.log10(verification.rapsd(depths) + LEAST_POWER)
 
-    return verification.crps(log_power(members), log_power(target), fair=True).mean()
+def batch_ralsd(members: jax.Array, target: jax.Array) -> jax.Array:
+    """In dB, between the batch's mean spectra. It is no proper score, but it sees the rare peak that rules them."""
+    return verification.spectral_distance(_power(members, target).mean((0, 1)), _power(target, target).mean(0))
 
 
 CONTENT_LOSSES = {"ensemble_mean_mse": ensemble_mean_mse, "fair_crps": fair_crps}
@@ -51,6 +49,13 @@ def gradient_norms(judge: Callable[[jax.Array], jax.Array], rain: jax.Array) -> 
     """For each image of `[B, H, W, 1]`, the norm of the gradient of its score."""
     gradient = jax.grad(lambda rain: judge(rain).sum())(rain)
     return jnp.sqrt(jnp.sum(gradient**2, axis=(1, 2, 3)) + 1e-12)  # The root has no finite slope at zero.
+
+
+def _power(rain: jax.Array, target: jax.Array) -> jax.Array:
+    depths = _depths(rain, target)[..., 0]
+    for axis in -2, -1:  # So that the patch wraps around. A taper would hide its edges.
+        depths = jnp.concatenate([depths, jnp.flip(depths, axis)], axis)
+    return verification.rapsd(depths) + LEAST_POWER
 
 
 def _depths(rain: jax.Array, target: jax.Array) -> jax.Array:

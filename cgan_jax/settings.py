@@ -17,9 +17,10 @@ class LossSettings:
     content: str = one_of("ensemble_mean_mse", "fair_crps")
     content_weight: float = between(0, 1e9, default=1000.0)  # Retune it with the patch size or the content loss.
     members: int = between(2, 64, default=8)
-    # The paper has neither of these terms. They judge rain itself, in place of its logarithm.
+    # The paper has none of these terms. They judge rain itself, in place of its logarithm.
     rain_weight: float = between(0, 1e9, default=0.0)
     spectral_weight: float = between(0, 1e9, default=0.0)
+    ralsd_weight: float = between(0, 1e9, default=0.0)
     penalty_weight: float = between(0, 1e9, default=10.0)
 
 

@@ -155,6 +155,7 @@ class Trainer:
             for name, term, weight in (
                 ("rain_loss", losses.rain_crps, self.loss.rain_weight),
                 ("spectral_loss", losses.spectral_crps, self.loss.spectral_weight),
+                ("ralsd_loss", losses.batch_ralsd, self.loss.ralsd_weight),
             ):
                 if weight:
                     terms[name] = term(members[1:], batch.target)

@@ -9,6 +9,10 @@ import pytest
 from downscaling.data import synthetic
 from tests.helpers import TINY, run
 
+# The tests spend most of their time compiling tiny programs, and so do the processes that they start.
+# XLA aborts on a flag that it does not know, and the second may not last.
+QUICK = "--xla_backend_optimization_level=0" + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", QUICK)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -26,8 +30,10 @@ def offline_with_a_compilation_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     cache = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "xla")  # The workers share it.
     jax.config.update("jax_compilation_cache_dir", cache)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_COMPILATION_CACHE_DIR", cache)
+        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
         patch.setattr(socket.socket, "connect", refuse)
         patch.setattr(socket, "getaddrinfo", resolve)
         yield

@@ -92,7 +92,9 @@ def test_the_tables_group_terrains_and_seeds_and_show_the_published_figures(stud
     crps, terrains = table(study, "table2_crps"), table(study, "table6_orography", ["region", "model"])
     runs = table(study, "table7_repeats", ["region", "model"]).loc["uk"]
     assert list(terrains.loc["uk"].index) == ["uk", "uk_gmted2010"] and list(runs.index) == ["uk", "again"]
-    assert runs.loc["again", "crps_difference"] == pytest.approx(runs["crps"].diff().iloc[1], abs=1e-5)
+    assert runs.loc["again", "crps_difference"] == pytest.approx(
+        runs["crps"].diff().iloc[1], abs=1e-5 * runs["crps"].max()
+    )
     rows = ["uk", "portland", "uk_hres", "uk_hres_own_inputs", "again", "zeros"]
     assert crps.loc[rows, "uk_published"].tolist() == [0.097, 0.231, 0.096, 0.086, 0.094, 0.131]
     assert runs["ralsd_last_half_published"].tolist() == [2.011, 1.018] and np.isnan(crps.loc["glm", "uk_published"])
@@ -107,7 +109,7 @@ def test_the_tables_group_terrains_and_seeds_and_show_the_published_figures(stud
 
 def test_the_report_opens_in_a_browser_with_names_as_text_and_nothing_drawn_again(study, tmp_path, monkeypatch):
     monkeypatch.setattr(MemberProgram, "blocks", lambda *a, **k: pytest.fail("A forecast was drawn again."))
-    output = shutil.copytree(study / "comparison", tmp_path / "comparison")
+    output = shutil.copytree(study / "comparison", study / "comparison-again")
     stranger = shutil.copytree(ROOT / "tests/fixtures/format-1/model", tmp_path / f"={MARKUP}")
     (output / "figures").mkdir(), (output / "figures/mine.pdf").touch()
     command = ["compare", *workdirs(study), str(stranger), f"--output={output}", "--config.evaluate.baselines=glm"]

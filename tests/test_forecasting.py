@@ -1,7 +1,6 @@
 """Forecasts from a stored model. `fixtures/format-1` is in format 1, and every release must give its forecast."""
 
 import dataclasses
-import itertools
 import json
 import shutil
 import tracemalloc
@@ -15,10 +14,11 @@ from downscaling import InputError
 from downscaling.data.paired import as_paired
 from downscaling.data.region import join
 from downscaling.errors import Diverged
-from downscaling.forecasting import journal, output
-from downscaling.forecasting.members import Block
+from downscaling.forecasting.journal import Journal
+from downscaling.forecasting.output import Chunk
 from downscaling.forecasting.storage import load_model
-from tests.helpers import ROOT, normal, run
+from downscaling.forecasting.writing import write_forecast
+from tests.helpers import ROOT, run
 
 STORED = ROOT / "tests/fixtures/format-1"
 BACKWARDS = slice(None, None, -1)
@@ -121,13 +121,11 @@ def test_the_command_needs_the_model_folder_alone_and_overwrites_only_its_own_fi
 
 def test_a_forecast_that_fails_leaves_no_file(model, inputs, tmp_path):
     region = join("inputs", [as_paired(inputs, "inputs")])
-    site, params = model.check(region), model.weights["params"]
+    params = model.weights["params"]
     broken = {"params": params | {"output": params["output"] | {"bias": np.full(1, np.nan, np.float32)}}}
     with pytest.raises(Diverged):
-        output.to_file(
-            tmp_path / "rain.nc", model.frame(region, site, 2, 0, "mm/h"), model.blocks(region, site, 2, 0, broken)
-        )
-    assert not list(tmp_path.iterdir())
+        write_forecast(tmp_path / "rain.nc", dataclasses.replace(model, weights=broken), region, 2, 0, "mm/h", {})
+    assert not (tmp_path / "rain.nc").exists()
 
 
 def test_a_file_is_written_as_its_members_are_made(model, inputs, tmp_path):
@@ -135,9 +133,7 @@ def test_a_file_is_written_as_its_members_are_made(model, inputs, tmp_path):
     site, peaks = model.check(region), []
     for members in 32, 320, 3200:  # The first compiles.
         tracemalloc.start()
-        output.to_file(
-            tmp_path / "rain.nc", model.frame(region, site, members, 0, "mm/h"), model.blocks(region, site, members, 0)
-        )
+        write_forecast(tmp_path / "rain.nc", model, region, members, 0, "mm/h", {})
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] - peaks[1] < 0.25 * 3200 * inputs.sizes["time"] * site.static[..., 0].nbytes
@@ -183,21 +179,10 @@ def test_a_grid_mapping_is_carried_over(model, inputs):
     assert forecast[forecast["precipitation"].attrs["grid_mapping"]].attrs == inputs["pole"].attrs
 
 
-@pytest.mark.parametrize(("again", "resumes_at"), [("same", 2), ("other", 0)])
-def test_only_whole_cases_of_the_same_request_are_taken_up_again(tmp_path, again, resumes_at):
-    blocks = [Block(case, member, normal(2, 2, 3, 3, seed=case + member)) for case in (0, 2, 4) for member in (0, 2)]
-    firsts = []
-
-    def draw(first):
-        firsts.append(first)
-        return blocks[first:]
-
-    with pytest.raises(KeyboardInterrupt), journal.resumable(tmp_path / "a.nc", "same", 4, draw) as stream:
-        list(itertools.islice(stream, 3))
-        with pytest.raises(InputError, match="Another job"), journal.resumable(tmp_path / "a.nc", "same", 4, draw):
-            pass
-        raise KeyboardInterrupt
-    with journal.resumable(tmp_path / "a.nc", again, 4, draw) as stream:
-        found = {block[:2]: block.values for block in stream}
-    np.testing.assert_equal(found, {block[:2]: block.values for block in blocks})
-    assert firsts == [0, resumes_at]
+def test_only_whole_times_of_the_same_request_are_taken_up_again_and_each_once(tmp_path):
+    chunks = [Chunk(time, field, bytes([time, field])) for time in range(4) for field in range(2)]
+    journal = Journal(tmp_path / "a.nc", "same", times=4, fields=2)
+    journal.append(chunks[:3])
+    journal.append([*chunks[:2], *chunks[3:6]])
+    assert journal.missing_times().tolist() == [1, 3] and sorted(journal.chunks()) == chunks[:2] + chunks[4:6]
+    assert dataclasses.replace(journal, request="other").missing_times().tolist() == [0, 1, 2, 3]

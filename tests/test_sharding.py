@@ -49,41 +49,39 @@ def test_microbatches_trade_memory_for_one_more_forward_pass():
     )
 
 
-@pytest.mark.parametrize("name", PAPERS)
-def test_the_papers_steps_compile_for_8_and_32_devices_with_no_gather_of_activations(name):
-    command = [sys.executable, "-c", f"import {__name__} as tests; tests.read_compiled_steps({name!r})"]
+def test_the_papers_steps_lower_for_8_and_32_devices_and_gather_no_activations():
+    command = [sys.executable, "-c", f"import {__name__} as tests; tests.read_steps()"]
     subprocess.run(
         command, check=True, cwd=ROOT, env=os.environ | {"JAX_NUM_CPU_DEVICES": "32", "JAX_PLATFORMS": "cpu"}
     )
 
 
-def read_compiled_steps(name):
+def read_steps():
     convolution.winograd = types.SimpleNamespace(  # As on a GPU, which also compiles far sooner.
         **{part: getattr(convolution, f"_library_{part}") for part in ("convolve", "input_gradient", "kernel_gradient")}
     )
-    family, path, layout = PAPERS[name]
-    paper = config.read_config_file(family, path)
-    for devices in 8, 32:
-        trainer = make_trainer(paper, layout, make_mesh(jax.devices()[:devices]))
-        feed = Feed(trainer.mesh, (trainer.batches_per_step, paper.settings.train.batch_size))
-        side = layout.patch[0]
-        shapes = (side // layout.factor, layout.predictors), (side, layout.static + family.numbers_cells), (side, 1)
-        batch = Batch(*(jax.ShapeDtypeStruct((*feed.slots.shape, n, n, c), np.float32) for n, c in shapes))
-        with planning_for("cuda"):
-            state = jax.eval_shape(trainer.initialize, jax.random.key(0))
-            traced = compile_step(trainer.step, feed).trace(state, batch)
-        assert "stablehlo.convolution" in traced.lower(lowering_platforms=("cuda",)).as_text()
-        program = traced.lower().compile({"xla_backend_optimization_level": 0}).as_text()
-        parameters = {math.prod(leaf.shape) for leaf in jax.tree.leaves(state)}
+    steps = {(name, devices): trace(name, devices, {}) for name in PAPERS for devices in (8, 32)}
+    for step in steps.values():
+        assert "stablehlo.convolution" in step.lower(lowering_platforms=("cuda",)).as_text()
+    # The whole U-Net takes minutes to compile, and its further blocks are more of the same.
+    shallow = trace("diffusion", 8, {"model.blocks": "1", "model.multipliers": "1"})
+    for step, side in (steps["cgan", 32], 200), (shallow, 64):
+        weights = {math.prod(leaf.shape) for leaf in jax.tree.leaves(step.out_info[0])}
+        program = step.lower().compile().as_text()
         moves = re.findall(r"= (.*?) (all-gather|all-to-all|collective-permute|all-reduce)(?:-start)?\(", program)
-        sizes = [
-            (kind, math.prod(map(int, filter(None, s.split(",")))))
-            for result, kind in moves
-            for s in re.findall(r"\[(.*?)\]", result)
-        ]
-        assert {kind for kind, _ in sizes} >= {"all-reduce"}
-        # Inputs and members, of a channel or two, may travel. One example's activations have 128.
-        assert (
-            max((size for kind, size in sizes if kind != "all-reduce" or size not in parameters), default=0)
-            < side**2 * 128
-        )
+        shapes = [(kind, shape.split(",")) for result, kind in moves for shape in re.findall(r"\[(.+?)\]", result)]
+        sizes = [(kind, math.prod(int(n) for n in shape if n.isdigit())) for kind, shape in shapes]
+        assert ("all-reduce", 3 * 3 * 128 * 128) in sizes
+        # Gradients travel, and so may images of a channel or two. One example's activations have 128.
+        assert all(size < side**2 * 128 for kind, size in sizes if kind != "all-reduce" or size not in weights)
+
+
+def trace(name, devices, changes):
+    family, path, layout = PAPERS[name]
+    paper, side = config.override(config.read_config_file(family, path), changes), layout.patch[0]
+    trainer = make_trainer(paper, layout, make_mesh(jax.devices()[:devices]))
+    feed = Feed(trainer.mesh, (trainer.batches_per_step, paper.settings.train.batch_size))
+    shapes = (side // layout.factor, layout.predictors), (side, layout.static + family.numbers_cells), (side, 1)
+    batch = Batch(*(jax.ShapeDtypeStruct((*feed.slots.shape, n, n, channels), np.float32) for n, channels in shapes))
+    with planning_for("cuda"):
+        return compile_step(trainer.step, feed).trace(jax.eval_shape(trainer.initialize, jax.random.key(0)), batch)

@@ -163,13 +163,19 @@ def compare_one_device_with_four():
     assert flops[1] < 0.4 * flops[0]  # Splitting the batch of 2 alone would leave each device a half.
 
 
-def test_the_spectral_loss_is_least_for_the_right_texture_and_has_a_gradient_on_dry_patches():
+def test_the_rain_loss_is_in_millimetres_over_observed_cells():
+    members, target = np.log10(1 + np.array([[0.0, 7, 0], [4, 9, 2]])), np.log10(1 + np.array([1, np.nan, 5]))
+    assert float(losses.rain_crps(members, target)) == pytest.approx((0 + 3) / 2, rel=1e-5)
+
+
+@pytest.mark.parametrize("term", [losses.spectral_crps, losses.batch_ralsd])
+def test_a_spectral_loss_is_least_for_the_right_texture_and_has_a_gradient_on_dry_patches(term):
     def fields(length, seed):
         return (
             np.maximum(synthetic.smooth_noise((3, 64, 16, 16), length, np.random.default_rng(seed)), 0)[..., None] / 3
         )
 
-    target, loss = fields(1.0, 0)[0], jax.jit(jax.value_and_grad(losses.spectral_crps))
+    target, loss = fields(1.0, 0)[0], jax.jit(jax.value_and_grad(term))
     target[0, :3] = np.nan
     rough, right, smooth = (loss(fields(length, 1), target)[0] for length in (0.6, 1.0, 2.0))
     assert right < 0.7 * min(rough, smooth)

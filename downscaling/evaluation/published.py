@@ -11,7 +11,7 @@ from downscaling.evaluation.scorecard import Scorecard
 from downscaling.forecasting.model import Model
 
 NOTE = (
-    "Figures marked as published are those of Cooper et al. (2023), for 256 random hours of 2020 (2021 in Portland). Their "
+    "Figures marked as published are those of Cooper et al. (2023), for 256 hours of 2020 (2021 in Portland). Their "
     "variogram score may count each pair of cells twice, and so be twice ours: compare its rankings, not its levels."
 )
 

@@ -54,7 +54,7 @@ def spectra_figure(card: Scorecard, lines: Mapping[str, dict[str, Any]]) -> Figu
 
 def fss_figure(card: Scorecard, lines: Mapping[str, dict[str, Any]]) -> Figure:
     thresholds, windows = card.criteria.thresholds, card.criteria.windows
-    figure, (row,) = panels_of(1, len(thresholds), 2.6, "Width of the window (fine cells)", sharey=True)
+    figure, (row,) = panels_of(1, len(thresholds), 2.6, "Window (fine cells)", sharey=True)
     for name, style in lines.items():
         for axes, scores in zip(row, np.transpose([tally.result() for tally in card.details[name].fss]), strict=True):
             axes.plot(windows, scores, marker=".", **style)
@@ -114,7 +114,7 @@ def training_figure(logs: Mapping[str, Sequence[dict[str, float]]], models: Mapp
     titles = {"validation_crps": f"Validation CRPS ({rain_units})"} | {
         term: readable(term).capitalize() for term in terms
     }
-    columns = min(len(titles), 3)
+    columns = math.ceil(len(titles) / math.ceil(len(titles) / 4))
     figure, rows = panels_of(math.ceil(len(titles) / columns), columns, 2.3, "Step")
     panels = dict(zip(titles, rows.flat, strict=False))
     for name, style in styles(list(logs), []).items():

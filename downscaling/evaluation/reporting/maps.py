@@ -166,7 +166,9 @@ def _ticks(values: np.ndarray, label: Any) -> Ticks:
     cells = cells[np.argsort(values[cells])]
     low, top = values[cells[0]], values[cells[-1]]
     margin = 0.06 * (top - low)  # Labels at the very ends would run into the next panel's.
-    ticks = [tick for tick in MaxNLocator(4).tick_values(low, top) if low + margin <= tick <= top - margin] or [low]
+    ticks = [
+        tick for tick in MaxNLocator(5, steps=[1, 2, 5]).tick_values(low, top) if low + margin <= tick <= top - margin
+    ] or [low]
     return Ticks(np.interp(ticks, values[cells], cells).tolist(), [label(round(float(tick), 6)) for tick in ticks])
 
 
