@@ -1,6 +1,6 @@
 """`python -m tests.stress [KILLS]`: kills both models at random moments, and compares each ending with an unbroken run.
 
-A third of the kills each come during a save, during sampling, and at any moment. Every other run has two processes.
+About a third of the kills each come during a save, during sampling, and at any moment. Every other run has two processes.
 """
 
 import collections
@@ -17,7 +17,7 @@ from tests import jobs
 from tests.diffusion.test_command import TINY as TINY_DIFFUSION
 from tests.helpers import TINY
 
-SHARED = {"train.steps": 120, "train.checkpoints": 12, "sample.members": 100, "evaluate.baselines": "zeros"}
+SHARED = {"train.steps": 120, "train.checkpoints": 24, "sample.members": 300, "evaluate.baselines": "zeros"}
 MODELS = {
     "cgan_jax.main": TINY,
     "diffusion_jax.main": (
@@ -25,29 +25,29 @@ MODELS = {
         *(f"--config.{k}={v}" for k, v in TINY_DIFFUSION.items()),
     ),
 }
-MOMENTS = {"a save": "checkpoints/.*.partial", "sampling": "forecasts/.*.parts/*", "any moment": ".lock"}
+SIGNS = {"a save": "checkpoints/.*.partial", "sampling": "forecasts/.*.parts/*"}
+MOMENTS = ["a save", "any moment"] * 4 + ["sampling"] * 5
 
 
-def kill_once(command, workdir, moment, rng, seconds):
-    """Gives whether the job was still running."""
-    before = {path: path.stat().st_mtime_ns for path in workdir.glob(MOMENTS[moment])}
+def kill_once(command, workdir, moment, rng, longest):
+    """Gives how long the job ran, or 0 if it finished. Any moment is up to `longest` seconds from its start."""
 
-    def has_come():
+    def signs():
         try:
-            return any(path.stat().st_mtime_ns != before.get(path) for path in workdir.glob(MOMENTS[moment]))
+            return {(path, path.stat().st_mtime_ns) for path in workdir.glob(SIGNS[moment])}
         except FileNotFoundError:
-            return False
+            return set()
 
+    before, start = moment in SIGNS and signs(), time.monotonic()
     with jobs.job(*command) as processes:
-        deadline = time.monotonic() + rng.uniform(0, seconds) if moment == "any moment" else None
-        while processes[0].poll() is None and not (time.monotonic() > deadline if deadline else has_come()):
-            time.sleep(0.001)
-        time.sleep(rng.uniform(0, {"a save": 0.03, "sampling": 1.0, "any moment": 0}[moment]))
+        while moment in SIGNS and processes[0].poll() is None and not signs() - before:
+            time.sleep(0.003)
+        time.sleep(rng.uniform(0, {"a save": 0.05, "sampling": 1.0, "any moment": longest}[moment]))
         if processes[0].poll() is None:
-            return True
+            return time.monotonic() - start
         statuses, outputs = jobs.finish(processes)
         assert not any(statuses), outputs
-        return False
+        return 0
 
 
 def main(kills):
@@ -67,15 +67,14 @@ def main(kills):
         for number in range(kills):
             module, count, workdir = list(MODELS)[number // 2 % 2], 1 + number % 2, Path(temporary, str(number))
             if (module, count) not in unbroken:
-                start = time.monotonic()
-                unbroken[module, count] = complete(count, module, Path(f"{workdir}-whole")), time.monotonic() - start
-            expected, seconds = unbroken[module, count]
-            command = count, module, *MODELS[module], *options, f"--workdir={workdir}"
-            for moment in ["a save", "any moment", "a save", "sampling", "sampling", "any moment"][
-                : kills - counts.total()
-            ]:
-                counts[moment] += kill_once(command, workdir, moment, rng, seconds / 3)
-            for found, wanted in zip(complete(count, module, workdir), expected, strict=True):
+                unbroken[module, count] = complete(count, module, Path(f"{workdir}-whole"))
+            command, to_a_save = (count, module, *MODELS[module], *options, f"--workdir={workdir}"), 0
+            for moment in MOMENTS[: kills - counts.total()]:
+                if not (seconds := kill_once(command, workdir, moment, rng, 1.2 * to_a_save)):
+                    break
+                counts[moment] += 1
+                to_a_save = seconds if moment == "a save" else to_a_save
+            for found, wanted in zip(complete(count, module, workdir), unbroken[module, count], strict=True):
                 np.testing.assert_array_equal(found, wanted)
             print(
                 f"{module} in {count}: the same weights, forecasts and scores. Kills so far: {dict(counts)}", flush=True

@@ -28,7 +28,7 @@ def verdict(card: Scorecard, name: str) -> dict[str, Finding]:
         "mean": _fault(scores["relative_bias"], 0.05, "too dry", "too wet"),
         "spread": _fault(spread, 0.1, "too narrow", "too wide"),
         "heavy": _fault(scores["heavy_rain_bias"], 0.2, "too rare", "too common"),
-        "light": _fault(scores["light_rain_bias"], 0.02, "of cells too few", "of cells too many"),
+        "light": _fault(scores["light_rain_bias"], 0.02, "of the area too little", "of the area too much"),
     }
 
 

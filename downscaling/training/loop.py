@@ -20,7 +20,7 @@ from downscaling.errors import Stopped
 from downscaling.family import Batch, Trainer
 from downscaling.mesh import AXIS, Feed, compile_initializer, compile_step, from_host, replicated
 from downscaling.progress import log, progress
-from downscaling.settings import Settings
+from downscaling.settings import Settings, TrainSettings
 from downscaling.training import checkpoints
 from downscaling.training.events import Events
 from downscaling.training.metrics import MetricsLog
@@ -44,13 +44,59 @@ class Outputs(NamedTuple):
 
 @dataclasses.dataclass
 class _Run:
-    """What happens between steps."""
+    """The steps, and what happens between them."""
 
     trainer: Trainer
     validation: Validation
     store: checkpoints.Checkpoints
     metrics: MetricsLog
     events: Events | None
+    settings: TrainSettings
+    outputs: Outputs
+
+    def take_steps(
+        self,
+        take_step: Callable[..., Any],
+        state: Any,
+        batches: Iterator[Any],
+        done: int,
+        must_stop: Callable[[], bool],
+    ) -> None:
+        steps, saves, profiled = self.settings.steps, self.saves, self.settings.profile_steps
+        pictures = list(saves)[:: -math.ceil(len(saves) / MOST_PICTURES)]
+        with (
+            progress(None, "Training", initial=done, total=steps, unit="step") as bar,
+            contextlib.ExitStack() as profiler,
+        ):
+            for step in range(done + 1, steps + 1):
+                if self.events and profiled and step == done + UNPROFILED_STEPS + 1:
+                    profiler.enter_context(jax.profiler.trace(self.outputs.tensorboard))
+                start, batch = time.perf_counter(), next(batches)
+                waited = {"seconds_waiting_for_data": time.perf_counter() - start}
+                state, metrics = take_step(state, Batch(batch.predictors, batch.static, batch.target))
+                self.metrics.add(step, metrics | waited)
+                if step == done + UNPROFILED_STEPS + profiled:
+                    self.metrics.check()
+                    profiler.close()
+                self.store.check()
+                if (is_last := must_stop()) or step in saves:
+                    self.save(step, state)
+                elif step % min(max(steps // 200, 1), 100) == 0:
+                    self.metrics.write(step)
+                if is_last:
+                    cluster.by_leader(self.store.wait)
+                    log.info("Saved step %d.", step)
+                    raise Stopped
+                if saves.get(step):
+                    bar.set_postfix(self.validate(step, state), refresh=False)
+                if step in pictures:
+                    self.show(step, state)
+                bar.update()
+        self.store.wait()
+
+    @property
+    def saves(self) -> dict[int, bool]:
+        return checkpoints.schedule(self.settings.steps, self.settings.checkpoints)
 
     def save(self, step: int, state: Any) -> None:
         self.metrics.write(step)  # It raises if this step diverged, so that is never saved.
@@ -76,8 +122,6 @@ def train(
 ) -> Choice:
     """Goes on from the latest checkpoint to `train.steps`, and gives the weights with the least validation CRPS."""
     steps, feed = settings.train.steps, Feed(mesh, (trainer.batches_per_step, settings.train.batch_size))
-    saves = checkpoints.schedule(steps, settings.train.checkpoints)
-    pictures = list(saves)[:: -math.ceil(len(saves) / MOST_PICTURES)]
     like = jax.eval_shape(trainer.initialize, jax.random.key(0))
 
     with contextlib.ExitStack() as stack:
@@ -93,41 +137,18 @@ def train(
         take_step, step_flops = _compile(trainer, feed, like, examples)
         events = Events(outputs.tensorboard, done) if cluster.is_leader() else None
         stack.callback(events.close if events else lambda: None)
-        run = _Run(trainer, validation, store, MetricsLog(outputs.metrics, events, done, step_flops), events)
-        if saves.get(done) and score is None:
+        metrics = MetricsLog(outputs.metrics, events, done, step_flops)
+        run = _Run(trainer, validation, store, metrics, events, settings.train, outputs)
+        if run.saves.get(done) and score is None:
             run.validate(done, state)
 
         batches = iter(examples.batches(feed.local_slots, math.prod(feed.shape), settings.seed, done))
         stack.callback(batches.close)
-        bar = stack.enter_context(progress(None, "Training", initial=done, total=steps, unit="step"))
-        profiler, must_stop = stack.enter_context(contextlib.ExitStack()), _stop_vote(mesh)
         cluster.gather(None)  # One may have compiled far sooner, and the first collective waits only half a minute.
         with stopping.deferred():
-            for step in range(done + 1, steps + 1):
-                if events and settings.train.profile_steps and step == done + UNPROFILED_STEPS + 1:
-                    profiler.enter_context(jax.profiler.trace(outputs.tensorboard))
-                start, batch = time.perf_counter(), next(batches)
-                waited = {"seconds_waiting_for_data": time.perf_counter() - start}
-                state, metrics = take_step(state, feed.put(Batch(batch.predictors, batch.static, batch.target)))
-                run.metrics.add(step, metrics | waited)
-                if step == done + UNPROFILED_STEPS + settings.train.profile_steps:
-                    run.metrics.check()
-                    profiler.close()
-                store.check()
-                if (is_last := must_stop()) or step in saves:
-                    run.save(step, state)
-                elif step % min(max(steps // 200, 1), 100) == 0:
-                    run.metrics.write(step)
-                if is_last:
-                    cluster.by_leader(store.wait)
-                    log.info("Saved step %d.", step)
-                    raise Stopped
-                if saves.get(step):
-                    bar.set_postfix(run.validate(step, state), refresh=False)
-                if step in pictures:
-                    run.show(step, state)
-                bar.update()
-            store.wait()
+            run.take_steps(
+                lambda state, batch: take_step(state, feed.put(batch)), state, batches, done, _stop_vote(mesh)
+            )
         del state
         best, state, score = store.best()
     weights = trainer.weights(state)
