@@ -1,6 +1,6 @@
 """`python -m tests.stress [KILLS]`: kills both models at random moments, and compares each ending with an unbroken run.
 
-About a third of the kills each come during a save, during sampling, and at any moment. Every other run has two processes.
+About a third each come during a save, during sampling, and at any moment. Every other run has two processes.
 """
 
 import collections

@@ -24,6 +24,7 @@ BASELINE_LINES: dict[str, tuple[str, Any]] = {
 }
 OTHER_LINES = (("#882255", "--"), ("#999933", "-."), ("0.15", "--"), ("#882255", ":"), ("#999933", ":"))
 TRUTH_STYLE: dict[str, Any] = {"color": "black", "linewidth": 2.5, "label": "observed", "zorder": 1}
+MOST_POINTS = 40  # Of a loss.
 UNPLOTTED = ("step", "second", "norm", "validation", "generator_loss", "critic_loss")  # Parts of names.
 
 
@@ -122,11 +123,15 @@ def training_figure(logs: Mapping[str, Sequence[dict[str, float]]], models: Mapp
         for key, axes in panels.items():
             points = {row["step"]: row[key] for row in logs[name] if key in row}
             marker = "." if key == "validation_crps" else ""
-            axes.plot(list(points), list(points.values()), **style | {"marker": marker, "linewidth": 1})
+            series = np.array(list(points.items())).reshape(-1, 2)
+            if not marker and len(series) > MOST_POINTS:  # Single steps are mostly noise.
+                series = np.array([part.mean(axis=0) for part in np.array_split(series, MOST_POINTS)])
+            axes.plot(*series.T, **style | {"marker": marker, "linewidth": 1})
             if marker and chosen in points:
                 axes.plot(chosen, points[chosen], "*", c=style["color"], markersize=13, mec="black", mew=0.6)
     for key, axes in panels.items():
         axes.set_title(titles[key], parse_math=False)
+        axes.set_xlabel("Step")
         axes.locator_params("x", nbins=4, integer=True)
         late = np.concatenate([y[len(y) // 10 :] for y in (np.array(line.get_ydata(), float) for line in axes.lines)])
         if key != "validation_crps" and len(late) and np.ptp(late):  # The first steps would flatten all the others.

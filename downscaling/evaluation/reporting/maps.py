@@ -136,7 +136,12 @@ def _map(axes: Axes, panel: Panel, has_rows: bool, has_columns: bool) -> Any:
     image = axes.imshow(panel.field, colours, panel.scale.norm, origin="lower", extent=extent, interpolation="none")
     if place.coast:
         axes.add_collection(mpl.collections.LineCollection(place.coast, colors="0.15", linewidths=0.5))
-    for axis, ticks, is_shown in zip((axes.yaxis, axes.xaxis), place.ticks, (has_rows, has_columns), strict=True):
+    drawn = axes.get_position(original=True).size * axes.figure.get_size_inches()  # type: ignore[union-attr]
+    inches_a_cell = min(drawn[0] / place.shape[1], drawn[1] / (place.shape[0] * place.aspect))
+    along = place.ticks[1]
+    is_crowded = (np.abs(np.diff(along.places)) * inches_a_cell < 0.07 * max(map(len, along.labels))).any()
+    shown = place.ticks[0], Ticks(along.places[::2], along.labels[::2]) if is_crowded else along
+    for axis, ticks, is_shown in zip((axes.yaxis, axes.xaxis), shown, (has_rows, has_columns), strict=True):
         axis.set_ticks(*(ticks if is_shown else ([], [])), fontsize=7.5, parse_math=False)
     axes.set(xlim=(-0.5, place.shape[1] - 0.5), ylim=(-0.5, place.shape[0] - 0.5), aspect=place.aspect)
     axes.tick_params(length=2, pad=1.5)
