@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/python -m cgan_jax.main --config=configs/all_regions.py:demo
 
 test: lint
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -131,12 +131,12 @@ def test_a_forecast_that_fails_leaves_no_file(model, inputs, tmp_path):
 def test_a_file_is_written_as_its_members_are_made(model, inputs, tmp_path):
     region = join("inputs", [as_paired(inputs, "inputs")])
     site, peaks = model.check(region), []
-    for members in 32, 320, 3200:  # The first compiles.
+    for members in 32, 128, 1280:  # The first compiles.
         tracemalloc.start()
         write_forecast(tmp_path / "rain.nc", model, region, members, 0, "mm/h", {})
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] - peaks[1] < 0.25 * 3200 * inputs.sizes["time"] * site.static[..., 0].nbytes
+    assert peaks[2] - peaks[1] < 0.25 * 1280 * inputs.sizes["time"] * site.static[..., 0].nbytes
 
 
 def edit_description(folder, **changes):

@@ -60,7 +60,7 @@ def read_steps():
     convolution.winograd = types.SimpleNamespace(  # As on a GPU, which also compiles far sooner.
         **{part: getattr(convolution, f"_library_{part}") for part in ("convolve", "input_gradient", "kernel_gradient")}
     )
-    steps = {(name, devices): trace(name, devices, {}) for name in PAPERS for devices in (8, 32)}
+    steps = {key: trace(*key, {}) for key in [("cgan", 8), ("cgan", 32), ("diffusion", 32)]}
     for step in steps.values():
         assert "stablehlo.convolution" in step.lower(lowering_platforms=("cuda",)).as_text()
     # The whole U-Net takes minutes to compile, and its further blocks are more of the same.

@@ -11,8 +11,8 @@ from downscaling.data.region import Region
 from downscaling.errors import InputError
 from downscaling.evaluation.baselines.coarse import bilinear, coarse_rain
 
-SAMPLE_VALUES = 10**8  # The most fine cells of the training period to hold at once.
-MOST_SAMPLES = 16
+SAMPLE_VALUES = 6 * 10**7  # The most fine cells of the training period to hold at once.
+MOST_SAMPLES = 24
 
 
 @dataclasses.dataclass(frozen=True)
