@@ -33,8 +33,12 @@ class Conv(nn.Module):
         """What the given input channels add to the result."""
         return layers.strided_conv(x, self.kernel[:, :, channels])
 
+    @property
+    def offset(self) -> jax.Array:
+        return self.bias[None, None, None]
+
     def add_bias(self, x: jax.Array) -> jax.Array:
-        return x + jnp.broadcast_to(self.bias.astype(x.dtype), x.shape)
+        return x + self.offset.astype(x.dtype)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.add_bias(self.product(x))
@@ -46,7 +50,10 @@ class ActivatedConv3x3(Conv):
     size: int = 3
 
     def product(self, x: jax.Array, channels: slice = ALL) -> jax.Array:
-        return layers.conv3x3(activate(x), self.kernel[:, :, channels])
+        return layers.activated_conv3x3(activate, x, self.kernel[:, :, channels])
+
+    def __call__(self, x: jax.Array, *plus: jax.Array) -> jax.Array:
+        return layers.activated_conv3x3(activate, x, self.kernel, *plus, self.offset)
 
 
 class Branches(NamedTuple):
@@ -74,16 +81,18 @@ class ResidualBlock(nn.Module):
         return Branches(self.skip.product(x, channels), self.conv_in.product(x, channels))
 
     def finish(self, branches: Branches) -> jax.Array:
-        hidden = checkpoint_name(self.conv_in.add_bias(branches.hidden), COSTLY)
-        return checkpoint_name(self.skip.add_bias(branches.skip) + self.conv_out(hidden), COSTLY)
+        return self._join(branches.skip, self.conv_in.add_bias(branches.hidden))
+
+    def _join(self, skip: jax.Array, hidden: jax.Array) -> jax.Array:
+        return checkpoint_name(self.conv_out(checkpoint_name(hidden, COSTLY), skip, self.skip.offset), COSTLY)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.finish(self.begin(x))
+        return self._join(self.skip.product(x), self.conv_in(x))
 
     def of_upsampled(self, x: jax.Array, factor: int) -> jax.Array:
         """`self(upsample(x, factor))`. The skip commutes with interpolation, so it runs on the coarser grid."""
         skip = layers.upsample(self.skip.product(x), factor)
-        return self.finish(Branches(skip, self.conv_in.product(layers.upsample(x, factor))))
+        return self._join(skip, self.conv_in(layers.upsample(x, factor)))
 
     def then(self, output: Conv, x: jax.Array) -> jax.Array:
         """`output(self(x))` in float32. A 1x1 `output` is multiplied into the kernels, leaving them few filters."""

@@ -20,12 +20,12 @@ def initializer(variance: float = 1.0) -> nn.initializers.Initializer:
 
 
 def halve(x: jax.Array) -> jax.Array:
-    return resample(x, lambda length: _fir_matrix(2 * np.arange(length // 2) - 1, length))
+    return resample(x, FIR[None], 2, "constant")
 
 
 def double(x: jax.Array) -> jax.Array:
     """Bilinear, with zeros beyond the edge."""
-    return resample(x, lambda length: 2 * _fir_matrix(2 * np.arange(length) - 1, 2 * length).T)
+    return resample(x, np.array([[1, 3, 0], [0, 3, 1]]) / 4, 1, "constant")
 
 
 def merge(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -58,7 +58,7 @@ class Conv(nn.Module):
         if not self.halves:
             return conv3x3(x, kernel, "constant") + bias
         # The filter lays each output's three taps side by side, which leaves one matrix product.
-        taps = resample(x, lambda length: _fir_matrix(np.add.outer(np.arange(0, length, 2), [-2, -1, 0]), length))
+        taps = resample(x, np.array([np.pad(FIR, (tap, 2 - tap)) for tap in range(3)]), 2, "constant")
         return strided_conv(taps, kernel) + bias
 
 
@@ -122,9 +122,3 @@ def _drop(key: jax.Array, x: jax.Array, rate: float) -> jax.Array:
     draws = jax.lax.bitcast_convert_type(words, jnp.uint8).ravel()[: x.size].reshape(x.shape)
     cut = round(256 * rate)
     return jnp.where(draws >= cut, x * (256 / (256 - cut)), 0)
-
-
-def _fir_matrix(starts: np.ndarray, length: int) -> np.ndarray:
-    """A row for each of `starts`, with the filter from that cell on. What falls beyond the edge is dropped."""
-    taps = np.arange(length) - starts.reshape(-1, 1)
-    return np.where((taps >= 0) & (taps < len(FIR)), FIR[taps % len(FIR)], 0)

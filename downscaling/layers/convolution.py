@@ -7,15 +7,18 @@ two. With custom gradients that call one another they stay on the fast path to a
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from downscaling.layers import winograd
-from downscaling.layers.winograd import Edges
+from downscaling.layers.bands import Edges
 
 Bilinear = Callable[[jax.Array, jax.Array, Edges], jax.Array]
+Activation = Callable[[jax.Array], jax.Array]
+Terms = tuple[jax.Array, ...]
 WIDE, MANY = 128, 2048  # Channels, and cells in a batch.
 
 
@@ -30,6 +33,25 @@ def conv3x3(x: jax.Array, kernel: jax.Array, edges: Edges = "reflect") -> jax.Ar
     if kernel.shape[-1] == 1:
         return _convolve_to_one_channel(x, kernel, edges)
     return _convolution(edges, min(kernel.shape[2:]) >= WIDE and math.prod(x.shape[:3]) >= MANY)(x, kernel)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def activated_conv3x3(activation: Activation, x: jax.Array, kernel: jax.Array, *plus: jax.Array) -> jax.Array:
+    """`conv3x3(activation(x), kernel) + sum(plus)`, which a CPU does in one pass. The terms have four axes."""
+
+    def in_steps(x: jax.Array, kernel: jax.Array, plus: Terms) -> jax.Array:
+        return sum((jnp.broadcast_to(term, (*x.shape[:3], term.shape[3])) for term in plus), conv3x3(activation(x), kernel))
+
+    def in_one_pass(x: jax.Array, kernel: jax.Array, plus: Terms) -> jax.Array:
+        return winograd.convolve(x, kernel, "reflect", activation, plus)
+
+    @jax.custom_vjp
+    def layer(*arguments: Any) -> jax.Array:
+        return jax.lax.platform_dependent(*arguments, cpu=in_one_pass, default=in_steps)
+
+    layer.defvjp(lambda *a: (layer(*a), a), lambda arguments, outer: jax.vjp(in_steps, *arguments)[1](outer))
+    arguments = x, kernel.astype(x.dtype), tuple(term.astype(x.dtype) for term in plus)
+    return layer(*arguments) if x.dtype.itemsize >= 4 and kernel.shape[-1] > 1 else in_steps(*arguments)
 
 
 def mean_of_conv3x3(x: jax.Array, kernel: jax.Array) -> jax.Array:

@@ -1,180 +1,126 @@
 """Winograd's F(4x4, 3x3) convolution (Lavin and Gray 2016) and its two transposes, for CPUs.
 
-A 6x6 tile of input gives 4x4 outputs for 36 products in place of 144. Tiles are gathered by index, which pads
-the edges at no cost, and everything else is a matrix product: the one thing that XLA does at a CPU's full rate.
+A 6x6 tile of input gives 4x4 outputs for 36 products in place of 144. Images go through in bands that stay in a core's
+cache. Each transform is a stack of short sums along one axis, which XLA makes into one vectorised pass.
 """
 
-import dataclasses
-import math
-from collections.abc import Callable
-from typing import Any, Literal
+import functools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Edges = Literal["reflect", "constant"]  # As in `np.pad`: `b | a b c` or `0 | a b c`.
+from downscaling.layers.bands import Bands, Edges
+from downscaling.layers.filters import interleave, stored, weighted_sums, windows
 
-
-def _in_two_dimensions(*rows: list[float]) -> np.ndarray:
-    return np.kron(rows, rows)
-
-
-_INPUT = _in_two_dimensions(
-    [4, 0, -5, 0, 1, 0],
-    [0, -4, -4, 1, 1, 0],
-    [0, 4, -4, -1, 1, 0],
-    [0, -2, -1, 2, 1, 0],
-    [0, 2, -1, -2, 1, 0],
-    [0, 4, 0, -5, 0, 1],
+_INPUT = np.array(
+    [
+        [4, 0, -5, 0, 1, 0],
+        [0, -4, -4, 1, 1, 0],
+        [0, 4, -4, -1, 1, 0],
+        [0, -2, -1, 2, 1, 0],
+        [0, 2, -1, -2, 1, 0],
+        [0, 4, 0, -5, 0, 1],
+    ]
 )
-_KERNEL = _in_two_dimensions(
-    [1 / 4, 0, 0],
-    [-1 / 6, -1 / 6, -1 / 6],
-    [-1 / 6, 1 / 6, -1 / 6],
-    [1 / 24, 1 / 12, 1 / 6],
-    [1 / 24, -1 / 12, 1 / 6],
-    [0, 0, 1],
-)
-_OUTPUT = _in_two_dimensions(
-    [1, 1, 1, 1, 1, 0],
-    [0, 1, -1, 2, -2, 0],
-    [0, 1, 1, 4, 4, 0],
-    [0, 1, -1, 8, -8, 1],
-)
-
-# Larger bands fall out of the cache; on smaller ones XLA leaves all cores but one idle.
-TILES_PER_BAND = 1300
-# A lone image is a member being drawn beside another. Each has a core to itself, and so does best in that core's cache.
-LONE_BAND_VALUES = 2**14  # Tiles times channels.
+_OUTPUT = np.array([[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]])
+_KERNEL = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
+_TAPS = np.einsum("ia,jb->jiab", _KERNEL, _KERNEL).reshape(36, 9)  # Transformed tiles have x before y.
 
 
-def convolve(x: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Array:
-    """`[B, H, W, C]` and `[3, 3, C, F]` -> `[B, H, W, F]`."""
-    most_tiles = TILES_PER_BAND if len(x) > 1 else min(TILES_PER_BAND, LONE_BAND_VALUES // x.shape[-1])
-    bands, weights = _Bands(x.shape[0], x.shape[1], x.shape[2], edges, most_tiles), _transform_kernel(kernel)
-    table = _as_table(x, edges)
 
-    def band(_: None, cells: jax.Array) -> tuple[None, jax.Array]:
-        return None, bands.to_rows(_apply(_OUTPUT, _transform_tiles(table, cells) @ weights))
+def convolve(
+    x: jax.Array,
+    kernel: jax.Array,
+    edges: Edges,
+    activation: Callable[[jax.Array], jax.Array] = lambda x: x,
+    plus: Sequence[jax.Array] = (),
+) -> jax.Array:
+    """`[B, H, W, C]` and `[3, 3, C, F]` -> `[B, H, W, F]`. The `activation` and the sum take no passes of their own."""
+    bands, weights = _bands(x, kernel), _transform_kernel(kernel)
 
-    return bands.join(_scan(band, None, bands.cells())[1])
+    def band(number: jax.Array, result: jax.Array) -> jax.Array:
+        products = _from_inputs(activation(bands.surroundings(x, number, edges))) @ weights
+        outputs = sum((bands.take(term, number) for term in plus), bands.crop(_to_outputs(products, bands)))
+        return bands.add(result, bands.unshared(outputs, number), number)
+
+    shape = *x.shape[:3], kernel.shape[3]
+    start, *plus = plus if plus and plus[0].shape == shape else (_zeros(shape, kernel), *plus)
+    return bands.loop(band, start)
 
 
 def input_gradient(cotangent: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Array:
     """The transpose of `convolve` in its input: `[B, H, W, F]` and `[3, 3, C, F]` -> `[B, H, W, C]`."""
-    grid, channels = cotangent.shape[:3], kernel.shape[2]
-    bands, weights = _Bands(grid[0], grid[1], grid[2], edges), _transform_kernel(kernel)
+    bands, weights = _bands(cotangent, kernel), _transform_kernel(kernel.swapaxes(2, 3))
 
-    def band(total: jax.Array, inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        cells, rows = inputs
-        tiles = jnp.einsum("ptf,pcf->ptc", _apply(_OUTPUT.T, bands.to_tiles(rows)), weights)
-        return total.at[cells].add(_apply(_INPUT.T, tiles), mode="promise_in_bounds", wrap_negative_indices=False), None
+    def band(number: jax.Array, total: jax.Array) -> jax.Array:
+        products = _from_outputs(bands.own(cotangent, number)) @ weights
+        return bands.add(total, bands.crop(_to_inputs(products, bands), margin=2), number)
 
-    zeros = _as_table(jnp.zeros((*grid, channels), cotangent.dtype), edges)
-    table = _scan(band, zeros, (bands.cells(), bands.split(cotangent)))[0]
-    return table[: math.prod(grid)].reshape(*grid, channels)
+    batch, height, width = bands.grid
+    return bands.unpad(bands.loop(band, _zeros((batch, height + 2, width + 2, kernel.shape[2]), kernel)), edges)
 
 
 def kernel_gradient(x: jax.Array, cotangent: jax.Array, edges: Edges) -> jax.Array:
     """The transpose of `convolve` in its kernel: `[B, H, W, C]` and `[B, H, W, F]` -> `[3, 3, C, F]`."""
-    bands, channels = _Bands(x.shape[0], x.shape[1], x.shape[2], edges), (x.shape[-1], cotangent.shape[-1])
-    table = _as_table(x, edges)
+    channels = x.shape[-1], cotangent.shape[-1]
+    bands = Bands.of(x.shape[:3], max(128, min(channels) // 2))  # Larger, since each adds to the whole kernel.
 
-    def band(total: jax.Array, inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        cells, rows = inputs
-        tiles = _transform_tiles(table, cells), _apply(_OUTPUT.T, bands.to_tiles(rows))
-        return total + _apply(_KERNEL.T, jnp.einsum("ptc,ptf->pcf", *tiles)), None
+    def band(number: jax.Array, total: jax.Array) -> jax.Array:
+        inputs = stored(stored(_from_inputs(bands.surroundings(x, number, edges))).swapaxes(1, 2))
+        return total + inputs @ _from_outputs(bands.own(cotangent, number))
 
-    zeros = jnp.zeros((9, *channels), x.dtype)
-    return _scan(band, zeros, (bands.cells(), bands.split(cotangent)))[0].reshape(3, 3, *channels)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Bands:
-    """Cuts a batch of images into rows of tiles, and deals those into equal bands."""
-
-    batch: int
-    height: int
-    width: int
-    edges: Edges
-    most_tiles: int = TILES_PER_BAND
-
-    @property
-    def down(self) -> int:
-        return math.ceil(self.height / 4)
-
-    @property
-    def across(self) -> int:
-        return math.ceil(self.width / 4)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """The number of bands, and the rows of tiles in each."""
-        rows = self.batch * self.down
-        fewest = math.ceil(rows / max(1, self.most_tiles // self.across))
-        if self.edges == "constant":  # With no loop, XLA would compute the layer before anew for each tile, and slowly.
-            fewest = max(fewest, 2)
-        count = min(range(fewest, fewest * 5 // 4 + 1), key=lambda count: -rows % count)  # Waste the fewest rows.
-        return count, math.ceil(rows / count)
-
-    def cells(self) -> jax.Array:
-        """`[band, 36, tile]`: the row of `_as_table` that each position of each tile reads."""
-        count, rows = self.shape
-        y = _windows(self.height, self.edges)
-        y = np.where(y < 0, -1, np.arange(self.batch)[:, None, None] * self.height + y)
-        y = np.resize(y, (count, rows, 6)).transpose(0, 2, 1)  # Spare rows repeat the first ones, and are dropped.
-        down, across = jnp.asarray(y)[:, :, None, :, None], jnp.asarray(_windows(self.width, self.edges).T)[:, None, :]
-        cells = jnp.where((down < 0) | (across < 0), self.batch * self.height * self.width, down * self.width + across)
-        return cells.reshape(count, 36, -1)
-
-    def split(self, images: jax.Array) -> jax.Array:
-        """`[B, H, W, F]` -> `[band, row, 4, tile, 4, F]`, filled up with zeros."""
-        images = jnp.pad(images, ((0, 0), (0, -self.height % 4), (0, -self.width % 4), (0, 0)))
-        rows = images.reshape(self.batch * self.down, -1)
-        rows = jnp.pad(rows, ((0, math.prod(self.shape) - len(rows)), (0, 0)))
-        return rows.reshape(*self.shape, 4, self.across, 4, -1)
-
-    def join(self, bands: jax.Array) -> jax.Array:
-        """The inverse of `split`."""
-        rows = bands.reshape(math.prod(self.shape), -1)[: self.batch * self.down]
-        return rows.reshape(self.batch, 4 * self.down, 4 * self.across, -1)[:, : self.height, : self.width]
-
-    def to_tiles(self, rows: jax.Array) -> jax.Array:
-        """One band, `[row, 4, tile, 4, F]` -> `[16, row * tile, F]`."""
-        return rows.transpose(1, 3, 0, 2, 4).reshape(16, -1, rows.shape[-1])
-
-    def to_rows(self, tiles: jax.Array) -> jax.Array:
-        """The inverse of `to_tiles`."""
-        return tiles.reshape(4, 4, -1, self.across, tiles.shape[-1]).transpose(2, 0, 3, 1, 4)
+    total = bands.loop(band, jnp.zeros((36, *channels), x.dtype))
+    return (jnp.asarray(_TAPS.T, x.dtype) @ total.reshape(36, -1)).reshape(3, 3, *channels)
 
 
-def _windows(length: int, edges: Edges) -> np.ndarray:
-    """`[tile, 6]`: the cells that each tile reads along one axis, or -1 for a zero."""
-    padded = np.pad(np.arange(1, length + 1), (1, 1 + -length % 4), mode=edges) - 1
-    return np.lib.stride_tricks.sliding_window_view(padded, 6)[::4]
+def _bands(x: jax.Array, kernel: jax.Array) -> Bands:
+    """XLA's matrix products are quickest on up to 50 rows, but narrow layers need more to outweigh each call."""
+    return Bands.of(x.shape[:3], max(50, 6400 // max(kernel.shape[2:])))
 
 
-def _apply(matrix: np.ndarray, values: jax.Array) -> jax.Array:
-    """Multiplies along the first axis, as one plain matrix product."""
-    product = jnp.asarray(matrix, values.dtype) @ values.reshape(len(values), -1)
-    return product.reshape(len(matrix), *values.shape[1:])
+def _zeros(shape: Sequence[int], source: jax.Array) -> jax.Array:
+    """XLA would merge plain zeros of one shape, hold them throughout, and copy them for each loop that fills them."""
+    return jnp.broadcast_to(jnp.where(jnp.isnan(source[0, 0, 0, 0]), source[0, 0, 0, 0], 0), shape)
 
 
 def _transform_kernel(kernel: jax.Array) -> jax.Array:
-    return _apply(_KERNEL, kernel.reshape(9, *kernel.shape[2:]))
+    return (jnp.asarray(_TAPS, kernel.dtype) @ kernel.reshape(9, -1)).reshape(36, *kernel.shape[2:])
 
 
-def _as_table(x: jax.Array, edges: Edges) -> jax.Array:
-    """A row for each cell, and one for any zeros beyond the edge: a gather that fills is several times slower."""
-    table = x.reshape(-1, x.shape[-1])
-    return table if edges == "reflect" else jnp.pad(table, ((0, 1), (0, 0)))
+@jax.jit
+def _from_inputs(cells: jax.Array) -> jax.Array:
+    """`[image, 4 down + 2, 4 across + 2, C]` -> `[36, tile, C]`."""
+    rows = stored(jnp.stack(weighted_sums(_INPUT, windows(stored(cells), 6, 4, 1))))
+    return jnp.stack(weighted_sums(_INPUT, windows(rows, 6, 4, 3))).reshape(36, -1, cells.shape[-1])
 
 
-def _transform_tiles(table: jax.Array, cells: jax.Array) -> jax.Array:
-    return _apply(_INPUT, table.at[cells].get(mode="promise_in_bounds", wrap_negative_indices=False))
+@functools.partial(jax.jit, static_argnums=1)
+def _to_inputs(tiles: jax.Array, bands: Bands) -> jax.Array:
+    """The transpose of `_from_inputs`."""
+    return _overlap_add(stored(_overlap_add(tiles.reshape(6, 6, *bands.tiles, -1), 3)), 1)
 
 
-def _scan(band: Callable[[Any, Any], tuple[Any, Any]], start: Any, inputs: Any) -> tuple[Any, Any]:
-    # With no loop around a lone band, XLA can share its transforms between the three operations.
-    return jax.lax.scan(band, start, inputs, unroll=len(jax.tree.leaves(inputs)[0]) == 1)
+@functools.partial(jax.jit, static_argnums=1)
+def _to_outputs(tiles: jax.Array, bands: Bands) -> jax.Array:
+    """`[36, tile, F]` -> `[image, 4 down, 4 across, F]`."""
+    rows = stored(interleave(weighted_sums(_OUTPUT, jnp.unstack(tiles.reshape(6, 6, *bands.tiles, -1))), 3))
+    return stored(interleave(weighted_sums(_OUTPUT, jnp.unstack(rows)), 1))
+
+
+@jax.jit
+def _from_outputs(cells: jax.Array) -> jax.Array:
+    """The transpose of `_to_outputs`."""
+    rows = stored(jnp.stack(weighted_sums(_OUTPUT.T, windows(stored(cells), 4, 4, 1))))
+    return jnp.stack(weighted_sums(_OUTPUT.T, windows(rows, 4, 4, 3))).reshape(36, -1, cells.shape[-1])
+
+
+def _overlap_add(tiles: jax.Array, axis: int) -> jax.Array:
+    """The transpose of one axis of `_from_inputs`, with two more cells of zeros."""
+
+    def shifted(cell: jax.Array, by: int) -> jax.Array:
+        return jnp.pad(cell, [(by, 1 - by) if other == axis else (0, 0) for other in range(cell.ndim)])
+
+    cells = [shifted(cell, number // 4) for number, cell in enumerate(weighted_sums(_INPUT.T, jnp.unstack(tiles)))]
+    return interleave([cells[0] + cells[4], cells[1] + cells[5], cells[2], cells[3]], axis)

@@ -1,0 +1,53 @@
+"""Short linear filters along one axis, as stacks of sums of slices. XLA makes each into one vectorised pass."""
+
+import functools
+from collections.abc import Sequence
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def upsample(x: jax.Array, factor: int) -> jax.Array:
+    """`[B, H, W, C]` -> `[B, factor H, factor W, C]`, bilinear between cell centres and constant beyond the outer ones.
+
+    It equals `jax.image.resize`, whose dense products cost more per cell the larger the grid is.
+    """
+    positions = (np.arange(factor) + 0.5) / factor - 0.5
+    return x if factor == 1 else resample(x, np.maximum(1 - np.abs(positions[:, None] - [-1, 0, 1]), 0), 1, "edge")
+
+
+def resample(x: jax.Array, taps: np.ndarray, stride: int, edges: Literal["edge", "constant"]) -> jax.Array:
+    """Filters `[B, H, W, C]` along y and x. Every `stride` cells give a new one for each row of `taps`, centred on them."""
+    margin = (taps.shape[1] - stride) // 2
+    x = jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0)), edges)
+    for axis in 2, 1:
+        x = interleave(weighted_sums(taps, windows(stored(x), taps.shape[1], stride, axis)), axis)
+    return x
+
+
+def windows(x: jax.Array, length: int, stride: int, axis: int) -> list[jax.Array]:
+    """The first cell of every window, the second of every window, and so on."""
+    last = x.shape[axis] - length
+    return [jax.lax.slice_in_dim(x, cell, last + cell + 1, stride, axis) for cell in range(length)]
+
+
+def interleave(cells: Sequence[jax.Array], axis: int) -> jax.Array:
+    """The inverse of `windows`, where they neither overlap nor leave gaps."""
+    return jax.lax.collapse(jnp.stack(cells, axis + 1), axis, axis + 2)
+
+
+def weighted_sums(matrix: np.ndarray, terms: Sequence[jax.Array]) -> list[jax.Array]:
+    """The product of a sparse matrix and a vector of arrays."""
+
+    def total(row: list[float]) -> jax.Array:
+        scaled = [term if weight == 1 else weight * term for weight, term in zip(row, terms, strict=True) if weight]
+        return functools.reduce(jax.lax.add, scaled)
+
+    return [total(row) for row in matrix.tolist()]
+
+
+def stored(x: jax.Array) -> jax.Array:
+    """Has XLA keep an array in memory, where it would otherwise compute it anew for each term that reads it."""
+    return jax.lax.optimization_barrier(x)
