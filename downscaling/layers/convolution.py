@@ -5,7 +5,6 @@ two. With custom gradients that call one another they stay on the fast path to a
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +18,6 @@ from downscaling.layers.bands import Edges
 Bilinear = Callable[[jax.Array, jax.Array, Edges], jax.Array]
 Activation = Callable[[jax.Array], jax.Array]
 Terms = tuple[jax.Array, ...]
-WIDE, MANY = 128, 2048  # Channels, and cells in a batch.
 
 
 def conv3x3(x: jax.Array, kernel: jax.Array, edges: Edges = "reflect") -> jax.Array:
@@ -32,7 +30,7 @@ def conv3x3(x: jax.Array, kernel: jax.Array, edges: Edges = "reflect") -> jax.Ar
     kernel = kernel.astype(x.dtype)
     if kernel.shape[-1] == 1:
         return _convolve_to_one_channel(x, kernel, edges)
-    return _convolution(edges, min(kernel.shape[2:]) >= WIDE and math.prod(x.shape[:3]) >= MANY)(x, kernel)
+    return _convolution(edges)(x, kernel)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -92,8 +90,6 @@ def _library_convolve(x: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Arra
 
 
 def _library_input_gradient(cotangent: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Array:
-    if edges == "constant":  # As a plain convolution: inside a loop, XLA's CPU code is slow in any other layout.
-        return _library_convolve(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), edges)
     x = jax.ShapeDtypeStruct((*cotangent.shape[:3], kernel.shape[2]), cotangent.dtype)
     return jax.linear_transpose(lambda x: _library_convolve(x, kernel, edges), x)(cotangent)[0]
 
@@ -119,13 +115,9 @@ def _define_gradients(operation: jax.custom_vjp, gradients: Callable[..., tuple[
 
 
 @functools.cache
-def _convolution(edges: Edges, is_large: bool) -> jax.custom_vjp:
-    # XLA's CPU code is quick for all but the kernel's gradient if it pads with zeros, and beaten only on large layers.
-    by_hand = is_large or edges == "reflect"
-    convolve = _by_platform(winograd.convolve if by_hand else _library_convolve, _library_convolve, edges)
-    input_gradient = _by_platform(
-        winograd.input_gradient if by_hand else _library_input_gradient, _library_input_gradient, edges
-    )
+def _convolution(edges: Edges) -> jax.custom_vjp:
+    convolve = _by_platform(winograd.convolve, _library_convolve, edges)
+    input_gradient = _by_platform(winograd.input_gradient, _library_input_gradient, edges)
     kernel_gradient = _by_platform(winograd.kernel_gradient, _library_kernel_gradient, edges)
     _define_gradients(convolve, lambda x, w, dy: (input_gradient(dy, w), kernel_gradient(x, dy)))
     _define_gradients(input_gradient, lambda y, w, dx: (convolve(dx, w), kernel_gradient(dx, y)))

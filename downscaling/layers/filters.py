@@ -21,9 +21,9 @@ def upsample(x: jax.Array, factor: int) -> jax.Array:
 def resample(x: jax.Array, taps: np.ndarray, stride: int, edges: Literal["edge", "constant"]) -> jax.Array:
     """Filters `[B, H, W, C]` along y and x. Every `stride` cells give a new one for each row of `taps`, centred on them."""
     margin = (taps.shape[1] - stride) // 2
-    x = jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0)), edges)
+    x = stored(jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0)), edges))
     for axis in 2, 1:
-        x = interleave(weighted_sums(taps, windows(stored(x), taps.shape[1], stride, axis)), axis)
+        x = stored(interleave(weighted_sums(taps, windows(x, taps.shape[1], stride, axis)), axis))
     return x
 
 

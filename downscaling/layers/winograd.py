@@ -65,7 +65,7 @@ def input_gradient(cotangent: jax.Array, kernel: jax.Array, edges: Edges) -> jax
 def kernel_gradient(x: jax.Array, cotangent: jax.Array, edges: Edges) -> jax.Array:
     """The transpose of `convolve` in its kernel: `[B, H, W, C]` and `[B, H, W, F]` -> `[3, 3, C, F]`."""
     channels = x.shape[-1], cotangent.shape[-1]
-    bands = Bands.of(x.shape[:3], max(128, min(channels) // 2))  # Larger, since each adds to the whole kernel.
+    bands = Bands.of(x.shape[:3], max(100, min(channels) // 2))  # Larger, since each adds to the whole kernel.
 
     def band(number: jax.Array, total: jax.Array) -> jax.Array:
         inputs = stored(stored(_from_inputs(bands.surroundings(x, number, edges))).swapaxes(1, 2))
