@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from downscaling import cluster, files
+from downscaling import cluster, cpu, files
 from downscaling.errors import InputError, PeerFailed
 
 CACHE_BYTES = 2**32
@@ -18,11 +18,13 @@ GPU_REMEDY = (
 )
 
 
-def start() -> None:
-    """Joins the job's other processes, and makes sure of the devices."""
+def start(batch_size: int = 0) -> None:
+    """Joins the job's other processes, and makes sure of the devices. A job that may train gives its `batch_size`."""
     cluster.start()
     import jax
 
+    if batch_size and cluster.process_count() == 1:
+        cpu.prepare_to_train(batch_size)
     try:
         backend = jax.default_backend()
     except (RuntimeError, AssertionError) as error:  # The second is for JAX_PLATFORMS=cuda with no such plugin.

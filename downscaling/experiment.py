@@ -22,7 +22,6 @@ from downscaling.forecasting import output
 from downscaling.forecasting.model import Model
 from downscaling.forecasting.storage import load_model, save_model
 from downscaling.forecasting.writing import is_current, request_of, write_forecast
-from downscaling.mesh import make_mesh
 from downscaling.progress import log
 from downscaling.settings import Settings
 from downscaling.training.metrics import read_log
@@ -107,10 +106,10 @@ class Experiment:
         # TensorFlow Datasets, Grain and Orbax are slow to import, and forecasting needs none of them.
         from downscaling.data.examples import prepare_examples
         from downscaling.training.loop import Outputs, train
-        from downscaling.training.setup import make_trainer, untrained_model
+        from downscaling.training.setup import choose_mesh, make_trainer, untrained_model
         from downscaling.training.validation import Validation
 
-        settings, mesh = self.settings, make_mesh()
+        settings = self.settings
         examples = cluster.leader_first(lambda: prepare_examples(self.study, settings.data, self.config.family))
         model = untrained_model(self.config, self.study, examples)
         regions = [(region, model.check(region)) for region in self.times("validation")]
@@ -126,6 +125,7 @@ class Experiment:
             )
 
         self.register()  # Not sooner, or mended data would be refused.
+        mesh = choose_mesh(self.config, model.layout)
         trainer = make_trainer(self.config, model.layout, mesh)
         validation = Validation(model, regions, settings.train.validation_members, settings.seed)
         outputs = Outputs(self.workdir.checkpoints, self.workdir.metrics, self.workdir.tensorboard)

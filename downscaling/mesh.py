@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from downscaling import cpu
 from downscaling.layers.precision import target_platform
 
 AXIS = "rows"
@@ -127,8 +128,10 @@ def compile_step(step: Callable[[Any, Any], Any], feed: Feed) -> Any:
     def train_step(state: Any, fed: Any) -> Any:
         return step(state, feed.unpack(fed))
 
-    whole = replicated(feed.mesh)
-    return jax.jit(train_step, in_shardings=(whole, feed.sharding), out_shardings=whole, donate_argnums=0)
+    whole, options = replicated(feed.mesh), cpu.compiler_options(target_platform())
+    return jax.jit(
+        train_step, in_shardings=(whole, feed.sharding), out_shardings=whole, donate_argnums=0, compiler_options=options
+    )
 
 
 def _count(rows: Any) -> int:

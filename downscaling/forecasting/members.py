@@ -12,13 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from downscaling import cpu
 from downscaling.family import Sampler
 
 # Fine cells that a network takes at once: what stays in a CPU's cache, or keeps an accelerator busy.
 CPU_BATCH_CELLS, ACCELERATOR_BATCH_CELLS = 2**14, 2**20
 BLOCK_VALUES = 2**22
-# With a second call under way, a CPU's cores stay busy through serial stretches, and a GPU through transfers.
-CALLS_PER_DEVICE = 2
+CALLS_PER_ACCELERATOR = 2  # The second keeps it busy through transfers.
+
+Case = tuple[np.ndarray, np.ndarray]  # Transformed predictors, `[h, w, P]`, and a `case_key`.
 
 
 class Block(NamedTuple):
@@ -38,61 +40,79 @@ class MemberProgram:
     """A sampler's loop over members, compiled once for each grid, whatever the numbers of cases and members."""
 
     def __init__(self, sampler: Sampler, devices: Sequence[jax.Device] | None = None) -> None:
-        self._sampler = sampler
-        self._devices = devices or jax.local_devices()
-        self._compiled = jax.jit(self._loop)
+        self._sampler, self._is_cpu = sampler, jax.default_backend() == "cpu"
+        self._devices = devices or jax.local_devices()[: 1 if self._is_cpu else None]
+        self._jitted = jax.jit(self._loop, compiler_options=cpu.compiler_options(jax.default_backend()))
 
     def blocks(
         self,
         weights: Any,
-        cases: Iterable[tuple[np.ndarray, np.ndarray]],
+        cases: Iterable[Case],
         static: np.ndarray,
         members: int,
         finish: Callable[[np.ndarray], np.ndarray] = np.asarray,
     ) -> Iterator[Block]:
-        """The members in order, for cases of transformed predictors `[h, w, P]` and a `case_key`.
+        """The members in order. `static` is `[H, W, S]`.
 
-        `static` is `[H, W, S]`. `finish` is applied to each block's values while other blocks are being drawn.
+        `finish` is applied to each block's values while other blocks are being drawn.
         """
-        batch_size, capacity = self._sizes(static.shape[:2])
-        workers = CALLS_PER_DEVICE * len(self._devices)
-        size = math.ceil(members / (workers * math.ceil(members / (workers * capacity))))  # The same for each worker.
-        constants = itertools.cycle([jax.device_put((weights, static[None]), device) for device in self._devices])
+        (batch_size, capacity), remaining = self._sizes(static.shape[:2]), iter(cases)
+        batches = iter(lambda: list(itertools.islice(remaining, batch_size)), [])
+        if (first_batch := next(batches, None)) is None:
+            return
+        constants = [jax.device_put((weights, static[None]), device) for device in self._devices]
+        workers, turns = self._workers(*constants[0], *_fill(first_batch, batch_size, 0, 1)), itertools.cycle(constants)
 
-        def draw(on_device: Any, batch: list[tuple[np.ndarray, np.ndarray]], first_case: int, first: int) -> Block:
-            filled = batch + batch[:1] * (batch_size - len(batch))
-            count = min(size, members - first)
-            values = self._compiled(*on_device, *map(np.stack, zip(*filled, strict=True)), first, count)
-            return Block(first_case, first, finish(np.asarray(values)[:count, : len(batch)].swapaxes(0, 1)))
+        def draw(on_device: Any, batch: list[Case], first_case: int, first: int, each: int) -> Block:
+            count = min(each * (batch_size // len(batch)), members - first)
+            each = math.ceil(count / (batch_size // len(batch)))
+            values = np.asarray(self._jitted(*on_device, *_fill(batch, batch_size, first, each)))
+            by_case = [values[:each, case :: len(batch)].swapaxes(0, 1) for case in range(len(batch))]
+            return Block(first_case, first, finish(np.stack([np.concatenate(one)[:count] for one in by_case])))
 
-        remaining = iter(cases)
         pending: collections.deque[Future[Block]] = collections.deque()
         with ThreadPoolExecutor(workers) as pool:
-            for number, batch in enumerate(iter(lambda: list(itertools.islice(remaining, batch_size)), [])):
-                for first in range(0, members, size):
-                    pending.append(pool.submit(draw, next(constants), batch, number * batch_size, first))
+            for number, batch in enumerate(itertools.chain([first_batch], batches)):
+                copies = batch_size // len(batch)
+                rounds = math.ceil(members / (copies * workers * capacity))
+                each = math.ceil(members / (copies * workers * rounds))  # The same for each worker.
+                for first in range(0, members, each * copies):
+                    pending.append(pool.submit(draw, next(turns), batch, number * batch_size, first, each))
                     if len(pending) > workers:
                         yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
 
+    def _workers(self, *arguments: Any) -> int:
+        """How many calls are under way at once."""
+        if not self._is_cpu:
+            return CALLS_PER_ACCELERATOR * len(self._devices)
+        memory: Any = self._jitted.lower(*arguments).compile().memory_analysis()
+        return min(cpu.cores(), cpu.copies_of(memory.temp_size_in_bytes))
+
     def _sizes(self, shape: Sequence[int]) -> tuple[int, int]:
         """The cases in a call, and the most members."""
-        cells = CPU_BATCH_CELLS if self._devices[0].platform == "cpu" else ACCELERATOR_BATCH_CELLS
+        cells = CPU_BATCH_CELLS if self._is_cpu else ACCELERATOR_BATCH_CELLS
         batch_size = min(max(1, cells // math.prod(shape)), 64)
         return batch_size, min(max(1, BLOCK_VALUES // (batch_size * math.prod(shape))), 16)
 
     def _loop(
-        self, weights: Any, static: jax.Array, predictors: jax.Array, keys: jax.Array, first: int, count: int
+        self, weights: Any, static: jax.Array, predictors: jax.Array, keys: jax.Array, firsts: jax.Array, count: int
     ) -> jax.Array:
         condition = self._sampler.condition(weights, predictors, static)
         case_keys = jax.random.wrap_key_data(keys, impl="threefry2x32")
 
         def add_member(index: int, members: jax.Array) -> jax.Array:
-            member_keys = jax.vmap(jax.random.fold_in, (0, None))(case_keys, first + index)
+            member_keys = jax.vmap(jax.random.fold_in)(case_keys, firsts + index)
             return members.at[index].set(self._sampler.draw(weights, condition, member_keys))
 
         batch_size, capacity = self._sizes(static.shape[1:3])
         return jax.lax.fori_loop(
             0, count, add_member, jnp.zeros((capacity, batch_size, *static.shape[1:3]), jnp.float32)
         )
+
+
+def _fill(batch: list[Case], size: int, first: int, each: int) -> tuple[Any, ...]:
+    """The arguments of a call. Cases repeat to fill it, and each copy draws the next `each` members."""
+    copy, case = np.divmod(np.arange(size, dtype=np.int32), len(batch))
+    return *(np.stack(part)[case] for part in zip(*batch, strict=True)), first + each * copy, each

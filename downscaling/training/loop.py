@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from downscaling import cluster, costs, stopping
+from downscaling import cluster, costs, cpu, stopping
 from downscaling.data.examples import Examples
 from downscaling.errors import Stopped
 from downscaling.family import Batch, Trainer
@@ -145,7 +145,7 @@ def train(
         batches = iter(examples.batches(feed.local_slots, math.prod(feed.shape), settings.seed, done))
         stack.callback(batches.close)
         cluster.gather(None)  # One may have compiled far sooner, and the first collective waits only half a minute.
-        with stopping.deferred():
+        with stopping.deferred(), cpu.reusing_memory() if kind == "cpu" else contextlib.nullcontext():
             run.take_steps(
                 lambda state, batch: take_step(state, feed.put(batch)), state, batches, done, _stop_vote(mesh)
             )

@@ -2,6 +2,10 @@
 
 from typing import Any
 
+import jax
+from jax.sharding import Mesh
+
+from downscaling import cluster, costs, cpu
 from downscaling.config import Config
 from downscaling.data import splits
 from downscaling.data.examples import Examples
@@ -10,6 +14,7 @@ from downscaling.errors import InputError
 from downscaling.family import Layout, Trainer
 from downscaling.forecasting.model import Model
 from downscaling.forecasting.site import Site
+from downscaling.mesh import make_mesh
 
 MOST_MAPPED_CELLS = 2**24  # They are numbered in float32.
 
@@ -19,6 +24,17 @@ def make_trainer(config: Config, layout: Layout, mesh: Any) -> Trainer:
     if (microbatches := config.settings.train.microbatches) > 1:  # A family need not offer them.
         options["microbatches"] = microbatches
     return config.family.trainer(layout, mesh, config.settings.precision, **options)
+
+
+def choose_mesh(config: Config, layout: Layout) -> Mesh:
+    """All the devices; but each of a CPU's holds the whole state, so a large model takes only some."""
+    mesh = make_mesh()
+    if mesh.size <= 2 or jax.default_backend() != "cpu" or cluster.process_count() > 1:
+        return mesh
+    state = jax.eval_shape(make_trainer(config, layout, mesh).initialize, jax.random.key(0))
+    if (most := cpu.copies_of(costs.size_of(jax.tree.leaves(state)))) >= mesh.size:
+        return mesh
+    return make_mesh(jax.devices()[: cpu.even_share(config.settings.train.batch_size, most)])
 
 
 def untrained_model(config: Config, study: Study, examples: Examples) -> Model:
