@@ -16,6 +16,25 @@ Edges = Literal["reflect", "constant"]  # As in `np.pad`: `b | a b c` or `0 | a 
 TILE = 4  # Cells along each side.
 
 
+def pad(x: jax.Array, edges: Edges) -> jax.Array:
+    """By one cell on each side of y and x."""
+    return jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), mode=edges)
+
+
+def unpad(padded: jax.Array, edges: Edges) -> jax.Array:
+    """The transpose of `pad`, in one pass: each cell gets the gradient of its reflections."""
+
+    def inside(x: jax.Array, axis: int) -> jax.Array:
+        length = x.shape[axis] - 2
+        total = jax.lax.slice_in_dim(x, 1, length + 1, axis=axis)
+        for outer, inner in ((0, 1), (length + 1, -2)) if edges == "reflect" else ():
+            is_source = jax.lax.broadcasted_iota(np.int32, total.shape, axis) == inner % length
+            total += jnp.where(is_source, jax.lax.index_in_dim(x, outer, axis), 0)
+        return total
+
+    return inside(inside(stored(padded), 1), 2)
+
+
 @dataclasses.dataclass(frozen=True)
 class Bands:
     """Equal boxes that cover a `grid` of images, rows and columns. Along each axis, the last may overlap its neighbour.
@@ -94,19 +113,6 @@ class Bands:
         table = x.reshape(-1, x.shape[-1])
         found = table.at[(images * height + rows) * width + columns].get(mode="clip", wrap_negative_indices=False)
         return found if edges == "reflect" else jnp.where(((rows < 0) | (columns < 0))[..., None], 0, found)
-
-    def unpad(self, padded: jax.Array, edges: Edges) -> jax.Array:
-        """The transpose of padding by one cell: each cell gets the gradient of its reflections."""
-
-        def inside(x: jax.Array, axis: int) -> jax.Array:
-            length = self.grid[axis]
-            total = jax.lax.slice_in_dim(x, 1, length + 1, axis=axis)
-            for outer, inner in ((0, 1), (length + 1, -2)) if edges == "reflect" else ():
-                is_source = jax.lax.broadcasted_iota(np.int32, total.shape, axis) == inner % length
-                total += jnp.where(is_source, jax.lax.index_in_dim(x, outer, axis), 0)
-            return total
-
-        return inside(inside(stored(padded), 1), 2)
 
     def _places(self, number: jax.Array) -> list[Any]:
         counts = self._counts

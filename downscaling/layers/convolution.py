@@ -5,19 +5,22 @@ two. With custom gradients that call one another they stay on the fast path to a
 """
 
 import functools
+import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from downscaling.layers import winograd
-from downscaling.layers.bands import Edges
+from downscaling.layers import direct, winograd
+from downscaling.layers.bands import Edges, pad
 
 Bilinear = Callable[[jax.Array, jax.Array, Edges], jax.Array]
 Activation = Callable[[jax.Array], jax.Array]
 Terms = tuple[jax.Array, ...]
+MANY_PRODUCTS = 2**26  # In one layer, as the plain method would compute it.
 
 
 def conv3x3(x: jax.Array, kernel: jax.Array, edges: Edges = "reflect") -> jax.Array:
@@ -30,7 +33,7 @@ def conv3x3(x: jax.Array, kernel: jax.Array, edges: Edges = "reflect") -> jax.Ar
     kernel = kernel.astype(x.dtype)
     if kernel.shape[-1] == 1:
         return _convolve_to_one_channel(x, kernel, edges)
-    return _convolution(edges)(x, kernel)
+    return _convolution(edges, winograd if _is_large(x, kernel) else direct)(x, kernel)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -49,7 +52,7 @@ def activated_conv3x3(activation: Activation, x: jax.Array, kernel: jax.Array, *
 
     layer.defvjp(lambda *a: (layer(*a), a), lambda arguments, outer: jax.vjp(in_steps, *arguments)[1](outer))
     arguments = x, kernel.astype(x.dtype), tuple(term.astype(x.dtype) for term in plus)
-    return layer(*arguments) if x.dtype.itemsize >= 4 and kernel.shape[-1] > 1 else in_steps(*arguments)
+    return layer(*arguments) if x.dtype.itemsize >= 4 and kernel.shape[-1] > 1 and _is_large(x, kernel) else in_steps(*arguments)
 
 
 def mean_of_conv3x3(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -72,20 +75,21 @@ def strided_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
     return product.reshape(batch, height // size, width // size, -1)
 
 
-def _pad(x: jax.Array, edges: Edges) -> jax.Array:
-    return jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), mode=edges)
+def _is_large(x: jax.Array, kernel: jax.Array) -> bool:
+    """Whether Winograd's method saves a CPU enough to be worth its compilation."""
+    return math.prod(x.shape[:3]) * kernel.size >= MANY_PRODUCTS
 
 
 def _convolve_to_one_channel(x: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Array:
     """Reduces the channels first, so that only nine numbers a cell are padded and shifted."""
     height, width = x.shape[1:3]
-    taps = _pad(strided_conv(x, kernel.reshape(9, -1).T[None, None]), edges)
+    taps = pad(strided_conv(x, kernel.reshape(9, -1).T[None, None]), edges)
     shifted = [taps[:, i : i + height, j : j + width, 3 * i + j, None] for i in range(3) for j in range(3)]
     return functools.reduce(jnp.add, shifted)
 
 
 def _library_convolve(x: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Array:
-    x, padding = (x, "SAME") if edges == "constant" else (_pad(x, edges), "VALID")
+    x, padding = (x, "SAME") if edges == "constant" else (pad(x, edges), "VALID")
     return jax.lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
@@ -115,10 +119,10 @@ def _define_gradients(operation: jax.custom_vjp, gradients: Callable[..., tuple[
 
 
 @functools.cache
-def _convolution(edges: Edges) -> jax.custom_vjp:
-    convolve = _by_platform(winograd.convolve, _library_convolve, edges)
-    input_gradient = _by_platform(winograd.input_gradient, _library_input_gradient, edges)
-    kernel_gradient = _by_platform(winograd.kernel_gradient, _library_kernel_gradient, edges)
+def _convolution(edges: Edges, cpu: ModuleType) -> jax.custom_vjp:
+    convolve = _by_platform(cpu.convolve, _library_convolve, edges)
+    input_gradient = _by_platform(cpu.input_gradient, _library_input_gradient, edges)
+    kernel_gradient = _by_platform(cpu.kernel_gradient, _library_kernel_gradient, edges)
     _define_gradients(convolve, lambda x, w, dy: (input_gradient(dy, w), kernel_gradient(x, dy)))
     _define_gradients(input_gradient, lambda y, w, dx: (convolve(dx, w), kernel_gradient(dx, y)))
     _define_gradients(kernel_gradient, lambda x, y, dw: (input_gradient(y, dw), convolve(x, dw)))

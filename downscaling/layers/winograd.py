@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from downscaling.layers.bands import Bands, Edges
+from downscaling.layers.bands import Bands, Edges, unpad
 from downscaling.layers.filters import interleave, stored, weighted_sums, windows
 
 _INPUT = np.array(
@@ -59,7 +59,7 @@ def input_gradient(cotangent: jax.Array, kernel: jax.Array, edges: Edges) -> jax
         return bands.add(total, bands.crop(_to_inputs(products, bands), margin=2), number)
 
     batch, height, width = bands.grid
-    return bands.unpad(bands.loop(band, _zeros((batch, height + 2, width + 2, kernel.shape[2]), kernel)), edges)
+    return unpad(bands.loop(band, _zeros((batch, height + 2, width + 2, kernel.shape[2]), kernel)), edges)
 
 
 def kernel_gradient(x: jax.Array, cotangent: jax.Array, edges: Edges) -> jax.Array:
