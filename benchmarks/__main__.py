@@ -9,10 +9,12 @@ from typing import Any
 
 import jax
 
-from benchmarks import batches, evaluation, networks, preparation, scores
+from benchmarks import batches, commands, evaluation, layers, networks, preparation, scores
 
 GROUPS = {
     "networks": networks,
+    "layers": layers,
+    "commands": commands,
     "scores": scores,
     "preparation": preparation,
     "batches": batches,
@@ -49,7 +51,7 @@ def main() -> None:
 
 
 def _print_row(name: str, cells: Any, columns: tuple[str, ...]) -> None:
-    texts = (f"{cell:.3f}" if isinstance(cell, float) else cell or "-" for cell in cells)
+    texts = (f"{cell:.3f}" if isinstance(cell, float) else "-" if cell is None else str(cell) for cell in cells)
     aligned = (text.rjust(max(len(column), 12)) for text, column in zip(texts, columns, strict=True))
     print(name.ljust(23), *aligned, flush=True)
 

@@ -11,8 +11,8 @@ from downscaling.settings import BASELINES
 
 COLUMNS = ("seconds", "peak_gib", "sampling_seconds", "share_of_sampling")
 NAMES = ("evaluate",)
-MEMBERS, DATES = 50, (2, 20)
-TRAINING_TIMES = 120  # More than the baselines ever hold at this size.
+MEMBERS, DATES = 50, (1, 10)
+TRAINING_TIMES = 70  # More than the baselines ever hold at this size.
 
 
 def measure(name: str) -> list[dict[str, Any]]:

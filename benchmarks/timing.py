@@ -1,15 +1,17 @@
 """How work is timed, and the machine's own rate, which efficiencies are relative to."""
 
+import contextlib
 import resource
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from downscaling.layers.precision import compute_dtype
 
@@ -17,8 +19,8 @@ Work = Callable[[], Any]
 RSS_PER_GIB = 2**30 if sys.platform == "darwin" else 2**20
 # A child's peak memory starts from its parent's, so the command is run through this small process.
 LAUNCHER = (
-    "import resource, subprocess, sys; subprocess.check_call(sys.argv[1:]); "
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    "import resource, subprocess, sys; status = subprocess.call(sys.argv[1:]); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss); sys.exit(status)"
 )
 
 
@@ -36,11 +38,34 @@ def median_seconds(work: Work, at_least: float = 20.0) -> float:
     return statistics.median(times)
 
 
-def run_module(*arguments: str) -> tuple[float, float]:
+@contextlib.contextmanager
+def compilations() -> Iterator[list[float]]:
+    """The seconds that XLA takes over each program."""
+    durations: list[float] = []
+
+    def note(event: str, duration_secs: float, **_: Any) -> None:
+        durations.extend([duration_secs] if event.endswith("backend_compile_duration") else [])
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield durations
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+
+
+def random_fields(*shape: int) -> Any:
+    return np.random.default_rng(0).random(shape, np.float32)
+
+
+def run_module(*arguments: str, status: int = 0) -> tuple[float, float]:
     """The seconds that `python -m` takes with these, and its peak memory in GiB."""
     start = time.perf_counter()
-    printed = subprocess.check_output([sys.executable, "-c", LAUNCHER, sys.executable, "-m", *arguments])
-    return time.perf_counter() - start, int(printed.split()[-1]) / RSS_PER_GIB
+    done = subprocess.run(
+        [sys.executable, "-c", LAUNCHER, sys.executable, "-m", *arguments], capture_output=True, text=True
+    )
+    if done.returncode != status:
+        raise RuntimeError(f"{' '.join(arguments)} ended with status {done.returncode}:\n{done.stderr}")
+    return time.perf_counter() - start, int(done.stdout.split()[-1]) / RSS_PER_GIB
 
 
 def matmul_gflops() -> float:

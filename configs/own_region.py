@@ -19,7 +19,7 @@ def get_config(variant: str = "") -> ConfigDict:
         config.loss.members = 3
         config.optimizer.update(generator_rate=3e-4, critic_rate=3e-4, critic_updates=1)
         config.optimizer.update(warmup_steps=50, average_steps=200)
-        config.train.update(steps=1400, batch_size=6, validation_times=90, validation_members=6)
+        config.train.update(steps=1400, batch_size=6, checkpoints=24, validation_times=90, validation_members=6)
     if variant == "radar":  # For fields with sharp peaks: it trades some CRPS for their spectra.
         config.data.patch = 40
         config.loss.update(rain_weight=80.0, spectral_weight=10.0, ralsd_weight=1.0)

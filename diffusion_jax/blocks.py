@@ -109,10 +109,9 @@ class Attention(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         channels = x.shape[-1]
-        h = GroupNorm(name="norm")(x).reshape(len(x), -1, channels)
+        h = GroupNorm(name="norm")(x).reshape(len(x), -1, 1, channels)
         query, key, value = (Dense(channels, 0.1, name=name)(h) for name in ("query", "key", "value"))
-        logits = jnp.einsum("bqc,bkc->bqk", query, key, preferred_element_type=jnp.float32) / math.sqrt(channels)
-        h = nn.softmax(logits).astype(x.dtype) @ value
+        h = jax.nn.dot_product_attention(query, key, value)
         return merge(x, Dense(channels, NEARLY_ZERO, name="output")(h).reshape(x.shape))
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import logging
 import os
 import sys
@@ -18,6 +19,7 @@ STOPPED = 75  # The exit status after SIGTERM or SIGUSR1. It is EX_TEMPFAIL, "tr
 
 def run_command(command: Callable[[], None]) -> int:
     """Gives the exit status."""
+    gc.set_threshold(100_000)  # Imports and tracing make millions of objects that last, and little garbage.
     handler = logging.StreamHandler()
     handler.addFilter(lambda record: cluster.is_leader())
     log.addHandler(handler)

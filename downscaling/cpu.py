@@ -5,6 +5,7 @@ A forecast makes several calls at once. Training gives each core a device, and s
 
 import contextlib
 import ctypes
+import importlib.util
 import os
 import platform
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from typing import Any
 MOST_CORES = 16
 COPIES_BYTES = 2**32  # What the cores' own copies of a program's memory may take together.
 
+# XLA ends the process if one device waits a minute for another, as it may on a busy machine. It reads only the flags.
+_PATIENCE = "--xla_cpu_collective_call_warn_stuck_timeout_seconds=3600"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8  # From glibc's malloc.h.
 _glibc: Any = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
@@ -52,23 +55,27 @@ def prepare_to_train(batch_size: int) -> None:
     """It has no effect once JAX has used a device, and leaves any number of CPU devices that the user has set."""
     import jax
 
-    if _glibc:
-        _glibc.mallopt(_M_ARENA_MAX, 1)  # A thread's own arena cannot keep a block of more than 64 MiB.
+    if importlib.util.find_spec("jax_plugins") and os.environ.get("JAX_PLATFORMS") != "cpu":  # For an accelerator.
+        return
+    _tune({_M_ARENA_MAX: 1})  # A thread's own arena cannot keep a block of more than 64 MiB.
     is_set = jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")  # type: ignore[attr-defined]
     if not is_set:
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", even_share(batch_size, cores()))
+            os.environ["XLA_FLAGS"] = f"{_PATIENCE} {os.environ.get('XLA_FLAGS', '')}"
 
 
 @contextlib.contextmanager
 def reusing_memory() -> Iterator[None]:
-    """XLA allocates a step's working memory anew for each step, and fresh pages would cost up to a fifth of its time."""
+    """XLA allocates its working memory anew for each step, and fresh pages would cost up to a fifth of the time."""
     release_memory()
     _tune({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
     try:
         yield
     finally:
-        _tune({_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26})  # Where glibc would have got to.
+        _tune(
+            {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26}
+        )  # Where glibc would have got to.
         release_memory()
 
 

@@ -69,7 +69,7 @@ def _keep_compiled_code() -> None:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rainfall-downscaling", cpu)
         folder.mkdir(0o700, parents=True, exist_ok=True)
         jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         # JAX's own limit stops the cache for good if a job is killed between its two writes of an entry.
         entries, total = {path: path.stat() for path in folder.iterdir()}, 0
         for path in sorted(entries, key=lambda path: -entries[path].st_mtime):

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import os
 import shutil
 import tempfile
 import zlib
@@ -13,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from downscaling import costs, driving, files, sources
+from downscaling import costs, cpu, driving, files, sources
 from downscaling.config import Config, ablated
 from downscaling.data.region import Region
 from downscaling.data.study import Study
@@ -28,7 +27,7 @@ from downscaling.workdir import Workdir
 
 SAMPLED_TIMES = 8
 # Assumed, in operations a second on one device: 30% of an A100's peak in each precision, and what a CPU core does.
-GPU_RATES, CORE_RATE = {"bfloat16": 94e12, "tf32": 47e12, "float32": 6e12}, 30e9
+GPU_RATES, CORE_RATE = {"bfloat16": 94e12, "tf32": 47e12, "float32": 6e12}, 40e9
 FORECAST_BYTES = 3.3  # For each value, compressed.
 GIB = 2**30
 
@@ -65,6 +64,7 @@ def dry_run(config: Config, workdir: Workdir, gpus: int) -> None:
     """With no `gpus`, the estimates are for this machine's CPU."""
     workdir.check_config(config)
     settings, models = config.settings, 2 if ablated(config) else 1
+    cores = cpu.even_share(settings.train.batch_size, cpu.cores())
     with tempfile.TemporaryDirectory() as scratch:
         home = Workdir(Path(scratch)) if settings.data.synthetic_times else workdir
         with contextlib.closing(sources.open_data(settings, home)) as study:
@@ -74,18 +74,18 @@ def dry_run(config: Config, workdir: Workdir, gpus: int) -> None:
             cache_bytes = sum(_cache_bytes(region, study) for region in study.period("train"))
             values = sum(_values(region, settings.sample.members) for region in experiment.times("test"))
             values += sum(_values(gcm.times, settings.gcm.members * len(gcm.kinds)) for gcm in experiment.gcms)
-            cost = step_cost(config, _layout(study, settings.data.patch), gpus or 1, "cuda" if gpus else "cpu")
+            cost = step_cost(config, _layout(study, settings.data.patch), gpus or cores, "cuda" if gpus else "cpu")
     # One more checkpoint is there while it is written, and so is a second copy of a forecast.
     own_bytes = (
         models * (LATEST_KEPT + 2) * cost.state_bytes + (models + 1 / len(study.regions)) * values * FORECAST_BYTES
     )
     cache = Path(settings.data.cache).expanduser() if settings.data.cache else workdir.root / "cache"
     lines = _check_disks({cache: 0 if _is_cached(cache, study) else cache_bytes, workdir.root: own_bytes}, workdir)
-    seconds = cost.flops / (GPU_RATES[settings.precision] if gpus else CORE_RATE * (os.cpu_count() or 1))
+    seconds = cost.flops / (GPU_RATES[settings.precision] if gpus else CORE_RATE)
     print(
         "The config and a sample of the data are in order. These figures are rough estimates.",
         *lines,
-        f"Memory to train: {(cost.state_bytes + cost.working_bytes) / GIB:.2f} GiB on "
+        f"Memory to train: {(cost.state_bytes + cost.working_bytes) * (1 if gpus else cores) / GIB:.2f} GiB on "
         + (f"each GPU, with {gpus}." if gpus else "this machine's CPU, and about 1 for the program."),
         f"Time to train: {cost.flops / 1e9:,.0f} GFLOP a step on each device, so {seconds:.3f} s a step and "
         f"{models * settings.train.steps * seconds / 3600:,.2f} hours"

@@ -17,6 +17,7 @@ LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "xar
 # What may differ when an experiment is taken up again. The data may move: it is recognised by its values.
 CHANGEABLE = (
     "train.steps",
+    "train.checkpoints",
     "train.microbatches",
     "train.profile_steps",
     "sample.",

@@ -13,6 +13,8 @@ from tests.helpers import TINY, run
 # XLA aborts on a flag that it does not know, and the second may not last.
 QUICK = "--xla_backend_optimization_level=0" + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", QUICK)
+os.environ["JAX_NUM_CPU_DEVICES"] = "1"  # Or a command would round otherwise in its own process than in this one.
+jax.config.update("jax_num_cpu_devices", 1)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 hypothesis.settings.load_profile("seeded")
 

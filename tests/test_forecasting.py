@@ -10,6 +10,7 @@ import pytest
 import xarray as xr
 
 import cgan_jax
+from benchmarks.timing import compilations
 from downscaling import InputError
 from downscaling.data.paired import as_paired
 from downscaling.data.region import join
@@ -52,12 +53,18 @@ def test_a_stored_model_gives_its_stored_forecast(inputs, expected):
 
 def test_a_member_depends_on_its_seed_time_and_number_alone(model, inputs, expected):
     assert_same_members(model.sample(inputs, 70, 7).isel(member=slice(3)), expected)
-    compilations = model._program._compiled._cache_size()
     assert_same_members(model.sample(inputs.isel(time=2), 1, 7), expected.isel(time=[2], member=[0]))
     later = inputs.assign_coords(time=inputs["time"] + np.timedelta64(1, "m"))
     for other in model.sample(inputs, 3, 8), model.sample(later, 3, 7), expected.roll(member=1).to_dataset():
         assert np.abs(other["precipitation"].values / expected.values - 1).mean() > 0.01
-    assert model._program._compiled._cache_size() == compilations
+
+
+def test_other_numbers_of_dates_and_members_compile_nothing(model, inputs):
+    model.sample(inputs, 3)
+    with compilations() as compiled:
+        for dates, members in (1, 1), (2, 70), (3, 2):
+            cgan_jax.load(STORED).sample(inputs.isel(time=slice(dates)), members)
+    assert not compiled
 
 
 def test_inputs_are_taken_by_name_unit_and_direction(model, inputs, expected):

@@ -1,3 +1,6 @@
+import functools
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,12 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks import plain_cgan as plain
+from benchmarks import plain_diffusion
 from downscaling import layers
-from downscaling.layers import convolution, winograd
-from tests import plain, plain_diffusion
+from downscaling.layers import convolution, direct, library, winograd
+from downscaling.layers.bands import Bands
 from tests.helpers import assert_close, normal
 
 WINOGRAD_ERROR = 1e-4  # Of the largest value, in float32.
+EDGES = st.sampled_from(["reflect", "constant"])
 
 
 def derivatives(convolve, x, kernel):
@@ -23,45 +29,61 @@ def derivatives(convolve, x, kernel):
     return jax.jit(lambda *a: (convolve(*a), gradients(*a), second(*a)))(x, kernel / 6)
 
 
-@settings(max_examples=8)
-@given(st.integers(1, 3), st.integers(1, 13), st.integers(1, 13), st.integers(1, 5), st.integers(1, 4))
-def test_convolution_equals_the_plain_one_to_second_order(batch, height, width, channels, features):
-    arguments = normal(batch, height, width, channels), normal(3, 3, channels, features)
-    assert_close(derivatives(layers.conv3x3, *arguments), derivatives(plain.conv3x3, *arguments), WINOGRAD_ERROR)
+@pytest.fixture(params=["direct", "winograd"])
+def each_method(request, monkeypatch):
+    monkeypatch.setattr(convolution, "MANY_PRODUCTS", 0 if request.param == "winograd" else np.inf)
 
 
-@pytest.mark.parametrize(("channels", "features"), [(3, 1), (3, 4), (convolution.WIDE, convolution.WIDE)])
-def test_convolution_with_zeros_beyond_the_edge(channels, features):
-    arguments = normal(2, 31, 34, channels), normal(3, 3, channels, features) / channels
-    ours = derivatives(lambda x, kernel: layers.conv3x3(x, kernel, "constant"), *arguments)
-    assert_close(ours, derivatives(plain_diffusion.convolve, *arguments), WINOGRAD_ERROR)
+@pytest.mark.usefixtures("each_method")
+@pytest.mark.parametrize("features", [1, 4])
+@pytest.mark.parametrize(("edges", "oracle"), [("reflect", plain.conv3x3), ("constant", plain_diffusion.convolve)])
+def test_convolution_equals_the_plain_one_to_second_order(edges, oracle, features):
+    arguments = normal(2, 7, 9, 3), normal(3, 3, 3, features)
+    ours = derivatives(lambda x, kernel: layers.conv3x3(x, kernel, edges), *arguments)
+    assert_close(ours, derivatives(oracle, *arguments), WINOGRAD_ERROR)
 
 
-def test_convolution_in_bands_that_do_not_divide_the_rows():
-    arguments = normal(1, 209, 202, 2), normal(3, 3, 2, 3)
-    count, rows = winograd._Bands(1, 209, 202, "reflect").shape
-    assert count > 1 and count * rows > 53
-    assert_close(derivatives(layers.conv3x3, *arguments), derivatives(plain.conv3x3, *arguments), WINOGRAD_ERROR)
+@pytest.mark.usefixtures("each_method")
+@pytest.mark.parametrize("has_skip", [True, False])
+def test_a_fused_layer_equals_its_steps_to_second_order(has_skip):
+    def terms(x, kernel):
+        return *([x[..., :1] * jnp.ones(80)] * has_skip), kernel[:1, :1, :1]
+
+    # In several bands, of which the last overlap.
+    arguments = normal(3, 41, 39, 2), normal(3, 3, 2, 80) / 3
+    ours = derivatives(lambda *a: layers.activated_conv3x3(jnp.tanh, *a, *terms(*a)), *arguments)
+    expected = derivatives(lambda x, kernel: sum(terms(x, kernel), plain.conv3x3(jnp.tanh(x), kernel)), *arguments)
+    assert_close(ours, expected, WINOGRAD_ERROR)
 
 
-@pytest.mark.parametrize("edges", ["reflect", "constant"])
-def test_the_accelerators_three_operations_equal_the_cpus(edges):
-    x, kernel, cotangent = normal(2, 7, 9, 3), normal(3, 3, 3, 4), normal(2, 7, 9, 4)
-    for name, arguments in (
-        ("convolve", (x, kernel)),
-        ("input_gradient", (cotangent, kernel)),
-        ("kernel_gradient", (x, cotangent)),
-    ):
-        arguments = *map(jnp.asarray, arguments), edges
-        assert_close(
-            getattr(convolution, f"_library_{name}")(*arguments), getattr(winograd, name)(*arguments), WINOGRAD_ERROR
-        )
+@settings(max_examples=16)
+@given(st.tuples(st.integers(1, 5), st.integers(1, 23), st.integers(1, 23)), st.integers(1, 40), EDGES)
+def test_the_cpus_operations_equal_the_librarys_in_any_bands(grid, most_tiles, edges):
+    x, kernel, cotangent = normal(*grid, 3), normal(3, 3, 3, 4), normal(*grid, 4)
+
+    def operations(method, x, kernel, cotangent):
+        gradients = method.input_gradient(cotangent, kernel, edges), method.kernel_gradient(x, cotangent, edges)
+        return method.convolve(x, kernel, edges), gradients
+
+    with mock.patch.object(Bands, "of", return_value=Bands.of(grid, most_tiles)):
+        everything = jax.jit(lambda *a: [operations(method, *a) for method in (library, direct, winograd)])
+        expected, *others = everything(x, kernel, cotangent)
+    assert_close(others, [expected] * 2, WINOGRAD_ERROR)
 
 
-@pytest.mark.parametrize(("platform", "uses_library"), [("cpu", False), ("cuda", True)])
-def test_each_platform_gets_its_own_method(platform, uses_library):
-    traced = jax.jit(layers.conv3x3).trace(normal(1, 8, 8, 2), normal(3, 3, 2, 2))
-    assert ("stablehlo.convolution" in traced.lower(lowering_platforms=(platform,)).as_text()) == uses_library
+@given(st.tuples(st.integers(1, 64), st.integers(1, 600), st.integers(1, 600)), st.integers(50, 500))
+def test_bands_keep_to_their_size_and_waste_little(grid, most_tiles):
+    tiles, whole = np.array(Bands.of(grid, most_tiles).tiles), np.ceil(np.divide(grid, (1, 4, 4)))
+    assert tiles.prod() <= most_tiles and (np.ceil(whole / tiles) * tiles).prod() <= 1.2 * whole.prod()
+
+
+@pytest.mark.parametrize(
+    ("platform", "side", "uses_library"), [("cpu", 64, False), ("cpu", 8, True), ("cuda", 64, True)]
+)
+def test_each_platform_and_size_gets_its_own_method(platform, side, uses_library):
+    for layer in layers.conv3x3, functools.partial(layers.activated_conv3x3, jnp.tanh):
+        traced = jax.jit(layer).trace(normal(1, side, side, 64), normal(3, 3, 64, 64))
+        assert ("stablehlo.convolution" in traced.lower(lowering_platforms=(platform,)).as_text()) == uses_library
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 5), (6, 3)])

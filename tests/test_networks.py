@@ -4,11 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks import plain_cgan as plain
 from cgan_jax.networks import Critic, Generator, halos, upsampling_steps
 from cgan_jax.sampler import Sampler
 from cgan_jax.settings import ModelSettings
 from downscaling.family import Layout
-from tests import plain
 from tests.helpers import assert_close, normal, random_params
 
 STEPS = {1: (1,), 2: (2,), 4: (2, 2), 5: (5,), 8: (2, 2, 2), 10: (5, 2), 12: (3, 2, 2)}

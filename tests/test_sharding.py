@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import types
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from diffusion_jax.family import DIFFUSION
 from downscaling import config, costs
 from downscaling.dry_run import step_cost
 from downscaling.family import Batch, Layout
-from downscaling.layers import convolution
+from downscaling.layers import convolution, library
 from downscaling.layers.precision import planning_for
 from downscaling.mesh import Feed, compile_step, make_mesh
 from downscaling.training.setup import make_trainer
@@ -57,9 +56,7 @@ def test_the_papers_steps_lower_for_8_and_32_devices_and_gather_no_activations()
 
 
 def read_steps():
-    convolution.winograd = types.SimpleNamespace(  # As on a GPU, which also compiles far sooner.
-        **{part: getattr(convolution, f"_library_{part}") for part in ("convolve", "input_gradient", "kernel_gradient")}
-    )
+    convolution.MANY_PRODUCTS, convolution.direct = math.inf, library  # As on a GPU, which also compiles far sooner.
     steps = {key: trace(*key, {}) for key in [("cgan", 8), ("cgan", 32), ("diffusion", 32)]}
     for step in steps.values():
         assert "stablehlo.convolution" in step.lower(lowering_platforms=("cuda",)).as_text()

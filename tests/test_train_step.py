@@ -11,6 +11,7 @@ import numpy as np
 import optax
 import pytest
 
+from benchmarks import plain_cgan as plain
 from cgan_jax import losses
 from cgan_jax.sampler import Sampler
 from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings
@@ -21,7 +22,6 @@ from downscaling.data import synthetic
 from downscaling.family import Batch, Layout
 from downscaling.forecasting.members import MemberProgram, case_key
 from downscaling.mesh import Feed, compile_step, make_mesh
-from tests import plain
 from tests.helpers import ROOT, assert_close, normal
 
 LAYOUT, STEPS, MODEL = Layout(2, 1, 2), (2,), ModelSettings(features=3, critic_features=3)

@@ -1,11 +1,12 @@
-"""Tries forecasts on a region's times beside its baselines, holding one ensemble at a time."""
+"""Tries forecasts on a region's times beside its baselines, holding two ensembles at a time."""
 
 import dataclasses
 import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -96,7 +97,15 @@ class Trial:
         streams = {name: iter(one.ensembles(region, members)) for name, one in self._given(models).items()}
         sums, clock, is_long = Sums.nothing(len(self.region)), time.monotonic(), False
         pairs = zip(region.observations(), baselines.cases(region, members), strict=True)
-        with stopping.deferred():
+        under_way: list[tuple[str, int, Future[Any]]] = []
+
+        def settle() -> None:
+            for name, row, scores in under_way:
+                sums.add_scores(name, row, scores.result())
+            under_way.clear()
+
+        # One ensemble is scored while the next is read or drawn.
+        with stopping.deferred(), ThreadPoolExecutor(1) as scorer:
             for number, (obs, case) in enumerate(progress(pairs, f"Scoring {region.name}", total=len(times) * cases)):
                 row, given = times[number // cases], {name: next(streams[name]) for name in self.outside}
                 obs = np.where(
@@ -114,16 +123,19 @@ class Trial:
                     else:
                         rain = given.pop(name) if name in given else baselines.forecasters[name](case)
                         rain = rain if scale == 1 else rain * scale
-                    sums.add_scores(name, row, score_case(rain, obs, heavy, criteria=criteria))
+                    settle()
+                    under_way.append((name, row, scorer.submit(score_case, rain, obs, heavy, criteria=criteria)))
                     sizes[name] = len(rain)
                 if is_wettest:
                     example |= {"heavy": heavy, "names": list(sizes), "members": list(sizes.values())}
                     sums.arrays |= {EXAMPLE + name: np.asarray(values) for name, values in example.items()}
                 if number % cases == cases - 1 and (stopping.is_asked() or time.monotonic() > clock + SAVE_SECONDS):
+                    settle()
                     sums.save(path)
                     clock, is_long = time.monotonic(), True
                     if stopping.is_asked():
                         break
+            settle()
             if is_long or cluster.process_count() > 1:
                 sums.save(path)
         return sums

@@ -4,4 +4,13 @@ from downscaling.layers.convolution import activated_conv3x3, conv3x3, mean_of_c
 from downscaling.layers.filters import resample, upsample
 from downscaling.layers.tiling import in_tiles, in_windows
 
-__all__ = ["activated_conv3x3", "conv3x3", "in_tiles", "in_windows", "mean_of_conv3x3", "resample", "strided_conv", "upsample"]
+__all__ = [
+    "activated_conv3x3",
+    "conv3x3",
+    "in_tiles",
+    "in_windows",
+    "mean_of_conv3x3",
+    "resample",
+    "strided_conv",
+    "upsample",
+]

@@ -107,7 +107,9 @@ class Bands:
 
         def cells(axis: int) -> jax.Array:  # -1 stands for a zero.
             padded = np.pad(np.arange(1, self.grid[axis] + 1, dtype=np.int32), (1, TILE), mode=edges) - 1
-            return jax.lax.dynamic_slice_in_dim(padded, corner[axis], self._tiled[axis] + 2, allow_negative_indices=False)
+            return jax.lax.dynamic_slice_in_dim(
+                padded, corner[axis], self._tiled[axis] + 2, allow_negative_indices=False
+            )
 
         images, rows, columns = jnp.ix_(corner[0] + np.arange(self.tiles[0], dtype=np.int32), cells(1), cells(2))
         table = x.reshape(-1, x.shape[-1])

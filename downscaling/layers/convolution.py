@@ -8,13 +8,12 @@ import functools
 import math
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from downscaling.layers import direct, winograd
+from downscaling.layers import direct, library, winograd
 from downscaling.layers.bands import Edges, pad
 
 Bilinear = Callable[[jax.Array, jax.Array, Edges], jax.Array]
@@ -36,23 +35,14 @@ def conv3x3(x: jax.Array, kernel: jax.Array, edges: Edges = "reflect") -> jax.Ar
     return _convolution(edges, winograd if _is_large(x, kernel) else direct)(x, kernel)
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def activated_conv3x3(activation: Activation, x: jax.Array, kernel: jax.Array, *plus: jax.Array) -> jax.Array:
-    """`conv3x3(activation(x), kernel) + sum(plus)`, which a CPU does in one pass. The terms have four axes."""
+    """`conv3x3(activation(x), kernel) + sum(plus)`, which a CPU does in one pass. The terms have four axes.
 
-    def in_steps(x: jax.Array, kernel: jax.Array, plus: Terms) -> jax.Array:
-        return sum((jnp.broadcast_to(term, (*x.shape[:3], term.shape[3])) for term in plus), conv3x3(activation(x), kernel))
-
-    def in_one_pass(x: jax.Array, kernel: jax.Array, plus: Terms) -> jax.Array:
-        return winograd.convolve(x, kernel, "reflect", activation, plus)
-
-    @jax.custom_vjp
-    def layer(*arguments: Any) -> jax.Array:
-        return jax.lax.platform_dependent(*arguments, cpu=in_one_pass, default=in_steps)
-
-    layer.defvjp(lambda *a: (layer(*a), a), lambda arguments, outer: jax.vjp(in_steps, *arguments)[1](outer))
+    The activation takes each value by itself, and has no parameters.
+    """
     arguments = x, kernel.astype(x.dtype), tuple(term.astype(x.dtype) for term in plus)
-    return layer(*arguments) if x.dtype.itemsize >= 4 and kernel.shape[-1] > 1 and _is_large(x, kernel) else in_steps(*arguments)
+    can_fuse = _is_large(x, kernel) and kernel.shape[-1] > 1 and x.dtype.itemsize >= 4
+    return _fused(activation)(*arguments) if can_fuse else _in_steps(activation, *arguments)
 
 
 def mean_of_conv3x3(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -88,21 +78,6 @@ def _convolve_to_one_channel(x: jax.Array, kernel: jax.Array, edges: Edges) -> j
     return functools.reduce(jnp.add, shifted)
 
 
-def _library_convolve(x: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Array:
-    x, padding = (x, "SAME") if edges == "constant" else (pad(x, edges), "VALID")
-    return jax.lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
-
-
-def _library_input_gradient(cotangent: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Array:
-    x = jax.ShapeDtypeStruct((*cotangent.shape[:3], kernel.shape[2]), cotangent.dtype)
-    return jax.linear_transpose(lambda x: _library_convolve(x, kernel, edges), x)(cotangent)[0]
-
-
-def _library_kernel_gradient(x: jax.Array, cotangent: jax.Array, edges: Edges) -> jax.Array:
-    kernel = jax.ShapeDtypeStruct((3, 3, x.shape[-1], cotangent.shape[-1]), x.dtype)
-    return jax.linear_transpose(lambda kernel: _library_convolve(x, kernel, edges), kernel)(cotangent)[0]
-
-
 def _by_platform(cpu: Bilinear, default: Bilinear, edges: Edges) -> jax.custom_vjp:
     def in_float32(a: jax.Array, b: jax.Array) -> jax.Array:
         wide = jnp.promote_types(a.dtype, jnp.float32)  # Winograd's transforms would swamp bfloat16's eight bits.
@@ -120,10 +95,26 @@ def _define_gradients(operation: jax.custom_vjp, gradients: Callable[..., tuple[
 
 @functools.cache
 def _convolution(edges: Edges, cpu: ModuleType) -> jax.custom_vjp:
-    convolve = _by_platform(cpu.convolve, _library_convolve, edges)
-    input_gradient = _by_platform(cpu.input_gradient, _library_input_gradient, edges)
-    kernel_gradient = _by_platform(cpu.kernel_gradient, _library_kernel_gradient, edges)
+    convolve = _by_platform(cpu.convolve, library.convolve, edges)
+    input_gradient = _by_platform(cpu.input_gradient, library.input_gradient, edges)
+    kernel_gradient = _by_platform(cpu.kernel_gradient, library.kernel_gradient, edges)
     _define_gradients(convolve, lambda x, w, dy: (input_gradient(dy, w), kernel_gradient(x, dy)))
     _define_gradients(input_gradient, lambda y, w, dx: (convolve(dx, w), kernel_gradient(dx, y)))
     _define_gradients(kernel_gradient, lambda x, y, dw: (input_gradient(y, dw), convolve(x, dw)))
     return convolve
+
+
+def _in_steps(activation: Activation, x: jax.Array, kernel: jax.Array, plus: Terms) -> jax.Array:
+    return sum(plus, conv3x3(activation(x), kernel))
+
+
+@functools.cache
+def _fused(activation: Activation) -> jax.custom_vjp:
+    in_steps = functools.partial(_in_steps, activation)
+
+    def in_one_pass(x: jax.Array, kernel: jax.Array, plus: Terms) -> jax.Array:
+        return winograd.convolve(x, kernel, "reflect", activation, plus)
+
+    layer = jax.custom_vjp(jax.jit(lambda *a: jax.lax.platform_dependent(*a, cpu=in_one_pass, default=in_steps)))
+    layer.defvjp(lambda *a: (layer(*a), a), lambda arguments, outer: jax.vjp(in_steps, *arguments)[1](outer))
+    return layer

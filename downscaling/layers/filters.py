@@ -19,7 +19,7 @@ def upsample(x: jax.Array, factor: int) -> jax.Array:
 
 
 def resample(x: jax.Array, taps: np.ndarray, stride: int, edges: Literal["edge", "constant"]) -> jax.Array:
-    """Filters `[B, H, W, C]` along y and x. Every `stride` cells give a new one for each row of `taps`, centred on them."""
+    """Filters `[B, H, W, C]` along y and x. Around every `stride` cells, each row of `taps` gives a new one."""
     margin = (taps.shape[1] - stride) // 2
     x = stored(jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0)), edges))
     for axis in 2, 1:
@@ -49,5 +49,5 @@ def weighted_sums(matrix: np.ndarray, terms: Sequence[jax.Array]) -> list[jax.Ar
 
 
 def stored(x: jax.Array) -> jax.Array:
-    """Has XLA keep an array in memory, where it would otherwise compute it anew for each term that reads it."""
+    """Has XLA keep an array in memory, where it might compute it anew for each reader. See `cpu.compiler_options`."""
     return jax.lax.optimization_barrier(x)

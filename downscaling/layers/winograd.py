@@ -29,7 +29,6 @@ _KERNEL = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4],
 _TAPS = np.einsum("ia,jb->jiab", _KERNEL, _KERNEL).reshape(36, 9)  # Transformed tiles have x before y.
 
 
-
 def convolve(
     x: jax.Array,
     kernel: jax.Array,
@@ -46,6 +45,7 @@ def convolve(
         return bands.add(result, bands.unshared(outputs, number), number)
 
     shape = *x.shape[:3], kernel.shape[3]
+    # It adds in place to a first term of its own shape, such as a residual block's skip.
     start, *plus = plus if plus and plus[0].shape == shape else (_zeros(shape, kernel), *plus)
     return bands.loop(band, start)
 
@@ -68,6 +68,7 @@ def kernel_gradient(x: jax.Array, cotangent: jax.Array, edges: Edges) -> jax.Arr
     bands = Bands.of(x.shape[:3], max(100, min(channels) // 2))  # Larger, since each adds to the whole kernel.
 
     def band(number: jax.Array, total: jax.Array) -> jax.Array:
+        # XLA's quickest product takes no transposed operand, and the transposition is only quick by itself.
         inputs = stored(stored(_from_inputs(bands.surroundings(x, number, edges))).swapaxes(1, 2))
         return total + inputs @ _from_outputs(bands.own(cotangent, number))
 
@@ -80,9 +81,9 @@ def _bands(x: jax.Array, kernel: jax.Array) -> Bands:
     return Bands.of(x.shape[:3], max(50, 6400 // max(kernel.shape[2:])))
 
 
-def _zeros(shape: Sequence[int], source: jax.Array) -> jax.Array:
+def _zeros(shape: Sequence[int], kernel: jax.Array) -> jax.Array:
     """XLA would merge plain zeros of one shape, hold them throughout, and copy them for each loop that fills them."""
-    return jnp.broadcast_to(jnp.where(jnp.isnan(source[0, 0, 0, 0]), source[0, 0, 0, 0], 0), shape)
+    return jnp.broadcast_to(0 * kernel[0, 0, 0, 0], shape)
 
 
 def _transform_kernel(kernel: jax.Array) -> jax.Array:

@@ -105,8 +105,8 @@ class _Run:
     def validate(self, step: int, state: Any) -> dict[str, float]:
         """After the save, so that a stop loses nothing: a resumed run validates again."""
         with self.metrics.paused():
-            score = self.validation.crps(_local(self.trainer.weights(state)))
-            self.metrics.amend(step, {checkpoints.SCORE: score})
+            start, score = time.perf_counter(), self.validation.crps(_local(self.trainer.weights(state)))
+            self.metrics.amend(step, {checkpoints.SCORE: score, "seconds_validating": time.perf_counter() - start})
             self.store.set_score(step, score)
         return {checkpoints.SCORE: score}
 

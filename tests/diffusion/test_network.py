@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks import plain_diffusion
 from diffusion_jax import blocks, sde
 from diffusion_jax.network import NCSNpp
 from diffusion_jax.preconditioning import EDM, SubVP
@@ -13,7 +14,6 @@ from diffusion_jax.settings import LossSettings, ModelSettings, OptimizerSetting
 from diffusion_jax.train_step import Trainer
 from downscaling.family import Batch, Layout
 from downscaling.mesh import Feed, compile_initializer, compile_step, make_mesh
-from tests import plain_diffusion
 from tests.helpers import assert_close, normal
 
 LAYOUT = Layout(2, 0, 1, patch=(4, 6), cells=24, target_mean=0.3, target_std=0.5)

@@ -1,0 +1,108 @@
+"""What makes the commands quick on a CPU. Nothing here is timed: `benchmarks` does that."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks import layers as layer_benchmarks
+from downscaling import cpu
+from downscaling.forecasting.members import MemberProgram, case_key
+from downscaling.layers import convolution
+from downscaling.training import setup
+from downscaling.training.metrics import read_log
+from tests.helpers import ROOT, TINY, assert_close
+
+
+def as_a_user(*arguments, **variables):
+    """Runs Python with none of the settings that the tests give JAX, and gives all that it prints."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_"))}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=ROOT, env=environment | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout + done.stderr
+
+
+def test_a_command_trains_on_each_core_as_on_one_and_a_second_run_compiles_nothing(finished, weather_file, tmp_path):
+    cached, variables = [], {"XDG_CACHE_HOME": str(tmp_path / "cache"), "XLA_FLAGS": os.environ["XLA_FLAGS"]}
+    for workdir in tmp_path / "first", tmp_path / "second":
+        flags = *TINY, f"--config.data.paths={weather_file}", f"--workdir={workdir}"
+        printed = as_a_user(
+            "-m", "cgan_jax.main", *flags, JAX_PLATFORMS="cpu", JAX_EXPLAIN_CACHE_MISSES="1", **variables
+        )
+        assert f"Devices: {min(cpu.cores(), 2)} cpu" in printed
+        cached.append(printed.count("PERSISTENT COMPILATION CACHE MISS"))
+    assert cached[0] > 0 and cached[1] == 0
+    losses = ([row["generator_loss"] for row in read_log(run / "metrics.jsonl")] for run in (workdir, finished))
+    np.testing.assert_allclose(*losses, rtol=1e-3)
+
+
+def test_fast_networks_equal_the_plain_ones_when_compiled_as_for_users():
+    as_a_user("-c", f"import {__name__} as tests; tests.compare_with_plain_networks()", JAX_PLATFORMS="cpu")
+
+
+def compare_with_plain_networks():
+    convolution.MANY_PRODUCTS = 2**19  # So that the finer layers take Winograd's method.
+    for pair in layer_benchmarks.generator(8, 1, 3, 4), layer_benchmarks.penalty(24, 2, 6, 5):
+        fast, plain = (jax.value_and_grad(lambda *a, f=f: (f(*a) ** 2).sum()) for f in (pair.fast, pair.plain))
+        ours = jax.jit(fast, compiler_options=cpu.compiler_options("cpu"))(pair.params, *pair.inputs)
+        assert_close(ours, jax.jit(plain)(pair.params, *pair.inputs), 1e-3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dice:
+    """A sampler whose members show their case and their key."""
+
+    def condition(self, weights, predictors, static):
+        return predictors[:, :1, :1, 0]
+
+    def draw(self, weights, condition, keys):
+        return condition + jax.vmap(jax.random.uniform)(keys)[:, None, None] * jnp.ones((1, 50, 60))
+
+
+PROGRAM = MemberProgram(Dice())
+
+
+@given(st.integers(0, 12), st.integers(1, 200), st.integers(1, 5))
+def test_each_member_of_each_case_comes_once_and_in_order_on_any_number_of_cores(count, members, cores):
+    cases = [(np.full((1, 1, 1), number, np.float32), case_key(number)) for number in range(count)]
+    found = [[] for _ in cases]
+    with mock.patch.object(cpu, "cores", return_value=cores):
+        for block in PROGRAM.blocks(None, cases, np.zeros((50, 60, 0), np.float32), members):
+            for case, values in enumerate(block.values, block.first_case):
+                assert len(found[case]) == block.first_member
+                found[case] += values[:, 0, 0].tolist()
+    for number, (_, key) in enumerate(cases):
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.wrap_key_data(key), np.arange(200))
+        np.testing.assert_allclose(found[number], number + jax.vmap(jax.random.uniform)(keys)[:members], rtol=1e-6)
+
+
+def test_a_lone_case_fills_a_call_with_its_own_members():
+    with mock.patch.object(PROGRAM, "_jitted", wraps=PROGRAM._jitted) as jitted:
+        list(PROGRAM.blocks(None, [(np.zeros((1, 1, 1), np.float32), case_key(0))], np.zeros((50, 60, 0)), 80))
+    assert sum(len(call.args[-2]) * call.args[-1] for call in jitted.call_args_list) < 80 + 5 * cpu.cores()
+
+
+@pytest.mark.parametrize(("gib", "devices"), [(0.01, 16), (0.7, 4), (3, 2)])
+def test_a_large_model_is_copied_to_fewer_cores(gib, devices, monkeypatch):
+    trainer = mock.Mock(initialize=lambda key: jnp.zeros(int(gib * 2**28), jnp.float32))
+    monkeypatch.setattr(setup, "make_trainer", lambda *_: trainer)
+    monkeypatch.setattr(setup, "make_mesh", lambda chosen=range(16): mock.Mock(size=len(chosen)))
+    monkeypatch.setattr(jax, "devices", lambda: range(16))
+    assert setup.choose_mesh(mock.Mock(**{"settings.train.batch_size": 16}), None).size == devices
+
+
+@pytest.mark.parametrize("module", ["cgan_jax.main", "diffusion_jax.main", "downscaling"])
+def test_help_imports_nothing_slow(module):
+    imported = {
+        line.rpartition("|")[2].strip() for line in as_a_user("-Ximporttime", "-m", module, "--help").splitlines()
+    }
+    assert "argparse" in imported and not imported & {"jax", "xarray", "matplotlib"}
