@@ -51,6 +51,7 @@ def measure(name: str) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as temporary:
         bench, folder = _Bench(Path(temporary)), Path(temporary)
         os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
+        os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
         bench.run("help", "cgan_jax.main", "--help")
         bench.run("config_error", "cgan_jax.main", DEMO, "--config.train.stepz=1", status=1)
         for run in "demo", "demo_again":
@@ -83,12 +84,13 @@ def _writing(folder: Path) -> list[dict[str, Any]]:
 
     model, path = cgan_jax.load(folder / "demo"), folder / "inputs-400-8x8.nc"
     with xr.open_dataset(path) as inputs:
-        region = join("inputs", [as_paired(inputs, str(path), model.factor)])
+
+        def to_file() -> None:
+            region = join("inputs", [as_paired(inputs, str(path), model.factor)])
+            write_forecast(folder / "written.nc", model, region, 10, 0, model.rain_units, {})
+
         model.sample(inputs.isel(time=[0]), 1)
-        works = {
-            "sample_to_memory": lambda: model.sample(inputs, 10).sizes,
-            "sample_to_file": lambda: write_forecast(folder / "written.nc", model, region, 10, 0, model.rain_units, {}),
-        }
+        works = {"sample_to_memory": lambda: model.sample(inputs, 10).sizes, "sample_to_file": to_file}
         return [dict.fromkeys(COLUMNS) | {"name": name, "seconds": seconds(work)} for name, work in works.items()]
 
 

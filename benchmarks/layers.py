@@ -33,10 +33,10 @@ class Pair(NamedTuple):
 def measure(name: str) -> list[dict[str, Any]]:
     pair, rows = CASES[name](), []
     for label, transform in (name, lambda function: function), (f"{name}_gradient", _gradient):
-        fast = jax.jit(transform(pair.fast), compiler_options=cpu.compiler_options(jax.default_backend()))
-        ours, theirs = (
-            _seconds_a_call(one, pair.params, *pair.inputs) for one in (fast, jax.jit(transform(pair.plain)))
-        )
+        options, arguments = cpu.compiler_options(jax.default_backend()), (pair.params, *pair.inputs)
+        ours = _seconds_a_call(jax.jit(transform(pair.fast), compiler_options=options), *arguments)
+        plain = (jax.jit(transform(pair.plain), compiler_options=either) for either in (options, None))
+        theirs = min(_seconds_a_call(one, *arguments) for one in plain)
         rows.append({"name": label} | dict(zip(COLUMNS, (1e3 * ours, 1e3 * theirs, theirs / ours), strict=True)))
     return rows
 

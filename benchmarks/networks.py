@@ -33,17 +33,17 @@ class Case:
     prepare: Callable[[], Work]
     gflop: float  # Of one unit as published, whatever is really computed.
     units: int = 1  # In one call of the work.
-    batch_size: int = 0  # If it trains.
+    trains: bool = False
 
 
 def measure(name: str) -> list[dict[str, Any]]:
     case = CASES[name]
-    if case.batch_size:
-        cpu.prepare_to_train(case.batch_size)
+    if case.trains:
+        cpu.prepare_to_train()
     rate = matmul_gflops()
     with compilations() as compiling:
         work = case.prepare()
-        with cpu.reusing_memory() if case.batch_size else contextlib.nullcontext():
+        with cpu.reusing_memory() if case.trains else contextlib.nullcontext():
             first_call = seconds(work)
             each = median_seconds(work) / case.units
     rate = max(rate, matmul_gflops())  # A slow moment must not flatter the efficiency.
@@ -51,18 +51,21 @@ def measure(name: str) -> list[dict[str, Any]]:
     return [dict(zip(COLUMNS, figures, strict=True))]
 
 
-def _mesh() -> jax.sharding.Mesh:
-    """All of a CPU's cores, or one accelerator."""
-    return make_mesh(jax.local_devices()[: None if jax.default_backend() == "cpu" else 1])
+def _mesh(batch_size: int) -> jax.sharding.Mesh:
+    """A CPU's cores as a command would use them, or one accelerator."""
+    count = cpu.fewest_for(batch_size, jax.device_count()) if jax.default_backend() == "cpu" else 1
+    return make_mesh(jax.local_devices()[:count])
 
 
 def _cgan() -> Trainer:
-    return Trainer(PAPER, _mesh(), "bfloat16", ModelSettings(), LossSettings(), OptimizerSettings())
+    return Trainer(PAPER, _mesh(2), "bfloat16", ModelSettings(), LossSettings(), OptimizerSettings())
 
 
 def _diffusion() -> diffusion_step.Trainer:
     sections = diffusion_settings.ModelSettings(), diffusion_settings.LossSettings()
-    return diffusion_step.Trainer(UKCP18, _mesh(), "bfloat16", *sections, diffusion_settings.OptimizerSettings())
+    return diffusion_step.Trainer(
+        UKCP18, _mesh(NCSNPP_BATCH), "bfloat16", *sections, diffusion_settings.OptimizerSettings()
+    )
 
 
 def _cgan_members() -> Work:
@@ -117,9 +120,9 @@ def _step(trainer: Any, batches: Batch) -> Work:
 
 CASES = {
     "cgan_member": Case(_cgan_members, 2918.5, MEMBERS),
-    "cgan_step": Case(_cgan_step, 15_930, batch_size=2),
+    "cgan_step": Case(_cgan_step, 15_930, trains=True),
     "ncsnpp_call": Case(functools.partial(_diffusion_fields, 5), NCSNPP_GFLOP, 2 * NCSNPP_BATCH * 5),
-    "ncsnpp_step": Case(_diffusion_step, 3 * NCSNPP_GFLOP, NCSNPP_BATCH, NCSNPP_BATCH),
+    "ncsnpp_step": Case(_diffusion_step, 3 * NCSNPP_GFLOP, NCSNPP_BATCH, trains=True),
     "diffusion_field": Case(functools.partial(_diffusion_fields, 0), 1000 * NCSNPP_GFLOP, 2 * NCSNPP_BATCH),
 }
 NAMES = tuple(CASES)

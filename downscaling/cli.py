@@ -106,7 +106,7 @@ def run_experiment(config: Config, workdir: Workdir, mode: str) -> None:
     if mode in ("sample", "evaluate") and not workdir.model.exists():
         raise InputError(f"There is no trained model in {workdir.root}. Run --mode=train first, or correct --workdir.")
     workdir.check_config(config)  # Before JAX is imported, which takes a while.
-    devices.start(0 if mode in ("sample", "evaluate") else config.settings.train.batch_size)
+    devices.start(may_train=mode not in ("sample", "evaluate"))
     with cluster.held_by_leader(lambda: workdir.claim(config)):
         from downscaling import experiment
 

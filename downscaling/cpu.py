@@ -6,6 +6,7 @@ A forecast makes several calls at once. Training gives each core a device, and s
 import contextlib
 import ctypes
 import importlib.util
+import math
 import os
 import platform
 from collections.abc import Iterator
@@ -15,20 +16,21 @@ MOST_CORES = 16
 COPIES_BYTES = 2**32  # What the cores' own copies of a program's memory may take together.
 
 # XLA ends the process if one device waits a minute for another, as it may on a busy machine. It reads only the flags.
-_PATIENCE = "--xla_cpu_collective_call_warn_stuck_timeout_seconds=3600"
+_PATIENCE = "--xla_cpu_collective_call_warn_stuck_timeout_seconds"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8  # From glibc's malloc.h.
 _glibc: Any = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def compiler_options(device_platform: str) -> dict[str, Any]:
-    """For a program that runs a network."""
+def compiler_options(device_platform: str, at_once: int = MOST_CORES) -> dict[str, Any]:
+    """For a program that runs a network, of which so many run `at_once`."""
     if device_platform != "cpu":
         return {}
-    unwanted = (
-        "cpu-parallel-task-assigner",  # The other cores have their own work.
+    unwanted = [
         "cse_barrier_expander",  # It drops the barriers of `layers.filters.stored` before they can stop a fusion.
         "while-loop-invariant-code-motion",  # It would hold every transformed kernel, at four times its size.
-    )
+    ]
+    if 2 * at_once > cores():  # No core is free to take a part of a loop.
+        unwanted.append("cpu-parallel-task-assigner")
     return {
         "xla_disable_hlo_passes": ",".join(unwanted),
         "xla_cpu_prefer_vector_width": 512,
@@ -46,23 +48,22 @@ def copies_of(size: int) -> int:
     return max(2, COPIES_BYTES // max(size, 1))
 
 
-def even_share(batch_size: int, most: int) -> int:
-    """The most cores among which a batch divides."""
-    return max(count for count in range(1, most + 1) if batch_size % count == 0)
+def fewest_for(batch_size: int, most: int) -> int:
+    """The fewest cores that get through a batch as soon as the `most` would."""
+    return math.ceil(batch_size / math.ceil(batch_size / most))
 
 
-def prepare_to_train(batch_size: int) -> None:
-    """It has no effect once JAX has used a device, and leaves any number of CPU devices that the user has set."""
+def prepare_to_train() -> None:
+    """Makes a device of each core, unless the user has set their number or JAX has already used one."""
     import jax
 
-    if importlib.util.find_spec("jax_plugins") and os.environ.get("JAX_PLATFORMS") != "cpu":  # For an accelerator.
-        return
-    _tune({_M_ARENA_MAX: 1})  # A thread's own arena cannot keep a block of more than 64 MiB.
-    is_set = jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")  # type: ignore[attr-defined]
-    if not is_set:
+    if not importlib.util.find_spec("jax_plugins") or os.environ.get("JAX_PLATFORMS") == "cpu":  # So no accelerator.
+        _tune({_M_ARENA_MAX: 1})  # A thread's own arena cannot keep a block of more than 64 MiB.
+    if _PATIENCE not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{_PATIENCE}=600 {flags}"
+    if jax.config.jax_num_cpu_devices < 0 and "host_platform_device_count" not in flags:  # type: ignore[attr-defined]
         with contextlib.suppress(RuntimeError):
-            jax.config.update("jax_num_cpu_devices", even_share(batch_size, cores()))
-            os.environ["XLA_FLAGS"] = f"{_PATIENCE} {os.environ.get('XLA_FLAGS', '')}"
+            jax.config.update("jax_num_cpu_devices", cores())
 
 
 @contextlib.contextmanager

@@ -18,13 +18,13 @@ GPU_REMEDY = (
 )
 
 
-def start(batch_size: int = 0) -> None:
-    """Joins the job's other processes, and makes sure of the devices. A job that may train gives its `batch_size`."""
+def start(*, may_train: bool = False) -> None:
+    """Joins the job's other processes, and makes sure of the devices."""
     cluster.start()
     import jax
 
-    if batch_size and cluster.process_count() == 1:
-        cpu.prepare_to_train(batch_size)
+    if may_train and cluster.process_count() == 1:
+        cpu.prepare_to_train()
     try:
         backend = jax.default_backend()
     except (RuntimeError, AssertionError) as error:  # The second is for JAX_PLATFORMS=cuda with no such plugin.
@@ -64,9 +64,9 @@ def _keep_compiled_code() -> None:
     import jax
     import numpy as np
 
-    cpu = files.digest(platform.machine(), np.show_config(mode="dicts").get("SIMD Extensions"))
+    kind = files.digest(platform.machine(), np.show_config(mode="dicts").get("SIMD Extensions"))
     with contextlib.suppress(OSError, RuntimeError):  # With no home to write in, each run compiles.
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rainfall-downscaling", cpu)
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rainfall-downscaling", kind)
         folder.mkdir(0o700, parents=True, exist_ok=True)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -22,7 +22,7 @@ from downscaling.family import Batch, Layout
 from downscaling.layers.precision import planning_for
 from downscaling.mesh import AXIS
 from downscaling.training.checkpoints import LATEST_KEPT
-from downscaling.training.setup import make_trainer
+from downscaling.training.setup import make_trainer, training_cores
 from downscaling.workdir import Workdir
 
 SAMPLED_TIMES = 8
@@ -64,7 +64,6 @@ def dry_run(config: Config, workdir: Workdir, gpus: int) -> None:
     """With no `gpus`, the estimates are for this machine's CPU."""
     workdir.check_config(config)
     settings, models = config.settings, 2 if ablated(config) else 1
-    cores = cpu.even_share(settings.train.batch_size, cpu.cores())
     with tempfile.TemporaryDirectory() as scratch:
         home = Workdir(Path(scratch)) if settings.data.synthetic_times else workdir
         with contextlib.closing(sources.open_data(settings, home)) as study:
@@ -74,7 +73,9 @@ def dry_run(config: Config, workdir: Workdir, gpus: int) -> None:
             cache_bytes = sum(_cache_bytes(region, study) for region in study.period("train"))
             values = sum(_values(region, settings.sample.members) for region in experiment.times("test"))
             values += sum(_values(gcm.times, settings.gcm.members * len(gcm.kinds)) for gcm in experiment.gcms)
-            cost = step_cost(config, _layout(study, settings.data.patch), gpus or cores, "cuda" if gpus else "cpu")
+            layout = _layout(study, settings.data.patch)
+            count = gpus or training_cores(config, layout, cpu.cores())
+            cost = step_cost(config, layout, count, "cuda" if gpus else "cpu")
     # One more checkpoint is there while it is written, and so is a second copy of a forecast.
     own_bytes = (
         models * (LATEST_KEPT + 2) * cost.state_bytes + (models + 1 / len(study.regions)) * values * FORECAST_BYTES
@@ -85,7 +86,7 @@ def dry_run(config: Config, workdir: Workdir, gpus: int) -> None:
     print(
         "The config and a sample of the data are in order. These figures are rough estimates.",
         *lines,
-        f"Memory to train: {(cost.state_bytes + cost.working_bytes) * (1 if gpus else cores) / GIB:.2f} GiB on "
+        f"Memory to train: {(cost.state_bytes + cost.working_bytes) * (1 if gpus else count) / GIB:.2f} GiB on "
         + (f"each GPU, with {gpus}." if gpus else "this machine's CPU, and about 1 for the program."),
         f"Time to train: {cost.flops / 1e9:,.0f} GFLOP a step on each device, so {seconds:.3f} s a step and "
         f"{models * settings.train.steps * seconds / 3600:,.2f} hours"

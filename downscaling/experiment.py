@@ -28,7 +28,7 @@ from downscaling.training.metrics import read_log
 from downscaling.workdir import Workdir
 
 MEMORY_ADVICE = (
-    "Raise --config.train.microbatches, which changes no result, or use more devices; or else lower "
+    "Raise --config.train.microbatches, which changes no result, or use more GPUs; or else lower "
     "--config.train.batch_size or --config.data.patch."
 )
 LEAK_WARNING = (

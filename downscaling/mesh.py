@@ -123,12 +123,15 @@ def compile_initializer(initialize: Callable[[jax.Array], Any], mesh: Mesh) -> A
 
 
 def compile_step(step: Callable[[Any, Any], Any], feed: Feed) -> Any:
-    """Jits `step(state, batches) -> (state, metrics)` with the state on every device, updated in place."""
+    """Jits `step(state, batches) -> (state, metrics)` with the state on every device, updated in place.
+
+    The caller must wait for the metrics of a recent step: CPU devices deadlock once dozens are queued.
+    """
 
     def train_step(state: Any, fed: Any) -> Any:
         return step(state, feed.unpack(fed))
 
-    whole, options = replicated(feed.mesh), cpu.compiler_options(target_platform())
+    whole, options = replicated(feed.mesh), cpu.compiler_options(target_platform(), feed.mesh.size)
     return jax.jit(
         train_step, in_shardings=(whole, feed.sharding), out_shardings=whole, donate_argnums=0, compiler_options=options
     )

@@ -16,6 +16,7 @@ from downscaling.data.paired import as_paired
 from downscaling.data.region import join
 from downscaling.errors import Diverged
 from downscaling.forecasting.journal import Journal
+from downscaling.forecasting.members import MemberProgram
 from downscaling.forecasting.output import Chunk
 from downscaling.forecasting.storage import load_model
 from downscaling.forecasting.writing import write_forecast
@@ -135,7 +136,8 @@ def test_a_forecast_that_fails_leaves_no_file(model, inputs, tmp_path):
     assert not (tmp_path / "rain.nc").exists()
 
 
-def test_a_file_is_written_as_its_members_are_made(model, inputs, tmp_path):
+def test_a_file_is_written_as_its_members_are_made(model, inputs, tmp_path, monkeypatch):
+    monkeypatch.setattr(MemberProgram, "_sizes", lambda *_: (3, 16))  # Small calls, as on a large grid.
     region = join("inputs", [as_paired(inputs, "inputs")])
     site, peaks = model.check(region), []
     for members in 32, 128, 1280:  # The first compiles.

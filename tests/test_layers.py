@@ -13,6 +13,7 @@ from benchmarks import plain_diffusion
 from downscaling import layers
 from downscaling.layers import convolution, direct, library, winograd
 from downscaling.layers.bands import Bands
+from downscaling.layers.precision import planning_for
 from tests.helpers import assert_close, normal
 
 WINOGRAD_ERROR = 1e-4  # Of the largest value, in float32.
@@ -69,6 +70,18 @@ def test_the_cpus_operations_equal_the_librarys_in_any_bands(grid, most_tiles, e
         everything = jax.jit(lambda *a: [operations(method, *a) for method in (library, direct, winograd)])
         expected, *others = everything(x, kernel, cotangent)
     assert_close(others, [expected] * 2, WINOGRAD_ERROR)
+
+
+def test_bands_work_with_64_bit_types():
+    x, kernel = normal(2, 60, 70, 2).astype(float), normal(3, 3, 2, 40).astype(float)
+    with jax.enable_x64():
+        ours = jax.jit(winograd.convolve, static_argnums=2)(x, kernel, "reflect")
+        assert_close(ours, plain.conv3x3(x, kernel), 1e-12)
+
+
+def test_a_gpu_gets_no_barriers_against_fusion():
+    with planning_for("cuda"):
+        assert "barrier" not in str(jax.make_jaxpr(lambda x: layers.upsample(x, 2))(normal(1, 3, 3, 2)))
 
 
 @given(st.tuples(st.integers(1, 64), st.integers(1, 600), st.integers(1, 600)), st.integers(50, 500))

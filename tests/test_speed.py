@@ -26,23 +26,28 @@ def as_a_user(*arguments, **variables):
     """Runs Python with none of the settings that the tests give JAX, and gives all that it prints."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_"))}
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=ROOT, env=environment | variables, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, env=environment | variables, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return done.stdout + done.stderr
 
 
-def test_a_command_trains_on_each_core_as_on_one_and_a_second_run_compiles_nothing(finished, weather_file, tmp_path):
-    cached, variables = [], {"XDG_CACHE_HOME": str(tmp_path / "cache"), "XLA_FLAGS": os.environ["XLA_FLAGS"]}
-    for workdir in tmp_path / "first", tmp_path / "second":
-        flags = *TINY, f"--config.data.paths={weather_file}", f"--workdir={workdir}"
-        printed = as_a_user(
-            "-m", "cgan_jax.main", *flags, JAX_PLATFORMS="cpu", JAX_EXPLAIN_CACHE_MISSES="1", **variables
-        )
+def test_a_command_trains_on_each_core_resumes_exactly_and_compiles_only_once(finished, weather_file, tmp_path):
+    variables = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "XLA_FLAGS": os.environ["XLA_FLAGS"]}
+    variables |= {"JAX_PLATFORMS": "cpu", "JAX_EXPLAIN_CACHE_MISSES": "1"}
+
+    def compiled_by(name, *more):
+        flags = *TINY, f"--config.data.paths={weather_file}", f"--workdir={tmp_path / name}", *more
+        printed = as_a_user("-m", "cgan_jax.main", *flags, **variables)
         assert f"Devices: {min(cpu.cores(), 2)} cpu" in printed
-        cached.append(printed.count("PERSISTENT COMPILATION CACHE MISS"))
-    assert cached[0] > 0 and cached[1] == 0
-    losses = ([row["generator_loss"] for row in read_log(run / "metrics.jsonl")] for run in (workdir, finished))
-    np.testing.assert_allclose(*losses, rtol=1e-3)
+        return printed.count("PERSISTENT COMPILATION CACHE MISS")
+
+    def losses(workdir):
+        return [row["generator_loss"] for row in read_log(workdir / "metrics.jsonl")]
+
+    assert compiled_by("whole") > 0 and compiled_by("resumed", "--config.train.steps=12") == 0
+    compiled_by("resumed", "--config.train.checkpoints=2")
+    assert losses(tmp_path / "resumed") == losses(tmp_path / "whole")
+    np.testing.assert_allclose(losses(tmp_path / "whole"), losses(finished), rtol=1e-3)
 
 
 def test_fast_networks_equal_the_plain_ones_when_compiled_as_for_users():
@@ -91,13 +96,15 @@ def test_a_lone_case_fills_a_call_with_its_own_members():
     assert sum(len(call.args[-2]) * call.args[-1] for call in jitted.call_args_list) < 80 + 5 * cpu.cores()
 
 
-@pytest.mark.parametrize(("gib", "devices"), [(0.01, 16), (0.7, 4), (3, 2)])
-def test_a_large_model_is_copied_to_fewer_cores(gib, devices, monkeypatch):
+@pytest.mark.parametrize(
+    ("gib", "batch_size", "microbatches", "cores"),
+    [(0.01, 8, 1, 8), (0.01, 16, 1, 8), (0.01, 13, 1, 7), (0.01, 16, 4, 4), (0.9, 16, 1, 4), (3, 16, 1, 2)],
+)
+def test_training_takes_those_of_twelve_cores_that_help_and_fit(gib, batch_size, microbatches, cores, monkeypatch):
     trainer = mock.Mock(initialize=lambda key: jnp.zeros(int(gib * 2**28), jnp.float32))
     monkeypatch.setattr(setup, "make_trainer", lambda *_: trainer)
-    monkeypatch.setattr(setup, "make_mesh", lambda chosen=range(16): mock.Mock(size=len(chosen)))
-    monkeypatch.setattr(jax, "devices", lambda: range(16))
-    assert setup.choose_mesh(mock.Mock(**{"settings.train.batch_size": 16}), None).size == devices
+    config = mock.Mock(**{"settings.train": mock.Mock(batch_size=batch_size, microbatches=microbatches)})
+    assert setup.training_cores(config, None, 12) == cores
 
 
 @pytest.mark.parametrize("module", ["cgan_jax.main", "diffusion_jax.main", "downscaling"])

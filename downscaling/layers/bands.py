@@ -72,7 +72,7 @@ class Bands:
     def loop(self, band: Callable[[Any, jax.Array], jax.Array], start: jax.Array) -> jax.Array:
         if (count := math.prod(self._counts)) == 1:  # With no loop, XLA can share work between operations.
             return band(np.int32(0), start)
-        return jax.lax.fori_loop(np.int32(0), np.int32(count), band, start)
+        return jax.lax.fori_loop(0, count, lambda number, total: band(jnp.int32(number), total), start)
 
     def take(self, x: jax.Array, number: jax.Array) -> jax.Array:
         """A band's part of an array. Axes of length 1 stand for the whole grid."""

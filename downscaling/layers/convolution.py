@@ -25,7 +25,8 @@ MANY_PRODUCTS = 2**26  # In one layer, as the plain method would compute it.
 def conv3x3(x: jax.Array, kernel: jax.Array, edges: Edges = "reflect") -> jax.Array:
     """`[B, H, W, C]` and `[3, 3, C, F]` -> `[B, H, W, F]`, in the type of `x`.
 
-    It can be differentiated any number of times in reverse mode, but not in forward mode.
+    It can be differentiated any number of times in reverse mode, but not in forward mode. A NaN may spread over
+    the 4x4 tiles that read it.
     """
     if x.ndim != 4 or kernel.shape[:-1] != (3, 3, x.shape[-1]):
         raise ValueError(f"Expected x [B, H, W, C] and kernel [3, 3, C, F]: got {x.shape} and {kernel.shape}.")
@@ -36,9 +37,9 @@ def conv3x3(x: jax.Array, kernel: jax.Array, edges: Edges = "reflect") -> jax.Ar
 
 
 def activated_conv3x3(activation: Activation, x: jax.Array, kernel: jax.Array, *plus: jax.Array) -> jax.Array:
-    """`conv3x3(activation(x), kernel) + sum(plus)`, which a CPU does in one pass. The terms have four axes.
+    """`conv3x3(activation(x), kernel) + sum(plus)`, which a CPU does in one pass.
 
-    The activation takes each value by itself, and has no parameters.
+    The activation takes each value by itself. The terms have four axes, and broadcast to the convolution's shape.
     """
     arguments = x, kernel.astype(x.dtype), tuple(term.astype(x.dtype) for term in plus)
     can_fuse = _is_large(x, kernel) and kernel.shape[-1] > 1 and x.dtype.itemsize >= 4

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from downscaling.layers.precision import target_platform
+
 
 def upsample(x: jax.Array, factor: int) -> jax.Array:
     """`[B, H, W, C]` -> `[B, factor H, factor W, C]`, bilinear between cell centres and constant beyond the outer ones.
@@ -21,9 +23,10 @@ def upsample(x: jax.Array, factor: int) -> jax.Array:
 def resample(x: jax.Array, taps: np.ndarray, stride: int, edges: Literal["edge", "constant"]) -> jax.Array:
     """Filters `[B, H, W, C]` along y and x. Around every `stride` cells, each row of `taps` gives a new one."""
     margin = (taps.shape[1] - stride) // 2
-    x = stored(jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0)), edges))
+    keep = stored if target_platform() == "cpu" else jnp.asarray  # A GPU does best to fuse it all.
+    x = keep(jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0)), edges))
     for axis in 2, 1:
-        x = stored(interleave(weighted_sums(taps, windows(x, taps.shape[1], stride, axis)), axis))
+        x = keep(interleave(weighted_sums(taps, windows(x, taps.shape[1], stride, axis)), axis))
     return x
 
 

@@ -35,7 +35,7 @@ class MetricsLog:
         self._rewrite([row for row in read_log(path) if row["step"] <= first_step])
 
     def add(self, step: int, metrics: Mapping[str, jax.Array | float]) -> None:
-        """Looks only at the step before, so that the device never waits for the host."""
+        """Waits for the step before. So the device never waits for the host, and the host never runs far ahead."""
         self.check()
         self._running = step, metrics
 

@@ -14,7 +14,7 @@ from downscaling.errors import InputError
 from downscaling.family import Layout, Trainer
 from downscaling.forecasting.model import Model
 from downscaling.forecasting.site import Site
-from downscaling.mesh import make_mesh
+from downscaling.mesh import AXIS, make_mesh
 
 MOST_MAPPED_CELLS = 2**24  # They are numbered in float32.
 
@@ -27,14 +27,19 @@ def make_trainer(config: Config, layout: Layout, mesh: Any) -> Trainer:
 
 
 def choose_mesh(config: Config, layout: Layout) -> Mesh:
-    """All the devices; but each of a CPU's holds the whole state, so a large model takes only some."""
-    mesh = make_mesh()
-    if mesh.size <= 2 or jax.default_backend() != "cpu" or cluster.process_count() > 1:
-        return mesh
-    state = jax.eval_shape(make_trainer(config, layout, mesh).initialize, jax.random.key(0))
-    if (most := cpu.copies_of(costs.size_of(jax.tree.leaves(state)))) >= mesh.size:
-        return mesh
-    return make_mesh(jax.devices()[: cpu.even_share(config.settings.train.batch_size, most)])
+    if jax.default_backend() != "cpu" or cluster.process_count() > 1:
+        return make_mesh()
+    return make_mesh(jax.devices()[: training_cores(config, layout, jax.device_count())])
+
+
+def training_cores(config: Config, layout: Layout, most: int) -> int:
+    """How many of a CPU's share a batch. Each holds the whole state and an example's activations."""
+    train = config.settings.train
+    if (most := min(most, max(1, train.batch_size // train.microbatches))) > 2:
+        trainer = make_trainer(config, layout, jax.sharding.AbstractMesh((1,), (AXIS,)))
+        state = jax.eval_shape(trainer.initialize, jax.random.key(0))
+        most = min(most, cpu.copies_of(costs.size_of(jax.tree.leaves(state))))
+    return cpu.fewest_for(train.batch_size, most)
 
 
 def untrained_model(config: Config, study: Study, examples: Examples) -> Model:
