@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from benchmarks import batches, commands, evaluation, layers, networks, preparation, scores
+from downscaling import cpu
 
 GROUPS = {
     "networks": networks,
@@ -57,4 +58,5 @@ def _print_row(name: str, cells: Any, columns: tuple[str, ...]) -> None:
 
 
 if __name__ == "__main__":
+    cpu.restart_with_huge_pages("benchmarks")
     main()

@@ -1,6 +1,5 @@
 """The networks at the paper's size, on random inputs, through the code that the commands run."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -43,9 +42,8 @@ def measure(name: str) -> list[dict[str, Any]]:
     rate = matmul_gflops()
     with compilations() as compiling:
         work = case.prepare()
-        with cpu.reusing_memory() if case.trains else contextlib.nullcontext():
-            first_call = seconds(work)
-            each = median_seconds(work) / case.units
+        first_call = seconds(work)
+    each = median_seconds(work) / case.units
     rate = max(rate, matmul_gflops())  # A slow moment must not flatter the efficiency.
     figures = each, sum(compiling), first_call, peak_gib(), rate, case.gflop / each / rate
     return [dict(zip(COLUMNS, figures, strict=True))]
@@ -109,6 +107,7 @@ def _step(trainer: Any, batches: Batch) -> Work:
     )
     batches = feed.put(batches)
     step = compile_step(trainer.step, feed).lower(state, batches).compile()
+    cpu.release_memory()
 
     def work() -> dict[str, jax.Array]:
         nonlocal state

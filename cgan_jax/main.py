@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from cgan_jax.family import CGAN
-from downscaling import cli
+from downscaling import cli, cpu
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -12,4 +12,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    cpu.restart_with_huge_pages("cgan_jax.main")
     sys.exit(main())

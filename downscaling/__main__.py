@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from downscaling import devices
+from downscaling import cpu, devices
 from downscaling.command import parse_with_overrides, run_command, user_path, whole_number
 from downscaling.errors import InputError
 from downscaling.settings import comma_separated
@@ -152,4 +152,5 @@ def _widths(text: str) -> tuple[int, ...]:
 
 
 if __name__ == "__main__":
+    cpu.restart_with_huge_pages("downscaling")
     sys.exit(main())

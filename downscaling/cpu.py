@@ -5,11 +5,10 @@ A forecast makes several calls at once. Training gives each core a device, and s
 
 import contextlib
 import ctypes
-import importlib.util
 import math
 import os
 import platform
-from collections.abc import Iterator
+import sys
 from typing import Any
 
 MOST_CORES = 16
@@ -17,8 +16,8 @@ COPIES_BYTES = 2**32  # What the cores' own copies of a program's memory may tak
 
 # XLA ends the process if one device waits a minute for another, as it may on a busy machine. It reads only the flags.
 _PATIENCE = "--xla_cpu_collective_call_warn_stuck_timeout_seconds"
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8  # From glibc's malloc.h.
-_glibc: Any = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_HUGE_PAGES = "glibc.malloc.hugetlb"
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 def compiler_options(device_platform: str, at_once: int = MOST_CORES) -> dict[str, Any]:
@@ -57,8 +56,6 @@ def prepare_to_train() -> None:
     """Makes a device of each core, unless the user has set their number or JAX has already used one."""
     import jax
 
-    if not importlib.util.find_spec("jax_plugins") or os.environ.get("JAX_PLATFORMS") == "cpu":  # So no accelerator.
-        _tune({_M_ARENA_MAX: 1})  # A thread's own arena cannot keep a block of more than 64 MiB.
     if _PATIENCE not in (flags := os.environ.get("XLA_FLAGS", "")):
         os.environ["XLA_FLAGS"] = f"{_PATIENCE}=600 {flags}"
     if jax.config.jax_num_cpu_devices < 0 and "host_platform_device_count" not in flags:  # type: ignore[attr-defined]
@@ -66,26 +63,19 @@ def prepare_to_train() -> None:
             jax.config.update("jax_num_cpu_devices", cores())
 
 
-@contextlib.contextmanager
-def reusing_memory() -> Iterator[None]:
-    """XLA allocates its working memory anew for each step, and fresh pages would cost up to a fifth of the time."""
-    release_memory()
-    _tune({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
-    try:
-        yield
-    finally:
-        _tune(
-            {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26}
-        )  # Where glibc would have got to.
-        release_memory()
+def restart_with_huge_pages(module: str) -> None:
+    """For the start of `python -m module`. Only a new process can ask glibc's `malloc` for them.
+
+    XLA maps its working memory anew for each call, and faulting that in by small pages takes up to a third of a step.
+    """
+    tunables, words = os.environ.get("GLIBC_TUNABLES", ""), sys.orig_argv
+    is_command = "-m" in words and words[words.index("-m") + 1] == module  # And not a debugger or profiler of it.
+    if _HAS_GLIBC and is_command and _HUGE_PAGES not in tunables:
+        tunables = ":".join(filter(None, [tunables, f"{_HUGE_PAGES}=1"]))
+        os.execve(sys.executable, [sys.executable, *words[1:]], os.environ | {"GLIBC_TUNABLES": tunables})
 
 
 def release_memory() -> None:
-    """Gives back to the system what has been freed."""
-    if _glibc:
-        _glibc.malloc_trim(0)
-
-
-def _tune(settings: dict[int, int]) -> None:
-    for name, value in settings.items() if _glibc else ():
-        _glibc.mallopt(name, value)
+    """Gives back to the system what has been freed, such as the compiler's gigabyte."""
+    if _HAS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import platform
 import subprocess
 import sys
 from unittest import mock
@@ -105,6 +106,25 @@ def test_training_takes_those_of_twelve_cores_that_help_and_fit(gib, batch_size,
     monkeypatch.setattr(setup, "make_trainer", lambda *_: trainer)
     config = mock.Mock(**{"settings.train": mock.Mock(batch_size=batch_size, microbatches=microbatches)})
     assert setup.training_cores(config, None, 12) == cores
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has the setting")
+@pytest.mark.parametrize(
+    ("wrapper", "before", "after"),
+    [
+        ((), "", "glibc.malloc.hugetlb=1"),
+        ((), "glibc.malloc.arena_max=2", "glibc.malloc.arena_max=2:glibc.malloc.hugetlb=1"),
+        ((), "glibc.malloc.hugetlb=0", "glibc.malloc.hugetlb=0"),
+        (("-m", "runpy"), "", ""),
+    ],
+)
+def test_a_command_restarts_with_huge_pages_and_its_own_arguments(wrapper, before, after, tmp_path):
+    (tmp_path / "tool.py").write_text(
+        "import os, sys; from downscaling import cpu; cpu.restart_with_huge_pages('tool')\n"
+        "print(os.environ['GLIBC_TUNABLES'], sys.flags.optimize, sys.argv[1:])"
+    )
+    printed = as_a_user("-O", *(wrapper or ["-m"]), "tool", "a b", GLIBC_TUNABLES=before, PYTHONPATH=str(tmp_path))
+    assert printed == f"{after} 1 ['a b']\n"
 
 
 @pytest.mark.parametrize("module", ["cgan_jax.main", "diffusion_jax.main", "downscaling"])

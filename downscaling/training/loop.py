@@ -145,7 +145,7 @@ def train(
         batches = iter(examples.batches(feed.local_slots, math.prod(feed.shape), settings.seed, done))
         stack.callback(batches.close)
         cluster.gather(None)  # One may have compiled far sooner, and the first collective waits only half a minute.
-        with stopping.deferred(), cpu.reusing_memory() if kind == "cpu" else contextlib.nullcontext():
+        with stopping.deferred():
             run.take_steps(
                 lambda state, batch: take_step(state, feed.put(batch)), state, batches, done, _stop_vote(mesh)
             )
@@ -159,7 +159,9 @@ def _compile(trainer: Trainer, feed: Feed, like: Any, examples: Examples) -> tup
     """The step, and its operations on one device."""
     shapes: Any = (jax.ShapeDtypeStruct((*feed.slots.shape, *a.shape), a.dtype) for a in examples.blank[:3])
     traced = compile_step(trainer.step, feed).trace(like, Batch(*shapes))
-    return traced.lower().compile(), costs.flops(costs.live_part(traced.jaxpr), jax.default_backend())
+    compiled = traced.lower().compile()
+    cpu.release_memory()
+    return compiled, costs.flops(costs.live_part(traced.jaxpr), jax.default_backend())
 
 
 def _stop_vote(mesh: Mesh) -> Callable[[], bool]:
