@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from downscaling import layers
 
 ALL = slice(None)
-COSTLY = "costly"  # Marks the two arrays of each block from which a backward pass can cheaply rebuild the rest.
+HIDDEN, OUTPUT = "hidden", "output"  # The two arrays of a block from which a backward pass can cheaply rebuild the rest.
 
 
 def activate(x: jax.Array) -> jax.Array:
@@ -84,7 +84,7 @@ class ResidualBlock(nn.Module):
         return self._join(branches.skip, self.conv_in.add_bias(branches.hidden))
 
     def _join(self, skip: jax.Array, hidden: jax.Array) -> jax.Array:
-        return checkpoint_name(self.conv_out(checkpoint_name(hidden, COSTLY), skip, self.skip.offset), COSTLY)
+        return checkpoint_name(self.conv_out(checkpoint_name(hidden, HIDDEN), skip, self.skip.offset), OUTPUT)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self._join(self.skip.product(x), self.conv_in(x))
@@ -101,7 +101,7 @@ class ResidualBlock(nn.Module):
             return jnp.matmul(weights, output.kernel[0, 0], precision="highest")
 
         skip = layers.strided_conv(x.astype(jnp.float32), fold(self.skip.kernel))
-        hidden = checkpoint_name(self.conv_in(x), COSTLY)
+        hidden = checkpoint_name(self.conv_in(x), HIDDEN)
         residual = layers.conv3x3(activate(hidden).astype(jnp.float32), fold(self.conv_out.kernel))
         return output.add_bias(skip + residual) + fold(self.skip.bias + self.conv_out.bias).reshape(1, 1, 1, -1)
 

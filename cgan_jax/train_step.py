@@ -11,12 +11,14 @@ import optax
 from jax.sharding import Mesh
 
 from cgan_jax import losses
-from cgan_jax.blocks import COSTLY
+from cgan_jax.blocks import HIDDEN, OUTPUT
 from cgan_jax.networks import Critic, Generator
 from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings
 from downscaling.family import Batch, Layout
-from downscaling.layers.precision import compute_dtype, matmul_precision
+from downscaling.layers.precision import compute_dtype, matmul_precision, target_platform
 from downscaling.mesh import in_turns, note_idle_devices, spread
+
+CPU_KEPT_SIZE = 2**26  # Numbers in one layer of all members. Beyond it, a CPU keeps only half of the layers.
 
 Metrics = dict[str, jax.Array]
 CriticInputs = tuple[Batch, jax.Array, jax.Array]  # With a fake for each example, and the share of truth in their mix.
@@ -169,11 +171,12 @@ class Trainer:
         """`[count, B, H, W, 1]`. Each pair of example and member is a row, so a batch of 2 can fill many devices."""
         predictors, static = (jnp.repeat(a, count, axis=0) for a in (batch.predictors, batch.static))
         noise = jax.random.normal(key, (*predictors.shape[:3], self.model.noise_channels))
+        row_size = math.prod(static.shape[1:3]) * self.model.features
+        is_too_much = target_platform() == "cpu" and len(static) * row_size > CPU_KEPT_SIZE
         generate = jax.checkpoint(
             lambda params, inputs: self.generator.apply(params, *inputs),
-            policy=jax.checkpoint_policies.save_only_these_names(COSTLY),
+            policy=jax.checkpoint_policies.save_only_these_names(HIDDEN, *([] if is_too_much else [OUTPUT])),
         )
-        row_size = math.prod(static.shape[1:3]) * self.model.features
         members = spread(in_turns(generate, row_size), self.mesh, self.microbatches)(
             params, (predictors, static, noise)
         )

@@ -16,7 +16,6 @@ from downscaling.layers.precision import target_platform
 
 AXIS = "rows"
 CPU_TURN_SIZE = 2**20  # Numbers in one activation, so that several fit in the cache.
-CPU_KEPT_SIZE = 2**25  # The same, over all rows. Beyond it, the backward pass computes them again.
 
 Rows = Callable[[Any, Any], Any]  # Of parameters, and of a pytree whose first axis runs over rows that do not interact.
 
@@ -111,8 +110,7 @@ def in_turns(function: Rows, row_size: int) -> Rows:
         size = max(n for n in range(1, count + 1) if count % n == 0 and (n == 1 or n * row_size <= CPU_TURN_SIZE))
         if size == count or target_platform() != "cpu":
             return function(params, rows)
-        is_too_much = count * row_size > CPU_KEPT_SIZE
-        return _in_parts(jax.checkpoint(function) if is_too_much else function, count // size, params, rows)
+        return _in_parts(function, count // size, params, rows)
 
     return call
 
