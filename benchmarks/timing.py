@@ -31,9 +31,9 @@ def seconds(work: Work) -> float:
 
 
 def median_seconds(work: Work, at_least: float = 20.0) -> float:
-    """Repeats for `at_least` seconds."""
+    """Repeats for `at_least` seconds, and three times or more."""
     times = [seconds(work)]
-    while sum(times) < at_least:
+    while sum(times) < at_least or len(times) < 3:
         times.append(seconds(work))
     return statistics.median(times)
 

@@ -32,7 +32,7 @@ def derivatives(convolve, x, kernel):
 
 @pytest.fixture(params=["direct", "winograd"])
 def each_method(request, monkeypatch):
-    monkeypatch.setattr(convolution, "MANY_PRODUCTS", 0 if request.param == "winograd" else np.inf)
+    monkeypatch.setattr(convolution, "_is_large", lambda *_: request.param == "winograd")
 
 
 @pytest.mark.usefixtures("each_method")

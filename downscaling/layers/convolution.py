@@ -19,7 +19,7 @@ from downscaling.layers.bands import Edges, pad
 Bilinear = Callable[[jax.Array, jax.Array, Edges], jax.Array]
 Activation = Callable[[jax.Array], jax.Array]
 Terms = tuple[jax.Array, ...]
-MANY_PRODUCTS = 2**26  # In one layer, as the plain method would compute it.
+MANY_CELLS, MANY_PRODUCTS = 256, 2**26  # In a batch, and in a layer as the plain method would compute it.
 
 
 def conv3x3(x: jax.Array, kernel: jax.Array, edges: Edges = "reflect") -> jax.Array:
@@ -67,8 +67,9 @@ def strided_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def _is_large(x: jax.Array, kernel: jax.Array) -> bool:
-    """Whether Winograd's method saves a CPU enough to be worth its compilation."""
-    return math.prod(x.shape[:3]) * kernel.size >= MANY_PRODUCTS
+    """Whether Winograd's method saves a CPU enough to repay transforming the kernel, and compiling."""
+    cells = math.prod(x.shape[:3])
+    return cells >= MANY_CELLS and cells * kernel.size >= MANY_PRODUCTS
 
 
 def _convolve_to_one_channel(x: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Array:
