@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from benchmarks.timing import random_fields, run_module, seconds
 
@@ -64,7 +65,8 @@ def measure(name: str) -> list[dict[str, Any]]:
         bench.forecast("forecast_first", "demo", 40, 10, (8, 8))
         for label, dates, members in ("forecast", 40, 10), ("10x_dates", 400, 10), ("10x_members", 40, 100):
             bench.forecast(label, "demo", dates, members, (8, 8))
-        bench.run("score", "downscaling", "score", folder / "10x_dates.nc", folder / "inputs-400-8x8.nc")
+        for run in "score", "score_again":
+            bench.run(run, "downscaling", "score", folder / "10x_dates.nc", folder / "inputs-400-8x8.nc")
         bench.rows += _writing(folder)
 
         _widen(folder / "demo", folder / "paper")
@@ -82,16 +84,17 @@ def _writing(folder: Path) -> list[dict[str, Any]]:
     from downscaling.data.region import join
     from downscaling.forecasting.writing import write_forecast
 
-    model, path = cgan_jax.load(folder / "demo"), folder / "inputs-400-8x8.nc"
+    model, path = cgan_jax.load(folder / "demo"), folder / "inputs-40-8x8.nc"
     with xr.open_dataset(path) as inputs:
 
         def to_file() -> None:
             region = join("inputs", [as_paired(inputs, str(path), model.factor)])
-            write_forecast(folder / "written.nc", model, region, 10, 0, model.rain_units, {})
+            write_forecast(folder / "written.nc", model, region, 20, 0, model.rain_units, {})
 
         model.sample(inputs.isel(time=[0]), 1)
-        works = {"sample_to_memory": lambda: model.sample(inputs, 10).sizes, "sample_to_file": to_file}
-        return [dict.fromkeys(COLUMNS) | {"name": name, "seconds": seconds(work)} for name, work in works.items()]
+        works = {"sample_to_memory": lambda: model.sample(inputs, 20).sizes, "sample_to_file": to_file}
+        in_turn = np.median([[seconds(work) for work in works.values()] for _ in range(7)], axis=0).tolist()
+    return [dict.fromkeys(COLUMNS) | {"name": name, "seconds": took} for name, took in zip(works, in_turn, strict=True)]
 
 
 def _widen(source: Path, target: Path) -> None:

@@ -38,7 +38,7 @@ class Case:
 def measure(name: str) -> list[dict[str, Any]]:
     case = CASES[name]
     if case.trains:
-        cpu.prepare_to_train()
+        cpu.make_devices()
     rate = matmul_gflops()
     with compilations() as compiling:
         work = case.prepare()

@@ -134,6 +134,7 @@ def _score(arguments: argparse.Namespace) -> None:
     from downscaling.evaluation.score_command import ScoreOptions, score_files  # JAX and xarray are slow to import.
 
     options = {name: value for name, value in vars(arguments).items() if name in ScoreOptions.__dataclass_fields__}
+    devices.keep_compiled_code()
     score_files(arguments.forecast, arguments.observations, ScoreOptions(**options), arguments.output)
 
 

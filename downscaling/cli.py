@@ -106,7 +106,7 @@ def run_experiment(config: Config, workdir: Workdir, mode: str) -> None:
     if mode in ("sample", "evaluate") and not workdir.model.exists():
         raise InputError(f"There is no trained model in {workdir.root}. Run --mode=train first, or correct --workdir.")
     workdir.check_config(config)  # Before JAX is imported, which takes a while.
-    devices.start(may_train=mode not in ("sample", "evaluate"))
+    devices.start()
     with cluster.held_by_leader(lambda: workdir.claim(config)):
         from downscaling import experiment
 

@@ -52,7 +52,7 @@ def fewest_for(batch_size: int, most: int) -> int:
     return math.ceil(batch_size / math.ceil(batch_size / most))
 
 
-def prepare_to_train() -> None:
+def make_devices() -> None:
     """Makes a device of each core, unless the user has set their number or JAX has already used one."""
     import jax
 

@@ -18,13 +18,13 @@ GPU_REMEDY = (
 )
 
 
-def start(*, may_train: bool = False) -> None:
+def start() -> None:
     """Joins the job's other processes, and makes sure of the devices."""
     cluster.start()
     import jax
 
-    if may_train and cluster.process_count() == 1:
-        cpu.prepare_to_train()
+    if cluster.process_count() == 1:  # In every mode, since the devices are part of a cached program's key.
+        cpu.make_devices()
     try:
         backend = jax.default_backend()
     except (RuntimeError, AssertionError) as error:  # The second is for JAX_PLATFORMS=cuda with no such plugin.
@@ -37,8 +37,8 @@ def start(*, may_train: bool = False) -> None:
     if cluster.process_count() > 1 and backend != "cpu":
         # They share the tuning of kernels, so one that compiles would wait for ever on one that found it cached.
         jax.config.update("jax_enable_compilation_cache", False)
-    elif not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-        _keep_compiled_code()
+    else:
+        keep_compiled_code()
 
 
 @contextlib.contextmanager
@@ -59,11 +59,13 @@ def explaining_failures(memory_advice: str) -> Iterator[None]:
         raise
 
 
-def _keep_compiled_code() -> None:
+def keep_compiled_code() -> None:
     """In the user's own cache, since loading it runs it. A home may be shared by nodes with different CPUs."""
     import jax
     import numpy as np
 
+    if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        return
     kind = files.digest(platform.machine(), np.show_config(mode="dicts").get("SIMD Extensions"))
     with contextlib.suppress(OSError, RuntimeError):  # With no home to write in, each run compiles.
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rainfall-downscaling", kind)
