@@ -19,7 +19,7 @@ from downscaling.layers.bands import Edges, pad
 Bilinear = Callable[[jax.Array, jax.Array, Edges], jax.Array]
 Activation = Callable[[jax.Array], jax.Array]
 Terms = tuple[jax.Array, ...]
-MANY_CELLS, MANY_PRODUCTS = 256, 2**26  # In a batch, and in a layer as the plain method would compute it.
+MANY_CELLS, MANY_PRODUCTS = 256, 2**24  # In a batch, and in a layer as the plain method would compute it.
 
 
 def conv3x3(x: jax.Array, kernel: jax.Array, edges: Edges = "reflect") -> jax.Array:
