@@ -69,7 +69,7 @@ def restart_with_huge_pages(module: str) -> None:
     XLA maps its working memory anew for each call, and faulting that in by small pages takes up to a third of a step.
     """
     tunables, words = os.environ.get("GLIBC_TUNABLES", ""), sys.orig_argv
-    is_command = "-m" in words and words[words.index("-m") + 1] == module  # And not a debugger or profiler of it.
+    is_command = "-m" in words[:-1] and words[words.index("-m") + 1] == module  # And not a debugger or profiler of it.
     if _HAS_GLIBC and is_command and _HUGE_PAGES not in tunables:
         tunables = ":".join(filter(None, [tunables, f"{_HUGE_PAGES}=1"]))
         os.execve(sys.executable, [sys.executable, *words[1:]], os.environ | {"GLIBC_TUNABLES": tunables})

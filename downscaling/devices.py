@@ -64,6 +64,8 @@ def keep_compiled_code() -> None:
     import jax
     import numpy as np
 
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
         return
     kind = files.digest(platform.machine(), np.show_config(mode="dicts").get("SIMD Extensions"))
@@ -71,7 +73,6 @@ def keep_compiled_code() -> None:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rainfall-downscaling", kind)
         folder.mkdir(0o700, parents=True, exist_ok=True)
         jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         # JAX's own limit stops the cache for good if a job is killed between its two writes of an entry.
         entries, total = {path: path.stat() for path in folder.iterdir()}, 0
         for path in sorted(entries, key=lambda path: -entries[path].st_mtime):
