@@ -70,7 +70,7 @@ class _Run:
         ):
             for step in range(done + 1, steps + 1):
                 if self.events and profiled and step == done + UNPROFILED_STEPS + 1:
-                    profiler.enter_context(jax.profiler.trace(self.outputs.tensorboard))
+                    profiler.enter_context(_profiled(self.outputs.tensorboard))
                 start, batch = time.perf_counter(), next(batches)
                 waited = {"seconds_waiting_for_data": time.perf_counter() - start}
                 state, metrics = take_step(state, Batch(batch.predictors, batch.static, batch.target))
@@ -162,6 +162,12 @@ def _compile(trainer: Trainer, feed: Feed, like: Any, examples: Examples) -> tup
     compiled = traced.lower().compile()
     cpu.release_memory()
     return compiled, costs.flops(costs.live_part(traced.jaxpr), jax.default_backend())
+
+
+def _profiled(folder: Path) -> contextlib.AbstractContextManager[None]:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # That tracer can crash the process if a thread, such as a save's, outlives it.
+    return jax.profiler.trace(folder, profiler_options=options)
 
 
 def _stop_vote(mesh: Mesh) -> Callable[[], bool]:
