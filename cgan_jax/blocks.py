@@ -10,10 +10,8 @@ from jax.ad_checkpoint import checkpoint_name
 from downscaling import layers
 
 ALL = slice(None)
-HIDDEN, OUTPUT = (
-    "hidden",
-    "output",
-)  # The two arrays of a block from which a backward pass can cheaply rebuild the rest.
+# The two arrays of a block from which a backward pass can cheaply rebuild the rest.
+HIDDEN, OUTPUT = "hidden", "output"
 
 
 def activate(x: jax.Array) -> jax.Array:

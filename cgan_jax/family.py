@@ -8,4 +8,5 @@ CGAN = Family(
     {"model": ModelSettings, "loss": LossSettings, "optimizer": OptimizerSettings},
     trainer=lazily("cgan_jax.train_step:Trainer"),
     sampler=lazily("cgan_jax.sampler:Sampler"),
+    has_location_map=lambda model: model.is_tapered and model.location_channels > 0,
 )

@@ -1,4 +1,4 @@
-"""The generator and the critic. Arrays are `[batch, y, x, channel]`, and rain is in its transformed form."""
+"""The published generator and critic. Arrays are `[batch, y, x, channel]`, and rain is in its transformed form."""
 
 import math
 
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from cgan_jax.blocks import Branches, Conv, ResidualBlock, StaticReducer, join
+from cgan_jax.settings import ModelSettings
 from downscaling.family import Layout
 
 BLOCKS = 3  # Of the generator, on each of the two grids.
@@ -26,13 +27,18 @@ class Generator(nn.Module):
     features: int
     noise_channels: int
     dtype: DTypeLike = jnp.float32  # Of the arithmetic; parameters and the result stay float32.
+    coarse_blocks: int = BLOCKS
+
+    @classmethod
+    def of(cls, layout: Layout, model: ModelSettings, dtype: DTypeLike = jnp.float32) -> "Generator":
+        return cls(layout, model.features, model.noise_channels, dtype, model.coarse_blocks)
 
     def setup(self) -> None:
         layout, width, steps = self.layout, self.features, upsampling_steps(self.layout.factor)
         inputs = layout.predictors + (width if layout.static else 0) + self.noise_channels
         widths = [2 * width] * (len(steps) - 1) + [width]
         self.static = StaticReducer(layout.static, width, steps)
-        self.coarse = [ResidualBlock(width if index else inputs, width) for index in range(BLOCKS)]
+        self.coarse = [ResidualBlock(width if index else inputs, width) for index in range(self.coarse_blocks)]
         self.upsampling = [ResidualBlock(a, b) for a, b in zip([width, *widths], widths, strict=False)]
         self.fine = [ResidualBlock(width if index else width + layout.static, width) for index in range(BLOCKS)]
         self.output = Conv(width, 1)
@@ -64,12 +70,12 @@ class Generator(nn.Module):
         return nn.softplus(last.then(self.output, x))
 
 
-def halos(factor: int) -> tuple[int, int]:
+def halos(factor: int, coarse_blocks: int = BLOCKS) -> tuple[int, int]:
     """How many coarse cells the generator's `add_noise` and `refine` each see to either side."""
     reach = 2 * BLOCKS
     for step in reversed(upsampling_steps(factor)):
         reach = math.ceil((reach + 2 - 0.5) / step + 0.5)  # One block, then the cells that interpolation reads.
-    return 2 * BLOCKS, reach
+    return 2 * coarse_blocks, reach
 
 
 class Critic(nn.Module):

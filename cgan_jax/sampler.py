@@ -1,56 +1,77 @@
 """Members from a trained generator, on a grid of any size."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from cgan_jax.blocks import Branches
 from cgan_jax.networks import Generator, halos
 from cgan_jax.settings import ModelSettings
+from cgan_jax.tapered import Place, TaperedGenerator
 from downscaling.family import Layout
 from downscaling.layers import in_tiles
 from downscaling.layers.precision import compute_dtype, matmul_precision
 
+Stages = Callable[[str], Callable[[Any], Any]]  # A method of the generator by its name, as a function of a tuple.
+
 
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """The cGAN as a `downscaling.family.Sampler`."""
+    """The cGAN as a `downscaling.family.Sampler`. Noise is drawn for the whole grid, so that tiles change nothing."""
 
     layout: Layout
     precision: str
     model: ModelSettings
-    tile: int = 512  # In fine cells. It bounds the memory, and does not change the result.
+    tile: int = 512  # In fine cells. It bounds the memory.
 
     @property
-    def generator(self) -> Generator:
-        return Generator(self.layout, self.model.features, self.model.noise_channels, compute_dtype(self.precision))
+    def generator(self) -> Any:
+        dtype = compute_dtype(self.precision)
+        return (TaperedGenerator if self.model.is_tapered else Generator.of)(self.layout, self.model, dtype)
 
-    def condition(self, weights: Any, predictors: jax.Array, static: jax.Array) -> tuple[Any, jax.Array]:
-        def joined(fields: Any) -> jax.Array:
-            return jnp.concatenate(self.generator.bind(weights).condition(*fields), axis=-1)
+    def condition(self, weights: Any, predictors: jax.Array, static: jax.Array) -> tuple[Any, Any]:
+        if self.model.is_tapered:
+            return predictors, self.generator.apply(weights, static, method="place")
+        with matmul_precision(self.precision):
+            return self._coarsely(
+                lambda a: self.generator.apply(weights, *a, method="condition"), (predictors, static), 1
+            ), static
+
+    def draw(self, weights: Any, condition: tuple[Any, Any], keys: jax.Array) -> jax.Array:
+        def stage(method: str) -> Callable[[Any], Any]:
+            return lambda fields: self.generator.apply(weights, *fields, method=method)
 
         with matmul_precision(self.precision):
-            both = in_tiles(joined, (predictors, static), halo=1, tile=self._coarse_tile)
-        return Branches(*jnp.split(both, 2, axis=-1)), static
+            return (self._tapered if self.model.is_tapered else self._published)(stage, *condition, keys)[..., 0]
 
-    @property
-    def _coarse_tile(self) -> int:
-        """Not so small that it is mostly halo."""
-        return max(1, self.tile // min(self.layout.factor, 4))
-
-    def draw(self, weights: Any, condition: tuple[Branches, jax.Array], keys: jax.Array) -> jax.Array:
-        def stage(method: str, fields: Any, halo: int, tile: int) -> jax.Array:
-            return in_tiles(lambda a: self.generator.apply(weights, *a, method=method), fields, halo=halo, tile=tile)
-
-        branches, static = condition
-        # For the whole grid: noise drawn for a tile would not be a crop of this.
-        noise = jax.vmap(lambda key: jax.random.normal(key, (*branches.skip.shape[1:3], self.model.noise_channels)))(
-            keys
+    def _published(self, stage: Stages, branches: Branches, static: jax.Array, keys: jax.Array) -> jax.Array:
+        shape = (*branches.skip.shape[1:3], self.model.noise_channels)
+        noise = jax.vmap(lambda key: jax.random.normal(key, shape))(keys)
+        # Tiled apart, the costly fine stage needs a halo of 2 coarse cells at a factor of 10, in place of 8.
+        coarse_halo, fine_halo = halos(self.layout.factor, self.model.coarse_blocks)
+        features = self._coarsely(stage("add_noise"), (branches, noise), coarse_halo)
+        return in_tiles(
+            stage("refine"), (features, static), halo=fine_halo, tile=max(1, self.tile // self.layout.factor)
         )
-        coarse_halo, fine_halo = halos(self.layout.factor)
-        with matmul_precision(self.precision):
-            # Tiled apart, the costly fine stage needs a halo of 2 coarse cells at a factor of 10, in place of 8.
-            features = stage("add_noise", (branches, noise), coarse_halo, self._coarse_tile)
-            return stage("refine", (features, static), fine_halo, max(1, self.tile // self.layout.factor))[..., 0]
+
+    def _tapered(self, stage: Stages, predictors: jax.Array, place: Place, keys: jax.Array) -> jax.Array:
+        expert_keys, noise_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
+        experts, noise = (
+            self.generator.choose_experts(expert_keys),
+            self.generator.noise(noise_keys, predictors.shape[1:3]),
+        )
+
+        def reason(fields: Any) -> jax.Array:
+            return stage("vary")((stage("reason")((*fields[:2], experts)), fields[2]))
+
+        features = self._coarsely(reason, (predictors, place.coarse, noise.coarse), 2 + self.model.coarse_blocks)
+        tile = max(
+            1, self.tile // 3 // self.layout.factor
+        )  # It does so little in a cell that it must stay in the cache.
+        return in_tiles(stage("refine"), (features, place.fine, noise.fine), halo=1, tile=tile)
+
+    def _coarsely(self, network: Callable[[Any], Any], fields: Any, halo: int) -> Any:
+        tile = max(1, self.tile // min(self.layout.factor, 4))  # Not so small that it is mostly halo.
+        return in_tiles(network, fields, halo=halo, tile=tile)

@@ -10,11 +10,26 @@ class ModelSettings:
     features: int = between(1, 2048, default=128)
     critic_features: int = between(1, 4096, default=512)
     noise_channels: int = between(1, 256, default=4)
+    generator: str = one_of("published", "tapered")
+    coarse_blocks: int = between(1, 32, default=3)
+    # Of the tapered generator alone.
+    fine_features: int = between(1, 1024, default=16)
+    location_channels: int = between(0, 256, default=8)  # Of the learnt map; with 0 there is none.
+    experts: int = between(1, 1024, default=32)  # Each member is drawn by one of them.
+
+    @property
+    def is_tapered(self) -> bool:
+        return self.generator == "tapered"
+
+    @property
+    def idle_fields(self) -> tuple[str, ...]:
+        """Those that the generator's weights do not depend on."""
+        return "critic_features", *(() if self.is_tapered else ("fine_features", "location_channels", "experts"))
 
 
 @dataclasses.dataclass(frozen=True)
 class LossSettings:
-    content: str = one_of("ensemble_mean_mse", "fair_crps")
+    content: str = one_of("ensemble_mean_mse", "fair_crps", "almost_fair_crps")
     content_weight: float = between(0, 1e9, default=1000.0)  # Retune it with the patch size or the content loss.
     members: int = between(2, 64, default=8)
     # The paper has none of these terms. They judge rain itself, in place of its logarithm.
@@ -30,7 +45,10 @@ class OptimizerSettings:
     critic_rate: float = between(1e-12, 1e9, default=1e-5)
     beta1: float = between(0, 0.9999, default=0.5)
     beta2: float = between(0, 0.99999, default=0.9)
-    critic_updates: int = between(1, 100, default=5)
-    # The paper has neither of these. They make rates safe that are high enough for a short run.
+    critic_updates: int = between(0, 100, default=5)  # With 0 there is no critic.
+    # The paper has none of these. They make rates safe that are high enough for a short run.
     warmup_steps: int = between(0, 10**9, default=0)
+    decay_steps: int = between(0, 10**9, default=0)  # If not 0, rates are divided by sqrt(1 + step / this).
     average_steps: int = between(0, 10**9, default=0)  # The model is a running mean of the generator over about these.
+    weight_decay: float = between(0, 1e3, default=0.0)  # Of the generator's kernels and map, as in AdamW.
+    clip_norm: float = between(0, 1e12, default=0.0)  # Of the generator's gradient; if 0, none.

@@ -10,8 +10,11 @@ def get_config(variant: str = "") -> ConfigDict:
     config = diffusion_config.base()
     config.data.update(scaling="standard", patch=70)
     config.model.update(preconditioning="edm", head_convolutions=1)
+    config.sampler.method = "short_dpm_solver"
+    config.train.calibration_fields = 2500
     config.sample.members = 20
     if variant != "gpu":
         diffusion_config.shrink_to_cpu(config)
-        config.train.update(steps=6000, checkpoints=9, validation_times=90, validation_members=4)
+        config.train.update(steps=6000, checkpoints=8, patience=2250, validation_times=128, validation_members=4)
+        config.optimizer.decay_steps = 1000
     return config

@@ -7,6 +7,7 @@ from downscaling.settings import between, one_of
 
 USUAL_STEPS = {
     "dpm_solver": 30,
+    "short_dpm_solver": 8,
     "stochastic_dpm_solver": 60,
     "euler_maruyama": 1000,
     "predictor_corrector": 1000,
@@ -25,6 +26,7 @@ class ModelSettings:
     preconditioning: str = one_of("sub_vp", "edm")
     head_convolutions: int = between(1, 2, default=2)
     fold: int = between(1, 16, default=1)  # Squares of this side become one position, which divides the cost.
+    idle_fields = ("dropout",)  # Those that the weights do not depend on.
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.multipliers) <= 8:
@@ -42,6 +44,7 @@ class LossSettings:
 class OptimizerSettings:
     rate: float = between(1e-12, 1e9, default=2e-4)
     warmup_steps: int = between(0, 10**9, default=5000)
+    decay_steps: int = between(0, 10**9, default=0)  # If not 0, the rate is divided by sqrt(1 + step / this).
     clip_norm: float = between(1e-12, 1e12, default=1.0)
     average_decay: float = between(0, 1, default=0.9999)
 

@@ -11,6 +11,7 @@ from diffusion_jax import sde
 
 LAST_TIME = 1e-3  # Of the paper's methods.
 LOWEST_LEVEL = 0.002  # Of the fast ones.
+BUSY_LEVELS = 20, 0.04  # In standard deviations of the data. Little changes above the first or below the second.
 SIGNAL_TO_NOISE = 0.16  # Of the corrector.
 TOLERANCE = 1e-5  # Of the probability flow, both absolute and relative.
 
@@ -22,28 +23,37 @@ class Problem(NamedTuple):
     normal: Callable[[jax.Array | int], jax.Array]  # The draw of that number, `[B, H, W]`.
     mean: float  # Roughly, of y.
     is_sure_at_start: bool = True  # Whether its denoised field can be trusted at the highest level.
+    std: float = 0.5  # Roughly, of y.
 
 
 def dpm_solver(problem: Problem, steps: int, *, stochastic: bool = False) -> jax.Array:
-    """DPM-Solver++ 2M (Lu et al. 2022): second order, with one network call a step, at levels even in the logarithm.
+    """At levels that are even in the logarithm. The stochastic form renews part of the noise at each step."""
+    return _multistep(problem, np.geomspace(sde.HIGHEST_LEVEL, LOWEST_LEVEL, steps), stochastic)
 
-    The stochastic form renews part of the noise at each step.
-    """
-    levels = np.geomspace(sde.HIGHEST_LEVEL, LOWEST_LEVEL, steps)
+
+def short_dpm_solver(problem: Problem, steps: int) -> jax.Array:
+    """The first call finds this case's mean, and the others go only to the levels where rain departs from that."""
+    top, bottom = problem.std * np.array(BUSY_LEVELS)
+    return _multistep(problem, np.append(sde.HIGHEST_LEVEL, np.geomspace(top, bottom, steps - 1)), stochastic=False)
+
+
+def _multistep(problem: Problem, levels: np.ndarray, stochastic: bool) -> jax.Array:
+    """DPM-Solver++ 2M (Lu et al. 2022): second order, with one network call a step."""
     following = np.append(levels[1:], 0)  # So the last step gives the denoised field itself.
-    kept = (following / levels) ** (2 if stochastic else 1)
+    kept, lengths = (following / levels) ** (2 if stochastic else 1), np.diff(np.log(levels))
+    reaches = np.zeros(len(levels))  # To the middle of a step, in lengths of the one before.
+    reaches[1:-1] = lengths[1:] / lengths[:-1] / 2
 
     def step(state: Arrays, inputs: Arrays) -> tuple[Arrays, None]:
-        (noisy, previous), (number, level, keep, fresh) = state, inputs
+        (noisy, previous), (number, level, keep, reach, fresh) = state, inputs
         denoised = noisy - level * problem.predict_noise(noisy, jnp.full(len(noisy), level))
         # A flow never forgets its start, and one that is not centred on this case's own mean flattens wet days.
         noisy += jnp.where((number == 0) & problem.is_sure_at_start, denoised - problem.mean, 0)
-        trend = jnp.where((number > 0) & (number < steps - 1), (denoised - previous) / 2, 0)
-        noisy = keep * noisy + (1 - keep) * (denoised + trend)
+        noisy = keep * noisy + (1 - keep) * (denoised + reach * (denoised - previous))
         return (noisy + fresh * problem.normal(1 + number) if stochastic else noisy, denoised), None
 
     start = problem.mean + sde.HIGHEST_LEVEL * problem.normal(0)
-    schedule = jnp.arange(steps), *jnp.array([levels, kept, following * np.sqrt(1 - kept)], start.dtype)
+    schedule = jnp.arange(len(levels)), *jnp.array([levels, kept, reaches, following * np.sqrt(1 - kept)], start.dtype)
     return jax.lax.scan(step, (start, start), schedule)[0][0]
 
 
@@ -113,6 +123,7 @@ def runge_kutta(
 
 METHODS: dict[str, Callable[[Problem, int], jax.Array]] = {
     "dpm_solver": dpm_solver,
+    "short_dpm_solver": short_dpm_solver,
     "stochastic_dpm_solver": lambda problem, steps: dpm_solver(problem, steps, stochastic=True),
     "euler_maruyama": euler_maruyama,
     "predictor_corrector": lambda problem, steps: euler_maruyama(problem, steps, corrects=True),

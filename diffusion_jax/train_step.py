@@ -53,6 +53,9 @@ class Trainer:
     def weights(self, state: State) -> Any:
         return state.average
 
+    def with_weights(self, state: State, weights: Any) -> State:
+        return state._replace(params=weights, average=weights)
+
     def step(self, state: State, batches: Batch) -> tuple[State, dict[str, jax.Array]]:
         """The caller jits and shards this."""
         batch, key = jax.tree.map(lambda a: a[0], batches), jax.random.fold_in(state.key, state.step)
@@ -61,6 +64,7 @@ class Trainer:
         direction, optimizer = self._adam.update(gradients, state.optimizer)
         warmup = self.optimizer.warmup_steps
         rate = self.optimizer.rate * (jnp.minimum(state.step / warmup, 1) if warmup else 1)
+        rate *= jax.lax.rsqrt(1 + state.step / self.optimizer.decay_steps) if self.optimizer.decay_steps else 1
         params, step = optax.tree.add_scale(state.params, -rate, direction), state.step + 1
         # Early on the mean is over the last tenth of the steps, so that it forgets the random start.
         decay = jnp.minimum(self.optimizer.average_decay, (1 + step) / (10 + step))

@@ -14,7 +14,7 @@ from downscaling.family import Family
 from downscaling.settings import DataSettings, comma_separated
 from downscaling.workdir import Workdir
 
-FORECAST_OVERRIDES = ("sample.members", "seed", "precision", "sampler.")
+FORECAST_OVERRIDES = ("sample.members", "seed", "precision", "sampler.", "products.")
 
 
 def main(family: Family, program: str, argv: Sequence[str] | None = None) -> int:
@@ -47,6 +47,12 @@ def _parse(family: Family, program: str, argv: Sequence[str] | None) -> tuple[ar
     )
     parser.add_argument("--output", metavar="FILE", type=user_path, help="the NetCDF file for that forecast")
     parser.add_argument(
+        "--products",
+        action="store_true",
+        help="in place of the members, write their mean, quantiles, class counts and exceedance probabilities, and a "
+        "map beside the file. --config.products.thresholds and --config.products.quantiles choose them",
+    )
+    parser.add_argument(
         "--adjust",
         metavar="NAME",
         default="",
@@ -67,16 +73,18 @@ def _parse(family: Family, program: str, argv: Sequence[str] | None) -> tuple[ar
     arguments, overrides = parse_with_overrides(parser, [parser], argv)
     if not (arguments.config or arguments.workdir):
         parser.error(f"give --config to start an experiment (try {family.demo}), or --workdir to use one")
-    if (arguments.inputs or arguments.output or arguments.adjust or arguments.region) and not (
+    if (arguments.inputs or arguments.output or arguments.adjust or arguments.region or arguments.products) and not (
         comma_separated(arguments.inputs or "") and arguments.output and arguments.mode in ("sample", None)
     ):
-        parser.error("--inputs and --output go together, with --mode=sample and any --adjust or --region")
+        parser.error("--inputs and --output go together, with --mode=sample and any --products, --adjust or --region")
     if arguments.adjust and arguments.adjust != files.safe_name(arguments.adjust):
         parser.error(f"--adjust takes a plain name, such as {files.safe_name(arguments.adjust)}")
     if (arguments.shares, arguments.share) != (None, None) and not (
         arguments.inputs and arguments.share in range(arguments.shares or 0)
     ):
         parser.error("--shares=N and --share=I go together, with --inputs and with I from 0 to N - 1")
+    if arguments.products and arguments.shares:
+        parser.error("--products cannot be shared among jobs. Give each job inputs and an output of its own")
     if (arguments.gpus and not arguments.dry_run) or (arguments.dry_run and arguments.inputs):
         parser.error("--gpus is for --dry-run, and that is for an experiment, not for --inputs")
     return arguments, overrides
@@ -123,8 +131,10 @@ def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str
     if not arguments.config and (fixed := [name for name in overrides if not name.startswith(FORECAST_OVERRIDES)]):
         raise InputError(
             f"config.{fixed[0]} has no effect on a trained model. "
-            "Only sample.members, seed, precision and those of a sampler do."
+            "Only sample.members, seed, precision and those of products and of a sampler do."
         )
+    if not arguments.products and any(name.startswith("products.") for name in overrides):
+        raise InputError("config.products has no effect on a file of members. Add --products.")
 
     devices.start()
     from downscaling import driving
@@ -146,10 +156,10 @@ def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str
         [path.resolve() for path in (workdir.root, *inputs)],
         overrides,
         arguments.config,
-        *filter(None, [arguments.adjust, arguments.region]),
+        *filter(None, [arguments.adjust, arguments.region, arguments.products]),
     )
     share = Share(arguments.share, arguments.shares) if arguments.shares else None
-    job = driving.Job(inputs, arguments.output, command, arguments.adjust, arguments.region, share)
+    job = driving.Job(inputs, arguments.output, command, arguments.adjust, arguments.region, share, arguments.products)
     driving.forecast_files(model, job, config.settings, workdir)
 
 
@@ -207,4 +217,7 @@ def _with_absolute_paths(config: Config) -> Config:
     paths = {name: ",".join(str(user_path(path).absolute()) for path in comma_separated(lists[name])) for name in lists}
     items = (item.partition("=") for item in comma_separated(config.settings.evaluate.forecasts))
     paths["evaluate.forecasts"] = ",".join(f"{name}={user_path(path.strip()).absolute()}" for name, _, path in items)
-    return configs.override(config, paths | {"data.cache": data.cache and str(user_path(data.cache).absolute())})
+    folders = {"data.cache": data.cache, "train.start_from": config.settings.train.start_from}
+    return configs.override(
+        config, paths | {n: path and str(user_path(path).absolute()) for n, path in folders.items()}
+    )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from downscaling import cluster, sources
+from downscaling import cluster, devices, files, sources
 from downscaling.data import periods
 from downscaling.data.adjustment import drift, fit_adjustment
 from downscaling.data.fingerprint import file_status
@@ -20,7 +20,8 @@ from downscaling.data.transforms import fields_of
 from downscaling.errors import InputError
 from downscaling.forecasting import output, storage
 from downscaling.forecasting.model import Model
-from downscaling.forecasting.writing import Share, request_of, write_forecast
+from downscaling.forecasting.products import Products
+from downscaling.forecasting.writing import MEMORY_ADVICE, Share, request_of, write_forecast
 from downscaling.progress import log
 from downscaling.settings import Settings
 from downscaling.workdir import Workdir
@@ -112,12 +113,19 @@ class Job(NamedTuple):
     adjust: str
     region: str | None
     share: Share | None = None
+    wants_products: bool = False  # In place of the members.
+
+    @property
+    def picture(self) -> Path:
+        return self.output.with_name(f"{self.output.name.removesuffix('.nc')}.png")
 
 
 def forecast_files(model: Model, job: Job, settings: Settings, workdir: Workdir) -> None:
-    if job.output.exists() and output.read_attribute(job.output, "command") != job.command:
+    taken = [job.output] if job.output.exists() and output.read_attribute(job.output, "command") != job.command else []
+    taken += [job.picture] if job.wants_products and job.picture.exists() and not _is_marked(job.picture, job) else []
+    if taken:
         raise InputError(
-            f"{job.output} exists, and this same command did not write it. Remove it, or choose another --output."
+            f"{taken[0]} exists, and this same command did not write it. Remove it, or choose another --output."
         )
     if not model.history.get("recipes") or all(map(is_paired, job.inputs)):
         _forecast_paired(model, job, settings, workdir)
@@ -149,7 +157,27 @@ def _forecast_paired(model: Model, job: Job, settings: Settings, workdir: Workdi
         elif model.adjustments:
             log.info("The inputs are not adjusted. If they are a GCM's, give --adjust=%s.", "|".join(model.adjustments))
         members, marks = settings.sample.members, {"command": job.command}
-        write_forecast(job.output, model, region, members, settings.seed, model.rain_units, marks, job.share)
+        if job.wants_products:
+            cluster.by_leader(lambda: _write_products(model, region, job, settings))
+        else:
+            write_forecast(job.output, model, region, members, settings.seed, model.rain_units, marks, job.share)
+
+
+def _write_products(model: Model, region: Region, job: Job, settings: Settings) -> None:
+    from downscaling.evaluation.reporting.product_maps import draw_products  # Matplotlib is slow to import.
+
+    draw = region, model.check(region), settings.sample.members, settings.seed
+    frame = model.frame(*draw, model.rain_units)
+    frame = dataclasses.replace(frame, attributes=frame.attributes | {"command": job.command})
+    with files.exclusively(job.output), devices.explaining_failures(MEMORY_ADVICE):
+        Products(frame, settings.products, model.transforms.rain).to_file(job.output, model.blocks(*draw))
+        draw_products(job.output, region, job.picture, job.command)
+    log.info("Wrote %s and %s.", job.output, job.picture)
+
+
+def _is_marked(picture: Path, job: Job) -> bool:
+    with picture.open("rb") as file:
+        return job.command.encode() in file.read(2**12)
 
 
 def _training_period(inputs: Region, study: Study) -> Region:

@@ -46,9 +46,10 @@ def step_cost(config: Config, layout: Layout, devices: int, platform: str) -> St
     trainer = make_trainer(config, layout, jax.sharding.AbstractMesh((devices,), (AXIS,)))
     leading = trainer.batches_per_step, config.settings.train.batch_size
     coarse = tuple(side // layout.factor for side in layout.patch)
+    is_numbered = config.family.numbers_cells or config.family.has_location_map(config.sections["model"])
     shapes = (
         (*coarse, layout.predictors),
-        (*layout.patch, layout.static + config.family.numbers_cells),
+        (*layout.patch, layout.static + is_numbered),
         (*layout.patch, 1),
     )
     with planning_for(platform):

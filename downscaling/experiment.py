@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from downscaling import cluster, devices, driving, files, sources
+from downscaling import cluster, devices, driving, files, fine_tuning, sources
 from downscaling.config import Config, ablated
 from downscaling.data import periods
 from downscaling.data.fingerprint import fingerprint
@@ -100,18 +100,21 @@ class Experiment:
     def train(self, will_test: bool) -> None:
         """Trains or resumes, and writes the best checkpoint to `model/`. All its later inputs are checked first."""
         earlier = self.load() if self.is_trained() else None
-        if earlier and earlier.history["steps"] == self.settings.train.steps:
+        settings, length = self.settings, (self.settings.train.steps, self.settings.train.patience)
+        if earlier and (earlier.history["steps"], earlier.history.get("patience", 0)) == length:
             log.info("%s is already trained.", self.workdir.model)
             return
         # TensorFlow Datasets, Grain and Orbax are slow to import, and forecasting needs none of them.
-        from downscaling.data.examples import prepare_examples
+        from downscaling.training.calibrating import fit_calibration
         from downscaling.training.loop import Outputs, train
-        from downscaling.training.setup import choose_mesh, make_trainer, untrained_model
+        from downscaling.training.setup import choose_mesh, examples_for, make_trainer, untrained_model
         from downscaling.training.validation import Validation
 
-        settings = self.settings
-        examples = cluster.leader_first(lambda: prepare_examples(self.study, settings.data, self.config.family))
+        parent = fine_tuning.parent_of(settings, self.workdir)
+        fine_tuning.require_alike(parent, self.config, self.study)
+        examples = cluster.leader_first(lambda: examples_for(self.config, self.study, parent))
         model = untrained_model(self.config, self.study, examples)
+        model = fine_tuning.inherit(model, parent, self.study) if parent else model
         regions = [(region, model.check(region)) for region in self.times("validation")]
         for region in self.times("test") if will_test else []:
             cluster.leader_first(functools.partial(self.fingerprint, region))
@@ -125,17 +128,29 @@ class Experiment:
             )
 
         self.register()  # Not sooner, or mended data would be refused.
+        if parent and not cluster.by_leader(self.workdir.parent.exists):
+            cluster.by_leader(lambda: save_model(parent, self.workdir.parent))
         mesh = choose_mesh(self.config, model.layout)
         trainer = make_trainer(self.config, model.layout, mesh)
-        validation = Validation(model, regions, settings.train.validation_members, settings.seed)
+        validation = Validation(
+            model, regions, settings.train.validation_members, settings.seed, settings.train.decibel_cost > 0
+        )
         outputs = Outputs(self.workdir.checkpoints, self.workdir.metrics, self.workdir.tensorboard)
         with devices.explaining_failures(MEMORY_ADVICE):
-            choice = train(trainer, mesh, examples, validation, settings, outputs)
-        history = model.history | {"chosen_step": choice.step, "validation_crps": choice.score}
-        cluster.by_leader(lambda: self.workdir.discard_scores("test"))
+            choice = train(trainer, mesh, examples, validation, settings, outputs, model.weights)
+        history = model.history | {"chosen_step": choice.step} | choice.scores
         trained = dataclasses.replace(model, weights=choice.weights, history=history)
+        if fields := settings.train.calibration_fields:
+            calibration = fit_calibration(trained, self.study.period("train"), fields, settings.seed)
+            trained = dataclasses.replace(trained, calibration=calibration)
+        cluster.by_leader(lambda: self.workdir.discard_scores("test"))
         cluster.by_leader(lambda: save_model(trained, self.workdir.model))
-        log.info("Chose step %d, with a validation CRPS of %.4g %s.", choice.step, choice.score, model.rain_units)
+        log.info(
+            "Chose step %d, with a validation CRPS of %.4g %s.",
+            choice.step,
+            history["validation_crps"],
+            model.rain_units,
+        )
 
     def sample(self, split: str, on_change: Callable[[], None]) -> None:
         """Forecasts a period of each region, and the GCMs' times with the test period.

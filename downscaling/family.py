@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     """Transformed training patches. Each array starts with the axes `[update, example]`."""
 
     predictors: jax.Array  # [..., h, w, P]
-    static: jax.Array  # [..., H, W, S], or S + 1 if the family `numbers_cells`
+    static: jax.Array  # [..., H, W, S], or S + 1 if the cells are numbered
     target: jax.Array  # [..., H, W, 1], NaN where not observed
 
 
@@ -48,6 +48,9 @@ class Trainer(Protocol):
 
     def weights(self, state: Any) -> Any:
         """The nested dict of arrays that the sampler takes."""
+
+    def with_weights(self, state: Any, weights: Any) -> Any:
+        """A new state that starts from such weights. Only fine-tuning calls it."""
 
 
 class Sampler(Protocol):
@@ -69,7 +72,7 @@ class Family:
 
     name: str
     # Its own sections of the config, as dataclasses. `model` and any `sampler` are stored with the weights, and
-    # `sampler` may change after training.
+    # `sampler` may change after training. Fine-tuning may change any `model.idle_fields`.
     sections: dict[str, type]
     trainer: Callable[..., Trainer]  # Of the layout, the mesh, the precision, and each section by its name.
     sampler: Callable[..., Sampler]  # Of the layout, the precision, the `model` section and any `sampler` section.
@@ -78,7 +81,9 @@ class Family:
     # If so, a last static channel numbers the cells of the training regions. It is -1 in those that were never
     # observed, which it need not draw, and 0 all over a new region.
     numbers_cells: bool = False
-    has_location_map: Callable[[Any], bool] = lambda model: False  # Of the `model` section. It rules out new regions.
+    # Of the `model` section. If so, the cells are numbered in any case, and the weight "location_map" has a row for
+    # each. It rules out new regions.
+    has_location_map: Callable[[Any], bool] = lambda model: False
 
 
 def lazily(name: str) -> Callable[..., Any]:

@@ -115,8 +115,8 @@ def in_turns(function: Rows, row_size: int) -> Rows:
     return call
 
 
-def compile_initializer(initialize: Callable[[jax.Array], Any], mesh: Mesh) -> Any:
-    """Jits `initialize(key) -> state`, with the state on every device. It runs once, so optimising it would not pay."""
+def compile_initializer(initialize: Callable[..., Any], mesh: Mesh) -> Any:
+    """Jits `initialize(...) -> state`, with the state on every device. It runs once, so optimising it would not pay."""
     return jax.jit(initialize, out_shardings=replicated(mesh), compiler_options={"xla_backend_optimization_level": 0})
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from downscaling.errors import InputError
 
 Section = TypeVar("Section")
-MOST_MEMBERS = 100_000
+MOST_MEMBERS, MOST_LEVELS = 100_000, 200
 LARGEST_SEED = 2**31 - 1
 CLIMATES, VARIANTS = ("coast", "plains", "mountains", "islands"), ("hres", "rough", "smooth")  # Of synthetic weather.
 BASELINES = ("zeros", "climatology", "bilinear", "quantile_mapping", "rainfarm", "analogues", "glm")
@@ -60,6 +60,11 @@ class TrainSettings:
     microbatches: int = between(1, 65_536, default=1)  # A device takes its work in so many parts, to save memory.
     profile_steps: int = between(0, 1000, default=0)  # So many are traced for the profiler.
     checkpoints: int = between(1, 100_000, default=100)  # Evenly spaced. Those of the last third are validated.
+    # If not 0, they all are, and the run ends once so many steps have brought no better one.
+    patience: int = between(0, 10**9, default=0)
+    decibel_cost: float = between(0, 100, default=0.0)  # In choosing one, 1 dB of RALSD counts as this share of CRPS.
+    calibration_fields: int = between(0, 10**7, default=0)  # So many are drawn to fit a calibration; if 0, none is.
+    start_from: str = ""  # A trained model to fine-tune.
     validation_times: int = between(1, 10**7, default=256)
     validation_members: int = between(1, 1000, default=10)
 
@@ -68,6 +73,16 @@ class TrainSettings:
 class SampleSettings:
     members: int = between(1, MOST_MEMBERS, default=50)
     times: int = between(0, 10**7, default=256)  # How many times of the test period to forecast; all of them if 0.
+
+
+@dataclasses.dataclass(frozen=True)
+class ProductSettings:
+    thresholds: tuple[float, ...] = between(1e-3, 1e4, default=())  # In mm. If empty, some that suit the period.
+    quantiles: tuple[float, ...] = between(0, 1, default=(0.1, 0.5, 0.9))
+
+    def __post_init__(self) -> None:
+        if max(len(self.thresholds), len(self.quantiles)) > MOST_LEVELS:
+            raise InputError(f"config.products has over {MOST_LEVELS} thresholds or quantiles. Give fewer.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +112,7 @@ class Settings:
     data: DataSettings = DataSettings()
     train: TrainSettings = TrainSettings()
     sample: SampleSettings = SampleSettings()
+    products: ProductSettings = ProductSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
     gcm: GcmSettings = GcmSettings()
 

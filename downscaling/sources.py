@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from downscaling import fine_tuning
 from downscaling.data import synthetic, synthetic_climate
 from downscaling.data.study import Study, open_study
 from downscaling.settings import Settings, comma_separated
@@ -12,7 +13,9 @@ def open_data(settings: Settings, workdir: Workdir) -> Study:
     """The paired datasets, split as they were when the experiment in `workdir` began."""
     cache = Path(settings.data.cache) if settings.data.cache else workdir.root / "cache"
     earlier = {name: saved["spans"] for name, saved in workdir.saved_regions().items()}
-    return open_study(paths(settings, workdir)[0], settings.data, cache, earlier)
+    parent = fine_tuning.parent_of(settings, workdir)
+    inherited = parent.transforms if parent else None
+    return open_study(paths(settings, workdir)[0], settings.data, cache, earlier, inherited)
 
 
 def paths(settings: Settings, workdir: Workdir) -> tuple[list[Path], list[Path]]:

@@ -18,12 +18,14 @@ LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "xar
 CHANGEABLE = (
     "train.steps",
     "train.checkpoints",
+    "train.patience",
     "train.microbatches",
     "train.profile_steps",
     "sample.",
     "sampler.",
     "evaluate.",
     "gcm.",
+    "products.",
     "data.paths",
     "data.cache",
     "data.test",
@@ -54,6 +56,11 @@ class Workdir:
     @property
     def model(self) -> Path:
         return self.root / "model"
+
+    @property
+    def parent(self) -> Path:
+        """A copy of the model that this one is fine-tuned from."""
+        return self.root / "parent"
 
     @property
     def report(self) -> Path:
@@ -132,7 +139,7 @@ class Workdir:
 
     def check_config(self, config: Config) -> None:
         if not self.record.exists():
-            ours = [self.checkpoints, self.metrics, self.model, self.report, self.scores("test")]
+            ours = [self.checkpoints, self.metrics, self.model, self.parent, self.report, self.scores("test")]
             ours += [self.forecast("test", "").parent, self._results("validation"), self.climate, self.driven]
             if found := [path.name for path in ours if path.exists()]:
                 raise self._taken(f"it has {', '.join(found)} but no config.json")

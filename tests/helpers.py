@@ -11,7 +11,10 @@ ROOT = Path(__file__).parents[1]
 TINY = (
     f"--config={ROOT}/configs/own_region.py",
     "--config.model.features=4",
-    "--config.model.critic_features=4",
+    "--config.model.fine_features=4",
+    "--config.model.location_channels=0",
+    "--config.train.patience=0",
+    "--config.train.validation_members=4",
     "--config.data.patch=8",
     "--config.train.batch_size=2",
     "--config.train.steps=24",
@@ -19,6 +22,7 @@ TINY = (
     "--config.sample.members=5",
     "--config.evaluate.figures=none",
 )
+PUBLISHED = *TINY, "--config.model.generator=published", "--config.model.coarse_blocks=3"
 
 
 def run(*arguments):

@@ -86,7 +86,7 @@ def test_a_diffusion_model_survives_a_death_and_a_warning_in_two_processes_and_e
 def test_a_stop_in_validation_and_then_a_damaged_checkpoint_change_nothing(
     finished, tiny, tmp_path, monkeypatch, capsys
 ):
-    signal_at(monkeypatch, Validation, "crps", 2)
+    signal_at(monkeypatch, Validation, "scores", 2)
     assert run(*tiny) == STOPPED and saved_steps(tmp_path) == [18, 20]
     signal_at(monkeypatch, loop.MetricsLog, "add", 2)
     assert run(*tiny) == STOPPED and saved_steps(tmp_path)[-1] == 22

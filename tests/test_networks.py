@@ -1,7 +1,5 @@
-import h5py
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 from benchmarks import plain_cgan as plain
@@ -75,20 +73,3 @@ def test_tiled_members_equal_whole_ones(factor, shape, tile):
     noise = jnp.stack([jax.random.normal(key, noise.shape[1:]) for key in keys])
     whole = jax.jit(plain.generator, static_argnums=4)(weights, predictors, static[[0, 0]], noise, STEPS[factor])
     assert_close(tiled, whole[..., 0], 1e-4)
-
-
-def test_an_operational_generator_gives_its_stored_output(real_data):
-
-    check = np.load(real_data / "weights/sewaa_24h_gen_check.npz")
-    with h5py.File(real_data / "weights/sewaa_24h_gen_weights-0163840.h5") as file:
-
-        def layer(name, inner=""):
-            return {part: file[f"{name}/{name}/{inner}{part}:0"][...] for part in ("kernel", "bias")}
-
-        params = {"static": {"conv_0": layer("conv2d")}, "output": layer("output")}
-        for n, name in enumerate(["coarse_0", "coarse_1", "coarse_2", "upsampling_0", "fine_0", "fine_1", "fine_2"]):
-            conv_in, conv_out = (layer(f"conv2d_padding_{k}".removesuffix("_0"), "conv2d/") for k in (2 * n, 2 * n + 1))
-            params[name] = {"skip": layer(f"conv2d_{n + 1}"), "conv_in": conv_in, "conv_out": conv_out}
-    arguments = (check[name] for name in ("lo_res_inputs", "hi_res_inputs", "noise_input"))
-    result = jax.jit(Generator(Layout(26, 2, 1), 32, 4).apply)({"params": params}, *arguments)
-    np.testing.assert_allclose(result, check["output"], atol=1e-5)

@@ -101,7 +101,7 @@ def test_the_critic_cannot_tell_real_from_fake_by_the_gaps():
     batch = jax.tree.map(lambda a: a[0], BATCHES)
     gaps = normal(*batch.target.shape) > 0.5
     masked = batch._replace(target=np.where(gaps, np.nan, batch.target))
-    terms = jax.jit(make_trainer()._critic_terms)
+    terms = jax.jit(make_trainer().adversary.terms)
     mix, params = np.full((2, 1, 1, 1), 0.5), initial_state().critic.params
     gap, norms = terms(params, (masked, np.where(gaps, 50, batch.target), mix))
     np.testing.assert_allclose(gap, 0, atol=1e-6)
@@ -111,7 +111,14 @@ def test_the_critic_cannot_tell_real_from_fake_by_the_gaps():
     assert (norms < norms_with_no_gaps).all()  # The same image, but the slope in the gaps is left out.
 
 
-@pytest.mark.parametrize(("name", "expected"), [("ensemble_mean_mse", (1 + 16) / 2), ("fair_crps", (0 + 3) / 2)])
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("ensemble_mean_mse", (1 + 16) / 2),
+        ("fair_crps", (0 + 3) / 2),
+        ("almost_fair_crps", 0.95 * (0 + 3) / 2 + 0.05 * (1 + 3.5) / 2),
+    ],
+)
 def test_content_losses_are_means_over_observed_cells(name, expected):
     members, target = jnp.array([[0.0, 7, 0], [4, 9, 2]]), jnp.array([1, np.nan, 5])
     loss = losses.CONTENT_LOSSES[name]
@@ -175,7 +182,8 @@ def test_a_spectral_loss_is_least_for_the_right_texture_and_has_a_gradient_on_dr
             np.maximum(synthetic.smooth_noise((3, 64, 16, 16), length, np.random.default_rng(seed)), 0)[..., None] / 3
         )
 
-    target, loss = fields(1.0, 0)[0], jax.jit(jax.value_and_grad(term))
+    loss = jax.jit(jax.value_and_grad(lambda members, target: term(losses.spectra(members.swapaxes(0, 1), target))))
+    target = fields(1.0, 0)[0]
     target[0, :3] = np.nan
     rough, right, smooth = (loss(fields(length, 1), target)[0] for length in (0.6, 1.0, 2.0))
     assert right < 0.7 * min(rough, smooth)

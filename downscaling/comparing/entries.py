@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 
-from downscaling import files, sources
+from downscaling import files, fine_tuning, sources
 from downscaling.config import flatten, override
 from downscaling.data.periods import spans_of, within
 from downscaling.data.region import Region, same_place
@@ -40,8 +40,8 @@ class Entry:
         spans = []
         for site, seen in self.model.history["dates_seen"].items():
             spans += spans_of(seen["train"])
-            spans += spans_of(seen["validation"]) if self.model.sites[site].grid.may_overlap(region.grid) else []
-        return within(region.stamps, spans).tolist()
+            spans += spans_of(seen["validation"]) if self.model.sites[site].grid.may_overlap(region.grid.bounds) else []
+        return (within(region.stamps, spans) | fine_tuning.was_seen_before(self.model, region)).tolist()
 
     def recipe(self, *ignored: str) -> Hashable:
         """How it was trained, its data apart."""

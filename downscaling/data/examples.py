@@ -72,8 +72,13 @@ class Examples:
         )
 
 
-def prepare_examples(study: Study, settings: DataSettings, family: Family) -> Examples:
-    """Builds what the cache lacks, and fits one set of transforms to the training periods of all regions."""
+def prepare_examples(
+    study: Study, settings: DataSettings, family: Family, has_map: bool = False, inherited: Transforms | None = None
+) -> Examples:
+    """Builds what the cache lacks, and fits one set of transforms to the training periods of all regions.
+
+    To fine-tune a model they must scale as its own did, and those are `inherited`.
+    """
     regions = study.period("train")
     height, width = study.patch_shape(settings.patch)
     folders = [study.cache / "examples" / study.fingerprints[region.name]["train"] for region in regions]
@@ -102,7 +107,9 @@ def prepare_examples(study: Study, settings: DataSettings, family: Family) -> Ex
     if family.learns_root:
         root = fit_root(np.array([found.roots for found in surveys]), settings.scaling, study.rain.cap, source)
         transforms = dataclasses.replace(transforms, root=root)
-    cells = _numbered([found.ever_observed for found in surveys]) if family.numbers_cells else [None] * len(regions)
+    transforms = transforms.scaled_as(inherited) if inherited else transforms
+    drawn = [found.ever_observed | (not family.numbers_cells) for found in surveys]
+    cells = _numbered(drawn) if family.numbers_cells or has_map else [None] * len(regions)
     static = [transforms.forward_static(*fields) for fields in zip(static, cells, strict=True)]
     return Examples(transforms, (height, width), records, static, cells, classes, weights)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -50,10 +51,10 @@ class Grid:
         places = self.lat_lon()
         return None if places is None else tuple(float(end(part)) for part in places for end in (np.nanmin, np.nanmax))
 
-    def may_overlap(self, other: "Grid") -> bool:
-        if not (self.bounds and other.bounds):
+    def may_overlap(self, bounds: Sequence[float] | None) -> bool:
+        if not (self.bounds and bounds):
             return True
-        mine, theirs = np.reshape(self.bounds, (2, 2)), np.reshape(other.bounds, (2, 2))
+        mine, theirs = np.reshape(self.bounds, (2, 2)), np.reshape(bounds, (2, 2))
         apart = np.abs(_difference("lon", mine.mean(axis=1) - theirs.mean(axis=1)))
         return bool((apart <= (np.ptp(mine, axis=1) + np.ptp(theirs, axis=1)) / 2).all())
 

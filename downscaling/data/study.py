@@ -13,7 +13,7 @@ from downscaling.data.paired import Fields
 from downscaling.data.reading import same_period
 from downscaling.data.region import Region, open_regions
 from downscaling.data.splits import Splits, spans, split_regions
-from downscaling.data.transforms import RainTransform
+from downscaling.data.transforms import RainTransform, Transforms, fields_of
 from downscaling.errors import InputError
 from downscaling.settings import DataSettings, comma_separated
 
@@ -70,19 +70,29 @@ class Study:
 
 
 def open_study(
-    paths: Sequence[Path], settings: DataSettings, cache: Path, earlier: Mapping[str, Mapping[str, Sequence[str]]]
+    paths: Sequence[Path],
+    settings: DataSettings,
+    cache: Path,
+    earlier: Mapping[str, Mapping[str, Sequence[str]]],
+    inherited: Transforms | None = None,
 ) -> Study:
-    """Opens, checks and splits paired datasets. It reads no field. For `earlier` see `splits`."""
+    """Opens, checks and splits paired datasets. It reads no field. For `earlier` see `splits`.
+
+    To fine-tune a model, the fields and their units are those of its transforms.
+    """
     regions = open_regions(paths)
     first = regions[0].first
-    if not settings.predictors:
+    if not (settings.predictors or inherited):
         first.require_plain_predictors()
     chosen = sorted(set(comma_separated(settings.predictors)) or first.predictors)
-    predictors = {name: first.predictors.get(name, "") for name in chosen}
+    predictors: Fields = {name: first.predictors.get(name, "") for name in chosen}
+    predictors, static = (
+        map(fields_of, (inherited.predictors, inherited.static)) if inherited else (predictors, first.static)
+    )
     for file in (file for region in regions for file in region.files):
         file.require_target()
-        file.require(predictors, first.static)
-        if not chosen:
+        file.require(predictors, static)
+        if not predictors:
             raise InputError(
                 f"{file.source} has no predictors. Add one or more variables on (time, y_coarse, x_coarse)."
             )
@@ -94,4 +104,4 @@ def open_study(
             )
     all_splits = split_regions(regions, settings, earlier)
     splits = {region.name: found for region, found in zip(regions, all_splits, strict=True)}
-    return Study(splits, predictors, first.static, cache)
+    return Study(splits, predictors, static, cache)

@@ -23,11 +23,12 @@ class RainTransform:
     """`log10(1 + depth)`, with the depth in mm over `hours`. For hourly rain that is the paper's transform."""
 
     hours: float
+    own_cap: float | None = dataclasses.field(default=None, repr=False)  # Of an imported model.
 
     @property
     def cap(self) -> float:
         """In mm/h: the paper's 500 for an hour. Record depths grow about as the root of the period."""
-        return 500 / math.sqrt(self.hours)
+        return self.own_cap or 500 / math.sqrt(self.hours)
 
     def forward(self, rain: np.ndarray) -> np.ndarray:
         return np.log1p(rain * self.hours) / LN10
@@ -104,12 +105,18 @@ class Channel:
     offset: float = 0.0
     scale: float = 1.0
     floor: float | None = None
+    is_logarithmic: bool = dataclasses.field(default=False, repr=False)  # If so, x is `log10(1 + the field)`.
 
     def forward(self, values: np.ndarray, rain: RainTransform) -> np.ndarray:
         values = np.where(np.isnan(values), self.mean, values)
         if self.name in RAIN_FIELDS:
             return rain.forward(values)
-        return ((values if self.floor is None else np.maximum(values, self.floor)) - self.offset) / self.scale
+        values = values if self.floor is None else np.maximum(values, self.floor)
+        return ((np.log1p(values) / LN10 if self.is_logarithmic else values) - self.offset) / self.scale
+
+    def scaled_as(self, other: "Channel") -> "Channel":
+        """With the transform of `other`, which is in the same units, and the range of both."""
+        return dataclasses.replace(other, mean=self.mean, low=min(self.low, other.low), high=max(self.high, other.high))
 
     def check(self, images: np.ndarray, source: str) -> None:
         """Refuses `[..., y, x]` values that only a wrong unit or a flag explains. Other climates and terrain pass."""
@@ -148,6 +155,11 @@ class Transforms:
     @property
     def target(self) -> RainTransform | RootTransform:
         return self.root or self.rain
+
+    def scaled_as(self, other: "Transforms") -> "Transforms":
+        """`other` has the same channels."""
+        predictors = tuple(map(Channel.scaled_as, self.predictors, other.predictors))
+        return Transforms(other.rain, predictors, tuple(map(Channel.scaled_as, self.static, other.static)), other.root)
 
     def forward(self, channels: Sequence[Channel], values: np.ndarray) -> np.ndarray:
         """Transforms `[..., channel]` values, where `channels` is `self.predictors` or `self.static`."""

@@ -109,7 +109,7 @@ def _figures(region: Region, forecast: str) -> dict[str, float]:
 def model_name(model: Model, taken: Collection[str]) -> str:
     """Which of their models one of ours stands for, or "". The second to claim a name is its repeat."""
     places = [_place(site.grid) for site in model.sites.values()]
-    if model.family.name != "cgan" or not all(places):
+    if model.family.name != "cgan" or not (places and all(places)):
         return ""
     if len(places) > 1:
         return "all_regions" if sorted(places) == sorted(CORNERS) else ""

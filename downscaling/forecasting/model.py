@@ -5,7 +5,7 @@ import functools
 import hashlib
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ import xarray as xr
 from downscaling import files
 from downscaling.data import units
 from downscaling.data.adjustment import Adjustment
+from downscaling.data.calibration import Calibration
 from downscaling.data.paired import as_paired
 from downscaling.data.reading import same_period
 from downscaling.data.region import Region, join
@@ -23,8 +24,9 @@ from downscaling.errors import Diverged, InputError
 from downscaling.family import Family, Layout, Sampler
 from downscaling.forecasting import output
 from downscaling.forecasting.members import Block, MemberProgram, case_key
+from downscaling.forecasting.products import Products
 from downscaling.forecasting.site import Site, find_site
-from downscaling.settings import LARGEST_SEED, MOST_MEMBERS
+from downscaling.settings import LARGEST_SEED, MOST_MEMBERS, ProductSettings, build
 
 _program_of = functools.lru_cache(8)(MemberProgram)  # Models that differ only in weights or inputs compile once.
 
@@ -43,6 +45,7 @@ class Model:
     history: dict[str, Any]  # How it was trained, and on which dates.
     patch: tuple[int, int] = (0, 0)  # The shape of its training examples, in fine cells.
     sampling: Any = None  # The family's `sampler` settings, if it has any.
+    calibration: Calibration | None = None
     adjustments: dict[str, Adjustment] = dataclasses.field(default_factory=dict, repr=False)  # Those stored,
     adjust: str = ""  # and the name of the one in use.
 
@@ -55,15 +58,35 @@ class Model:
             seed: With the valid time, lead, input member and its number, it settles each member.
             adjust: For a GCM's own fields, the name of the stored adjustment to the training climate.
         """
-        if adjust:
-            return self.adjusted(adjust).sample(inputs, members, seed)
+        return output.to_dataset(*(self.adjusted(adjust) if adjust else self)._begin(inputs, members, seed))
+
+    def products(
+        self,
+        inputs: xr.Dataset,
+        members: int,
+        seed: int = 0,
+        *,
+        thresholds: Iterable[float] = (),
+        quantiles: Iterable[float] = ProductSettings.quantiles,
+        adjust: str = "",
+    ) -> xr.Dataset:
+        """The mean, quantiles, class counts and exceedance probabilities of what `sample` would give, in its place.
+
+        Args:
+            thresholds: In mm over the period. If there are none, some that suit it.
+            quantiles: From 0 to 1. They are read off histograms, to about 2%.
+        """
+        chosen = build(ProductSettings, {"thresholds": tuple(thresholds), "quantiles": tuple(quantiles)}, "products.")
+        frame, blocks = (self.adjusted(adjust) if adjust else self)._begin(inputs, members, seed)
+        return Products(frame, chosen, self.transforms.rain).to_dataset(blocks)
+
+    def _begin(self, inputs: xr.Dataset, members: int, seed: int) -> tuple[output.Frame, Iterator[Block]]:
         for name, value, low, high in ("members", members, 1, MOST_MEMBERS), ("seed", seed, 0, LARGEST_SEED):
             if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
                 raise InputError(f"{name} is {value!r}. Give a whole number between {low} and {high:,}.")
         region = join("inputs", [as_paired(inputs, "the input dataset", self.factor)])
         site = self.check(region)
-        frame = self.frame(region, site, members, seed, self.rain_units)
-        return output.to_dataset(frame, self.blocks(region, site, members, seed))
+        return self.frame(region, site, members, seed, self.rain_units), self.blocks(region, site, members, seed)
 
     @property
     def layout(self) -> Layout:
@@ -84,7 +107,8 @@ class Model:
     def digest(self) -> str:
         """Tells this model's forecasts from any other's."""
         adjustment = self.adjust and self.adjustments[self.adjust].digest
-        return files.digest(self.checksum, self.transforms, self.precision, self.sampling, adjustment)
+        parts = self.checksum, self.transforms, self.precision, self.sampling, adjustment
+        return files.digest(*parts, *filter(None, [self.calibration]))
 
     def adjusted(self, name: str) -> "Model":
         """The same model, with the stored adjustment of that name applied to its inputs."""
@@ -101,14 +125,19 @@ class Model:
 
     def check(self, region: Region) -> Site:
         """Reads through all the inputs, and raises `InputError` unless they suit the model. Gives their site."""
-        site, predictors = self.site(region), self.transforms.predictors
+        site = self.site(region)
         if self.adjust and self.sites[self.adjustments[self.adjust].region].grid.matches(region.grid) is False:
             raise InputError(
                 f"The adjustment {self.adjust!r} is for the grid of {self.adjustments[self.adjust].region}, and "
                 f"{region.source} is on another. Use one that was fitted on its own grid, or none."
             )
+        self.check_fields(region, site.static)
+        return site
+
+    def check_fields(self, region: Region, static: np.ndarray) -> None:
+        predictors = self.transforms.predictors
         for index, channel in enumerate(self.transforms.static):
-            channel.check(site.static[..., index], region.source)
+            channel.check(static[..., index], region.source)
         period = units.implied_period(self.rain_units, self.period_hours)
         for file in region.files:
             file.require(fields_of(predictors), {})
@@ -127,10 +156,20 @@ class Model:
                 )
             for index, channel in enumerate(predictors):
                 channel.check(values[..., index], region.source)
-        return site
 
     def blocks(self, region: Region, site: Site, members: int, seed: int, weights: Any = None) -> Iterator[Block]:
         """Members in mm/h for inputs that have passed `check`. Training gives `weights` that it has not saved yet."""
+
+        def to_rain(values: np.ndarray) -> np.ndarray:
+            return self.transforms.target.inverse(self.calibration(values) if self.calibration else values)
+
+        model = self if weights is None else dataclasses.replace(self, weights=weights)
+        return model.outputs(region, site, members, seed, to_rain)
+
+    def outputs(
+        self, region: Region, site: Site, members: int, seed: int, then: Callable[[np.ndarray], np.ndarray] = np.asarray
+    ) -> Iterator[Block]:
+        """The members as the network gives them, or what `then` makes of those while others are being drawn."""
         transforms = self.transforms
 
         def cases() -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -142,18 +181,15 @@ class Model:
                     for label, predictors in zip(region.first.case_labels, time, strict=True):
                         yield predictors, case_key(int(seed), stamp, *label)
 
-        def to_rain(values: np.ndarray) -> np.ndarray:
+        def finish(values: np.ndarray) -> np.ndarray:
             if not np.isfinite(values).all():
                 raise Diverged(
                     f"The model's output for {region.source} is not finite. Train it again, at a lower rate."
                 )
-            return transforms.target.inverse(site.fill(values))
+            return then(site.fill(values))
 
-        static, weights = (
-            transforms.forward_static(site.static, site.cells),
-            self.weights if weights is None else weights,
-        )
-        return self._program.blocks(weights, cases(), static, members, to_rain)
+        static = transforms.forward_static(site.static, site.cells)
+        return self._program.blocks(self.weights, cases(), static, members, finish)
 
     def frame(self, region: Region, site: Site, members: int, seed: int, rain_units: str) -> output.Frame:
         """All of a forecast but its values."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +32,14 @@ class Chunk(NamedTuple):
     time: int
     field: int  # Counts through the cases and members of the time.
     data: bytes
+
+
+class Form(NamedTuple):
+    """A variable without its values."""
+
+    dims: tuple[str, ...]
+    dtype: Any
+    attributes: dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,23 +113,27 @@ def to_dataset(frame: Frame, blocks: Iterable[Block]) -> xr.Dataset:
 
 
 def to_file(path: Path, frame: Frame, chunks: Iterable[Chunk]) -> None:
-    coordinates = frame.coordinates()
     with files.atomically(path) as partial:
-        coordinates.reset_coords().to_netcdf(partial, engine="netcdf4")
-        with netCDF4.Dataset(partial, "a") as file:
-            for dim in (dim for dim in FINE if dim not in file.dimensions):
-                file.createDimension(dim, frame.sizes[dim])
-            chunk = (1,) * (len(frame.sizes) - 2) + frame.grid.shape
-            rain = file.createVariable(
-                TARGET, "f4", tuple(frame.sizes), "zlib", complevel=1, shuffle=True, chunksizes=chunk
-            )
-            rain.setncatts(frame.rain_attributes())
-            if auxiliary := [str(name) for name in coordinates.coords if name not in coordinates.dims]:
-                rain.setncattr("coordinates", " ".join(auxiliary))
+        rain = Form(tuple(frame.sizes), np.float32, frame.rain_attributes())
+        create_file(partial, frame.coordinates(), frame.grid, {TARGET: rain})
         with h5py.File(partial, "r+") as file:
             stored, places = file[TARGET].id, list(np.ndindex(file[TARGET].shape[1:-2]))
             for time, number, data in chunks:
                 stored.write_direct_chunk((time, *places[number], 0, 0), data)
+
+
+def create_file(path: Path, coordinates: xr.Dataset, grid: Grid, variables: Mapping[str, Form]) -> None:
+    """With room for the variables, each field of which is a compressed chunk."""
+    coordinates.reset_coords().to_netcdf(path, engine="netcdf4")
+    auxiliary = " ".join(str(name) for name in coordinates.coords if name not in coordinates.dims)
+    with netCDF4.Dataset(path, "a") as file:
+        for dim, size in zip(FINE, grid.shape, strict=True):
+            if dim not in file.dimensions:
+                file.createDimension(dim, size)
+        for name, (dims, dtype, attributes) in variables.items():
+            chunk = (1,) * (len(dims) - 2) + grid.shape
+            stored = file.createVariable(name, dtype, dims, "zlib", complevel=1, shuffle=True, chunksizes=chunk)
+            stored.setncatts(attributes | ({"coordinates": auxiliary} if auxiliary else {}))
 
 
 def read_attribute(path: Path, name: str) -> Any:

@@ -13,6 +13,7 @@ from flax import traverse_util
 
 from downscaling import files, settings
 from downscaling.data.adjustment import Adjustment
+from downscaling.data.calibration import Calibration
 from downscaling.data.grid import Grid
 from downscaling.data.transforms import Channel, RainTransform, RootTransform, Transforms
 from downscaling.errors import InputError
@@ -30,6 +31,7 @@ def save_model(model: Model, folder: Path) -> None:
         "checksum": model.checksum,
         "architecture": dataclasses.asdict(model.architecture),
         "sampler": model.sampling and dataclasses.asdict(model.sampling),
+        "calibration": model.calibration and dataclasses.asdict(model.calibration),
         "patch": model.patch,
         **{name: getattr(model, name) for name in _AS_THEY_ARE},
         "transforms": dataclasses.asdict(model.transforms),
@@ -93,6 +95,8 @@ def _assemble(description: dict[str, Any], folder: Path, family: Family) -> Mode
                 RainTransform(**description["transforms"]["rain"]), **channels, root=root and RootTransform(**root)
             ),
             sampling=sampler and settings.build(sampler, description["sampler"], "sampler."),
+            calibration=(fitted := description.get("calibration"))
+            and Calibration(tuple(fitted["outputs"]), tuple(fitted["targets"]), fitted["has_dry"]),
             patch=tuple(description.get("patch", (0, 0))),
             adjustments={path.stem: _adjustment(path) for path in (folder / ADJUSTMENTS).glob("[!.]*.npz")},
             sites={name: _site(name, grid, arrays) for name, grid in description["sites"].items()},

@@ -2,6 +2,7 @@
 
 from downscaling.layers.convolution import activated_conv3x3, conv3x3, mean_of_conv3x3, strided_conv
 from downscaling.layers.filters import resample, upsample
+from downscaling.layers.noise import smooth_noise
 from downscaling.layers.tiling import in_tiles, in_windows
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "in_windows",
     "mean_of_conv3x3",
     "resample",
+    "smooth_noise",
     "strided_conv",
     "upsample",
 ]

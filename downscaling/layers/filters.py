@@ -23,10 +23,9 @@ def upsample(x: jax.Array, factor: int) -> jax.Array:
 def resample(x: jax.Array, taps: np.ndarray, stride: int, edges: Literal["edge", "constant"]) -> jax.Array:
     """Filters `[B, H, W, C]` along y and x. Around every `stride` cells, each row of `taps` gives a new one."""
     margin = (taps.shape[1] - stride) // 2
-    keep = stored if target_platform() == "cpu" else jnp.asarray  # A GPU does best to fuse it all.
-    x = keep(jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0)), edges))
+    x = stored_on_cpu(jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0)), edges))
     for axis in 2, 1:
-        x = keep(interleave(weighted_sums(taps, windows(x, taps.shape[1], stride, axis)), axis))
+        x = stored_on_cpu(interleave(weighted_sums(taps, windows(x, taps.shape[1], stride, axis)), axis))
     return x
 
 
@@ -54,3 +53,8 @@ def weighted_sums(matrix: np.ndarray, terms: Sequence[jax.Array]) -> list[jax.Ar
 def stored(x: jax.Array) -> jax.Array:
     """Has XLA keep an array in memory, where it might compute it anew for each reader. See `cpu.compiler_options`."""
     return jax.lax.optimization_barrier(x)
+
+
+def stored_on_cpu(x: jax.Array) -> jax.Array:
+    """A GPU does best to fuse it all."""
+    return stored(x) if target_platform() == "cpu" else x

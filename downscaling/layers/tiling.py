@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 
-def in_tiles(network: Callable[[Any], Any], fields: Any, *, halo: int, tile: int) -> jax.Array:
+def in_tiles(network: Callable[[Any], Any], fields: Any, *, halo: int, tile: int) -> Any:
     """`network(fields)` for a local network, with the working memory of one tile.
 
     Args:
-        network: Takes any window of `fields` to one array over the same area.
+        network: Takes any window of `fields` to a pytree of arrays over the same area.
         fields: A pytree of `[B, y, x, C]` arrays over one area, on grids that are whole multiples of the coarsest.
         halo: How far the network sees, in the coarsest cells.
         tile: The longest side of a tile without its halo, in the same cells.
@@ -24,21 +24,24 @@ def in_tiles(network: Callable[[Any], Any], fields: Any, *, halo: int, tile: int
     if (window_y, window_x) == grid:
         return network(fields)
 
-    def paste(whole: jax.Array, corners: jax.Array) -> tuple[jax.Array, None]:
+    def add_tile(wholes: Any, corners: jax.Array) -> tuple[Any, None]:
         core, window = corners.T
-        result = network(_crop_all(fields, window, (window_y, window_x)))
-        scale = whole.shape[1] // grid[0]
-        kept = _crop(result, core - window, (core_y, core_x), scale)
-        return jax.lax.dynamic_update_slice(whole, kept, (0, *(core * scale), 0)), None
 
-    whole, corners = jax.eval_shape(network, fields), jnp.asarray(np.array(list(itertools.product(rows, columns))))
-    return jax.lax.scan(paste, jnp.zeros(whole.shape, whole.dtype), corners)[0]
+        def paste(whole: jax.Array, result: jax.Array) -> jax.Array:
+            scale = whole.shape[1] // grid[0]
+            kept = _crop(result, core - window, (core_y, core_x), scale)
+            return jax.lax.dynamic_update_slice(whole, kept, (0, *(core * scale), 0))
+
+        return jax.tree.map(paste, wholes, network(_crop_all(fields, window, (window_y, window_x)))), None
+
+    wholes, corners = jax.eval_shape(network, fields), jnp.asarray(np.array(list(itertools.product(rows, columns))))
+    return jax.lax.scan(add_tile, jax.tree.map(jnp.zeros_like, wholes), corners)[0]
 
 
 def in_windows(network: Callable[[Any], Any], fields: Any, *, window: tuple[int, int]) -> jax.Array:
     """For a network that sees all of its input: a blend of its results on windows that overlap by a quarter or more.
 
-    A window's weight falls linearly to its edges, so there are no seams. The arguments are as for `in_tiles`.
+    A window's weight falls linearly to its edges, so there are no seams. The network gives one array.
     """
     grid, whole = _coarsest(fields), jax.eval_shape(network, fields)
     window, scale = (min(window[0], grid[0]), min(window[1], grid[1])), whole.shape[1] // grid[0]

@@ -20,14 +20,22 @@ from downscaling import cluster, costs, files
 from downscaling.errors import InputError
 from downscaling.progress import log
 
-SCORE = "validation_crps"
+CRPS, RALSD = "validation_crps", "validation_ralsd"
 STATE, SCORES, RECORD = "default", "metrics/metrics", "checkpoint.json"  # The first two as Orbax's manager has them.
 LATEST_KEPT = 2  # So that one is left if the newest is damaged.
 
+Scores = dict[str, float]
 
-def schedule(steps: int, count: int) -> dict[int, bool]:
-    """The `count` evenly spaced steps to save at, and whether each is in the last third, where they are validated."""
-    return {math.ceil(n * steps / count): n > count - max(1, count // 3) for n in range(1, count + 1)}
+
+def schedule(steps: int, count: int, validates_all: bool = False) -> dict[int, bool]:
+    """The `count` evenly spaced steps to save at, and whether each is validated: all, or those of the last third."""
+    unvalidated = 0 if validates_all else count - max(1, count // 3)
+    return {math.ceil(n * steps / count): n > unvalidated for n in range(1, count + 1)}
+
+
+def cost_of(scores: Scores | None, decibel_cost: float) -> float:
+    """The checkpoint with the least becomes the model."""
+    return scores[CRPS] * (1 + decibel_cost * scores.get(RALSD, 0)) if scores else math.inf
 
 
 def without_keys(state: Any) -> Any:
@@ -42,8 +50,8 @@ def with_keys(state: Any, like: Any) -> Any:
 class Checkpoints:
     """States are pytrees of NumPy arrays, with the shapes of `like`. Changes are made in order, in the background."""
 
-    def __init__(self, folder: Path, like: Any, writer: ThreadPoolExecutor) -> None:
-        self._folder, self._like, self._writer = folder.resolve(), like, writer
+    def __init__(self, folder: Path, like: Any, writer: ThreadPoolExecutor, decibel_cost: float) -> None:
+        self._folder, self._like, self._writer, self._decibel_cost = folder.resolve(), like, writer, decibel_cost
         self._pending: list[Future[None]] = []
 
     def save(self, step: int, state: Callable[[], Any]) -> None:
@@ -51,9 +59,9 @@ class Checkpoints:
         if cluster.is_leader():
             self._pending.append(self._writer.submit(self._write, step, state()))
 
-    def set_score(self, step: int, score: float) -> None:
+    def set_scores(self, step: int, scores: Scores) -> None:
         if cluster.is_leader():
-            self._pending.append(self._writer.submit(self._write_score, step, score))
+            self._pending.append(self._writer.submit(self._write_scores, step, scores))
 
     def check(self) -> None:
         """Raises the error of any change that has failed."""
@@ -64,20 +72,24 @@ class Checkpoints:
         while self._pending:
             self._pending.pop(0).result()
 
-    def latest(self) -> tuple[int, Any, float | None]:
-        """Its step, state and any score; step 0 if there is none."""
+    def latest(self) -> tuple[int, Any, Scores | None]:
+        """Its step, state and any scores; step 0 if there is none."""
         return self._restore(self._steps)
 
-    def best(self) -> tuple[int, Any, float | None]:
+    def best(self) -> tuple[int, Any, Scores | None]:
         """The latest stands in if none has a score, as when `train.steps` was lowered to an early checkpoint."""
         self.wait()
         return self._restore(self._by_score)
 
-    def _restore(self, ranked: Callable[[], list[int]]) -> tuple[int, Any, float | None]:
+    def best_step(self) -> int:
+        self.wait()
+        return cluster.by_leader(lambda: self._by_score()[0])
+
+    def _restore(self, ranked: Callable[[], list[int]]) -> tuple[int, Any, Scores | None]:
         """The first that is whole. Those before it are set aside, unless that would leave nothing."""
         states, damaged = {}, dict[int, str]()
 
-        def choose() -> tuple[int, float | None]:
+        def choose() -> tuple[int, Scores | None]:
             for step in ranked():
                 try:
                     states[step] = self._read(step)
@@ -92,7 +104,7 @@ class Checkpoints:
                     log.warning(
                         "Warning: checkpoint %d is damaged (%s), and is now %s. Using %d.", lost, cause, aside, step
                     )
-                return step, self._score(step)
+                return step, self._scores(step)
             if damaged:
                 raise InputError(
                     f"Cannot read any checkpoint in {self._folder} ({damaged}). Restore one from a backup, or delete "
@@ -121,29 +133,30 @@ class Checkpoints:
         for old in set(self._steps()[LATEST_KEPT:]) - set(self._by_score()[:1]):
             files.remove((self._folder / str(old)).rename(self._folder / f".{old}.partial"))  # Never half there.
 
-    def _write_score(self, step: int, score: float) -> None:
+    def _write_scores(self, step: int, scores: Scores) -> None:
         if (self._folder / str(step)).exists():  # Its save may have failed.
-            files.write_text(self._folder / str(step) / SCORES, json.dumps({SCORE: score}))
+            files.write_text(self._folder / str(step) / SCORES, json.dumps(scores))
 
     def _steps(self) -> list[int]:
         """The latest first."""
         return sorted((int(path.name) for path in self._folder.glob("*") if path.name.isdecimal()), reverse=True)
 
     def _by_score(self) -> list[int]:
-        return sorted(self._steps(), key=lambda step: math.inf if (score := self._score(step)) is None else score)
+        return sorted(self._steps(), key=lambda step: cost_of(self._scores(step), self._decibel_cost))
 
-    def _score(self, step: int) -> float | None:
+    def _scores(self, step: int) -> Scores | None:
         try:
-            return float(json.loads((self._folder / str(step) / SCORES).read_bytes())[SCORE])
+            stored = json.loads((self._folder / str(step) / SCORES).read_bytes())
+            return {name: float(stored[name]) for name in (CRPS, RALSD) if name == CRPS or name in stored}
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
 
 
 @contextlib.contextmanager
-def open_checkpoints(folder: Path, like: Any) -> Iterator[Checkpoints]:
+def open_checkpoints(folder: Path, like: Any, decibel_cost: float = 0.0) -> Iterator[Checkpoints]:
     """Leaving the block waits for any save that is under way."""
     with ThreadPoolExecutor(1) as writer:
-        checkpoints = Checkpoints(folder, like, writer)
+        checkpoints = Checkpoints(folder, like, writer, decibel_cost)
         yield checkpoints
         checkpoints.wait()
 

@@ -32,7 +32,7 @@ UNPROFILED_STEPS = 3  # The first are slow.
 
 class Choice(NamedTuple):
     step: int
-    score: float
+    scores: checkpoints.Scores
     weights: Any
 
 
@@ -92,11 +92,20 @@ class _Run:
                 if step in pictures:
                     self.show(step, state)
                 bar.update()
+                if saves.get(step) and self.is_out_of_patience(step):
+                    break
         self.store.wait()
+
+    def is_out_of_patience(self, step: int) -> bool:
+        """Of a step that has been validated."""
+        patience = self.settings.patience
+        if is_over := bool(patience) and step - (best := self.store.best_step()) >= patience:
+            log.info("Ending at step %d, since none after %d was better. See --config.train.patience.", step, best)
+        return is_over
 
     @property
     def saves(self) -> dict[int, bool]:
-        return checkpoints.schedule(self.settings.steps, self.settings.checkpoints)
+        return checkpoints.schedule(self.settings.steps, self.settings.checkpoints, self.settings.patience > 0)
 
     def save(self, step: int, state: Any) -> None:
         self.metrics.write(step)  # It raises if this step diverged, so that is never saved.
@@ -105,10 +114,10 @@ class _Run:
     def validate(self, step: int, state: Any) -> dict[str, float]:
         """After the save, so that a stop loses nothing: a resumed run validates again."""
         with self.metrics.paused():
-            start, score = time.perf_counter(), self.validation.crps(_local(self.trainer.weights(state)))
-            self.metrics.amend(step, {checkpoints.SCORE: score, "seconds_validating": time.perf_counter() - start})
-            self.store.set_score(step, score)
-        return {checkpoints.SCORE: score}
+            start, scores = time.perf_counter(), self.validation.scores(_local(self.trainer.weights(state)))
+            self.metrics.amend(step, scores | {"seconds_validating": time.perf_counter() - start})
+            self.store.set_scores(step, scores)
+        return scores
 
     def show(self, step: int, state: Any) -> None:
         if self.events:
@@ -118,29 +127,38 @@ class _Run:
 
 
 def train(
-    trainer: Trainer, mesh: Mesh, examples: Examples, validation: Validation, settings: Settings, outputs: Outputs
+    trainer: Trainer,
+    mesh: Mesh,
+    examples: Examples,
+    validation: Validation,
+    settings: Settings,
+    outputs: Outputs,
+    first_weights: Any = None,
 ) -> Choice:
-    """Goes on from the latest checkpoint to `train.steps`, and gives the weights with the least validation CRPS."""
+    """Goes on from the latest checkpoint to `train.steps`, and gives the weights that did best in validation."""
     steps, feed = settings.train.steps, Feed(mesh, (trainer.batches_per_step, settings.train.batch_size))
     like = jax.eval_shape(trainer.initialize, jax.random.key(0))
 
     with contextlib.ExitStack() as stack:
         plain = jax.eval_shape(checkpoints.without_keys, like)
-        store = stack.enter_context(checkpoints.open_checkpoints(outputs.checkpoints, plain))
-        done, state, score = store.latest()
+        store = stack.enter_context(
+            checkpoints.open_checkpoints(outputs.checkpoints, plain, settings.train.decibel_cost)
+        )
+        done, state, scores = store.latest()
         kind, processes = mesh.devices.flat[0].device_kind, cluster.process_count()
         log.info("Training from step %d to %d. Devices: %d %s. Processes: %d.", done, steps, mesh.size, kind, processes)
         if done:
             state = checkpoints.with_keys(from_host(state, mesh), like)
         else:
-            state = compile_initializer(lambda seed: trainer.initialize(jax.random.key(seed)), mesh)(settings.seed)
+            state = compile_initializer(functools.partial(_first_state, trainer), mesh)(settings.seed, first_weights)
         take_step, step_flops = _compile(trainer, feed, like, examples)
         events = Events(outputs.tensorboard, done) if cluster.is_leader() else None
         stack.callback(events.close if events else lambda: None)
         metrics = MetricsLog(outputs.metrics, events, done, step_flops)
         run = _Run(trainer, validation, store, metrics, events, settings.train, outputs)
-        if run.saves.get(done) and score is None:
-            run.validate(done, state)
+        if run.saves.get(done) and scores is None:
+            scores = run.validate(done, state)
+        done = steps if scores and run.is_out_of_patience(done) else done
 
         batches = iter(examples.batches(feed.local_slots, math.prod(feed.shape), settings.seed, done))
         stack.callback(batches.close)
@@ -150,9 +168,14 @@ def train(
                 lambda state, batch: take_step(state, feed.put(batch)), state, batches, done, _stop_vote(mesh)
             )
         del state
-        best, state, score = store.best()
+        best, state, scores = store.best()
     weights = trainer.weights(state)
-    return Choice(best, validation.crps(weights) if score is None else score, weights)
+    return Choice(best, scores or validation.scores(weights), weights)
+
+
+def _first_state(trainer: Trainer, seed: jax.Array, weights: Any) -> Any:
+    state = trainer.initialize(jax.random.key(seed))
+    return state if weights is None else trainer.with_weights(state, weights)
 
 
 def _compile(trainer: Trainer, feed: Feed, like: Any, examples: Examples) -> tuple[Any, float]:

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from downscaling import cluster, costs, cpu
 from downscaling.config import Config
 from downscaling.data import splits
-from downscaling.data.examples import Examples
+from downscaling.data.examples import Examples, prepare_examples
 from downscaling.data.study import Study
 from downscaling.errors import InputError
 from downscaling.family import Layout, Trainer
@@ -42,6 +42,11 @@ def training_cores(config: Config, layout: Layout, most: int) -> int:
     return cpu.fewest_for(train.batch_size, most)
 
 
+def examples_for(config: Config, study: Study, parent: Model | None) -> Examples:
+    has_map = config.family.has_location_map(config.sections["model"])
+    return prepare_examples(study, config.settings.data, config.family, has_map, parent.transforms if parent else None)
+
+
 def untrained_model(config: Config, study: Study, examples: Examples) -> Model:
     settings, regions = config.settings, study.period("train")
     seen = {
@@ -65,6 +70,7 @@ def untrained_model(config: Config, study: Study, examples: Examples) -> Model:
         history={
             "seed": settings.seed,
             "steps": settings.train.steps,
+            "patience": settings.train.patience,
             "members": settings.sample.members,
             "dates_seen": seen,
             "recipes": {r.name: r.first.dataset.attrs["recipe"] for r in regions if "recipe" in r.first.dataset.attrs},

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,8 +16,10 @@ from downscaling.errors import Stopped
 from downscaling.forecasting.model import Model
 from downscaling.forecasting.site import Site
 from downscaling.forecasting.writing import MEMORY_ADVICE
+from downscaling.training.checkpoints import CRPS, RALSD
 
 EXAMPLE_MEMBERS, EXAMPLE_CHOICE = 3, 16
+WORST_RALSD = 100.0  # It stands for the infinite one of a forecast with no rain.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,21 +28,30 @@ class Validation:
     regions: Sequence[tuple[Region, Site]]
     members: int
     seed: int
+    has_spectra: bool = False
 
-    def crps(self, weights: Any) -> float:
-        """In the model's units, over the observed cells of all the regions. If one process must stop, all do."""
-        sums = np.zeros(2)
+    def scores(self, weights: Any) -> dict[str, float]:
+        """The CRPS in the model's units over all observed cells, and the regions' mean RALSD if it is wanted.
+
+        If one process must stop, all do.
+        """
+        sums, distances = np.zeros(2), []
         for region, site in self.regions:
-            times = cluster.my_share(region)
+            times, spectra = cluster.my_share(region), np.zeros((2, math.ceil(max(region.grid.shape) / 2)))
             for obs, ensemble in zip(times.observations(), self._draw(times, site, self.members, weights), strict=True):
                 if stopping.is_asked():
                     break
                 scores = np.asarray(verification.crps(ensemble, obs))
                 sums += np.nansum(scores, dtype=float), np.sum(~np.isnan(scores))
+                if self.has_spectra and not np.isnan(obs).all():
+                    spectra += np.array(verification.mean_spectra(ensemble, obs))
+            if self.has_spectra:
+                distances.append(verification.spectral_distance(*np.sum(cluster.gather(spectra.tolist()), axis=0)))
         total, cells, stops = np.sum(cluster.gather([*sums.tolist(), stopping.is_asked()]), axis=0)
         if stops:
             raise Stopped
-        return float(total / cells) / units.rain_scale(self.model.rain_units, self.model.period_hours)
+        found = {CRPS: float(total / cells) / units.rain_scale(self.model.rain_units, self.model.period_hours)}
+        return found | ({RALSD: float(np.nan_to_num(distances).clip(max=WORST_RALSD).mean())} if distances else {})
 
     def examples(self, weights: Any) -> dict[str, np.ndarray]:
         """For each region, a wet observation and then some members for it, `[N, H, W]`."""

@@ -1,0 +1,68 @@
+"""The critic's part in WGAN-GP training."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from cgan_jax import losses
+from cgan_jax.networks import Critic
+from downscaling.family import Batch
+from downscaling.mesh import note_idle_devices, spread
+
+CriticInputs = tuple[Batch, jax.Array, jax.Array]  # With a fake for each example, and the share of truth in their mix.
+
+
+@dataclasses.dataclass(frozen=True)
+class Adversary:
+    critic: Critic
+    penalty_weight: float
+    mesh: Mesh
+    microbatches: int
+
+    def critic_loss(self, params: Any, inputs: CriticInputs) -> tuple[jax.Array, dict[str, jax.Array]]:
+        gaps, norms = self._spread_terms(params, inputs)
+        distance, penalty = gaps.mean(), jnp.mean((norms - 1) ** 2)
+        total = self.penalty_weight * penalty - distance
+        return total, {"critic_loss": total, "wasserstein": distance, "gradient_penalty": penalty}
+
+    def generator_loss(self, params: Any, batch: Batch, fake: jax.Array) -> jax.Array:
+        judge = spread(lambda params, inputs: self.critic.apply(params, *inputs), self.mesh, self.microbatches)
+        return -judge(params, (*self._seen(batch), losses.hide_gaps(fake, batch.target))).mean()
+
+    def terms(self, params: Any, inputs: CriticInputs) -> tuple[jax.Array, jax.Array]:
+        """For each example: the real score less the fake one, and the norm of the gradient at a mix of the two."""
+        batch, fake, mix = inputs
+        critic, (predictors, static) = self.critic.bind(params), self._seen(batch)
+        context = critic.condition(predictors, static), static
+        real, fake = losses.hide_gaps(batch.target, batch.target), losses.hide_gaps(fake, batch.target)
+        both = jax.tree.map(lambda *pair: jnp.concatenate(pair), (*context, real), (*context, fake))
+        real_scores, fake_scores = critic.judge(*both).reshape(2, -1)
+        norms = losses.gradient_norms(
+            lambda rain: self.critic.bind(params).judge(*context, losses.hide_gaps(rain, batch.target)),
+            mix * real + (1 - mix) * fake,
+        )
+        return real_scores - fake_scores, norms
+
+    def _spread_terms(self, params: Any, inputs: CriticInputs) -> tuple[jax.Array, jax.Array]:
+        """With devices to spare, one takes an example's gap and another its norm, which cost about the same."""
+        count = len(inputs[1])
+        is_split = 2 * count <= self.mesh.size
+        note_idle_devices("The critic's updates", count * (1 + is_split), self.mesh)
+        if not is_split:
+            return spread(self.terms, self.mesh, self.microbatches)(params, inputs)
+
+        def one_term(params: Any, row: tuple[CriticInputs, jax.Array]) -> jax.Array:
+            # Each branch keeps only what its own term needs.
+            branches = [lambda n=n: self.terms(params, row[0])[n] for n in range(2)]
+            return jax.lax.switch(row[1][0], branches)
+
+        twice = jax.tree.map(lambda a: jnp.concatenate([a, a]), inputs)
+        terms = spread(one_term, self.mesh)(params, (twice, jnp.arange(2 * count) // count))
+        return terms[:count], terms[count:]
+
+    def _seen(self, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        """Its inputs but for the rain. The numbers of the cells are for the generator alone."""
+        return batch.predictors, batch.static[..., : self.critic.layout.static]

@@ -1,0 +1,92 @@
+"""Makes a model folder of a Keras generator: `python -m cgan_jax.import_keras --help`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cgan_jax.family import CGAN
+from cgan_jax.keras_description import Description, Field
+from downscaling.command import run_command, user_path
+from downscaling.config import call_config_file
+from downscaling.errors import InputError
+from downscaling.progress import log
+from downscaling.settings import SampleSettings
+
+if TYPE_CHECKING:
+    from downscaling.data.transforms import Channel
+    from downscaling.forecasting.model import Model
+
+EXAMPLE = "configs/keras_sewaa.py"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    about = "Imports a generator of the original Keras cGAN, to forecast with or to fine-tune."
+    parser = argparse.ArgumentParser(prog="python -m cgan_jax.import_keras", description=about, allow_abbrev=False)
+    parser.add_argument("weights", metavar="FILE", type=user_path, help="such as gen_weights-0163840.h5")
+    parser.add_argument("--config", metavar="FILE", required=True, help=f"that describes its inputs, like {EXAMPLE}")
+    parser.add_argument("--output", metavar="DIR", type=user_path, required=True, help="a new folder for the model")
+    arguments = parser.parse_args(argv)
+    return run_command(lambda: _import(arguments.weights, arguments.config, arguments.output))
+
+
+def _import(weights: Path, config: str, output: Path) -> None:
+    description = call_config_file(config, "get_description", EXAMPLE)
+    if not isinstance(description, Description):
+        raise InputError(f"get_description() in {config} must give a Description, as that of {EXAMPLE} does.")
+    if output.exists() and (output.is_file() or any(output.iterdir())):
+        raise InputError(f"{output} exists. Remove it, or choose another --output.")
+    from downscaling.forecasting.storage import save_model
+
+    model = imported_model(weights, description)
+    save_model(model, output.resolve())
+    log.info("Wrote %s: %d filters, and a factor of %d.", output, model.architecture.features, model.factor)
+
+
+def imported_model(weights: Path, description: Description) -> Model:
+    from cgan_jax.keras_weights import read_generator
+    from downscaling.data.transforms import RainTransform, Transforms
+    from downscaling.fine_tuning import INHERITED
+    from downscaling.forecasting.model import Model
+
+    predictors, static = (tuple(map(_channel, fields)) for fields in (description.predictors, description.static))
+    found = read_generator(weights, len(predictors), len(static), description.noise_channels)
+    history = {"seed": 0, "steps": 0, "members": SampleSettings.members, "dates_seen": {}, "synthetic": False}
+    return Model(
+        family=CGAN,
+        architecture=found.model,
+        precision="float32",
+        factor=found.factor,
+        transforms=Transforms(RainTransform(1.0, description.cap), predictors, static),
+        rain_units="mm/h",
+        period_hours=float(description.period_hours),
+        sites={},
+        weights=found.weights,
+        history=history
+        | {INHERITED: [{"bounds": None, "dates": description.dates_seen}] * bool(description.dates_seen)},
+    )
+
+
+def _channel(field: Field) -> Channel:
+    """Its range in training is unknown. One from its scale is enough to catch a wrong unit."""
+    from downscaling.data import units
+    from downscaling.data.form import RAIN_FIELDS
+    from downscaling.data.transforms import Channel
+
+    if not units.converts(field.units, field.units):
+        raise InputError(f"{field.name!r} has the units {field.units!r}, which are unknown. Spell them as CF does.")
+    is_usual_rain = field.is_logarithmic and (field.offset, field.scale) == (0, 1) and field.units == units.RAIN_UNITS
+    if field.name in RAIN_FIELDS and not is_usual_rain:
+        raise InputError(
+            f"A field called {field.name!r} is always taken as log10(1 + mm/h). Give this one another name."
+        )
+    reach = 3 * abs(field.scale)
+    low, usual, high = (0.0, 0.0, 100.0) if field.is_logarithmic else (field.offset + n * reach for n in (-1, 0, 1))
+    return Channel(field.name, field.units, usual, low, high, *field[2:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,175 @@
+"""A generator that reasons on the coarse grid, where width is cheap, and spends little on each fine cell."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from cgan_jax.settings import ModelSettings
+from downscaling import layers
+from downscaling.family import Layout
+from downscaling.layers.filters import stored_on_cpu, windows
+from downscaling.layers.precision import target_platform
+
+COARSE_SCALES = (0, 1, 2, 4)  # Of the noise, in coarse cells.
+GENTLE = nn.initializers.variance_scaling(0.1, "fan_in", "normal")
+CONTRAST = 2.0  # Neighbours are nearly equal, and it is their differences that tell of winds, fronts and slopes.
+TABLE_GAIN = 3.0  # A row of the map or of the experts is seldom used, so it learns so many times as fast.
+
+
+class Place(NamedTuple):
+    """The static fields with their slopes, any location map, and a constant."""
+
+    fine: jax.Array  # [B or 1, H, W, C]
+    coarse: jax.Array  # Its block means.
+
+
+class Noise(NamedTuple):
+    coarse: jax.Array  # [N, h, w, C]
+    fine: jax.Array  # [N, H, W, C]
+
+
+class Expertise(nn.Module):
+    """Each expert scales the channels in its own way, and shares all other weights (as in Wen et al. 2020)."""
+
+    experts: int
+    differs_at_first: bool = False
+
+    @nn.compact
+    def __call__(self, x: jax.Array, expert: jax.Array) -> jax.Array:
+        def first_gains(key: jax.Array, size: int) -> jax.Array:
+            import os
+
+            is_random = self.differs_at_first and self.experts > 1
+            return (
+                float(os.environ.get("AM", 0.5)) + jax.random.rademacher(key, (size,), jnp.float32)
+                if is_random
+                else jnp.ones(size)
+            ) / TABLE_GAIN
+
+        # It is stored flat, as biases are, since weight decay would make the experts alike.
+        gains = self.param("gains", first_gains, self.experts * x.shape[-1]).reshape(self.experts, -1)
+        return x * (TABLE_GAIN * jnp.take(gains, expert, axis=0)[:, None, None]).astype(x.dtype)
+
+
+class TaperedGenerator(nn.Module):
+    """A call runs `reason`, on the coarse grid; `vary`, which adds that grid's noise; and `refine`, cell by cell.
+
+    Its result is transformed rain where that is positive. Anything below zero is dry.
+    """
+
+    layout: Layout
+    model: ModelSettings
+    dtype: DTypeLike = jnp.float32  # Of the arithmetic; parameters and the result stay float32.
+
+    def setup(self) -> None:
+        model, width, narrow = self.model, self.model.features, self.model.fine_features
+        dense = functools.partial(nn.Dense, dtype=self.dtype, kernel_init=GENTLE)
+        if model.location_channels:
+            shape = self.layout.cells, model.location_channels
+            self.location_map = self.param("location_map", nn.initializers.zeros, shape)
+        self.input_expertise = Expertise(model.experts, differs_at_first=True)
+        self.expertise = [Expertise(model.experts) for _ in range(1 + model.coarse_blocks)]
+        self.stem, self.coarse_place = nn.Dense(width, dtype=self.dtype), dense(2 * width, use_bias=False)
+        self.blocks = [dense(width) for _ in range(model.coarse_blocks)]
+        self.coarse_noise, self.noisy_block = dense(width, use_bias=False), dense(width)
+        self.taper = nn.Dense(narrow, dtype=self.dtype)
+        place_channels = 3 * self.layout.static + model.location_channels + 1
+        self.fine_place = self.param("fine_place", GENTLE, (place_channels, 3 * narrow))
+        self.fine_noise = self.param("fine_noise", GENTLE, (len(self.fine_scales), narrow))
+        self.hidden = self.param("hidden", GENTLE, (narrow, narrow))
+        self.hidden_bias = self.param("hidden_bias", nn.initializers.zeros, (narrow,))
+        self.readout = self.param("readout", nn.initializers.normal(0.6 / math.sqrt(narrow)), (narrow,))
+        self.level = self.param("level", nn.initializers.constant(0.3), ())
+
+    @property
+    def fine_scales(self) -> list[int]:
+        return [0, *(2**power for power in range(self.layout.factor.bit_length()))]
+
+    @nn.nowrap
+    def noise(self, keys: jax.Array, coarse_shape: tuple[int, ...]) -> Noise:
+        """Its scales double from a fine cell to four coarse ones."""
+        factor, (coarse_keys, fine_keys) = self.layout.factor, jax.vmap(jax.random.split, out_axes=1)(keys)
+        coarse = layers.smooth_noise(coarse_keys, coarse_shape, COARSE_SCALES, self.model.noise_channels)
+        fine = layers.smooth_noise(fine_keys, [factor * side for side in coarse_shape], self.fine_scales)
+        return Noise(jnp.moveaxis(coarse, 1, -1), jnp.moveaxis(fine, 1, -1))
+
+    @nn.nowrap
+    def choose_experts(self, keys: jax.Array) -> jax.Array:
+        return jax.vmap(lambda key: jax.random.randint(key, (), 0, self.model.experts))(keys)
+
+    def __call__(self, predictors: jax.Array, static: jax.Array, experts: jax.Array, keys: jax.Array) -> jax.Array:
+        """`[B, M, H, W, 1]` for `[B, M]` keys. An example's members are all from its one expert."""
+        place, noise = self.place(static), self.noise(keys.ravel(), predictors.shape[1:3])
+        shared = jnp.repeat(self.reason(predictors, place.coarse, experts), keys.shape[1], axis=0)
+        members = self.refine(self.vary(shared, noise.coarse), place.fine, noise.fine)
+        return members.reshape(*keys.shape, *members.shape[1:])
+
+    def place(self, static: jax.Array) -> Place:
+        """With a location map, the last channel of `static` has each cell's row of it."""
+        fields, factor, (count, height, width, _) = static[..., : self.layout.static], self.layout.factor, static.shape
+        padded = CONTRAST * jnp.pad(fields, ((0, 0), (1, 1), (1, 1), (0, 0)), "edge")
+        parts = [fields, padded[:, 2:, 1:-1] - padded[:, :-2, 1:-1], padded[:, 1:-1, 2:] - padded[:, 1:-1, :-2]]
+        if self.model.location_channels:
+            parts.append(TABLE_GAIN * jnp.take(self.location_map, static[..., -1].astype(int), axis=0, mode="clip"))
+        fine = jnp.concatenate([*parts, jnp.ones((count, height, width, 1))], axis=-1)
+        coarse = fine.reshape(count, height // factor, factor, width // factor, factor, -1).mean(axis=(2, 4))
+        return Place(fine.astype(self.dtype), coarse.astype(self.dtype))
+
+    def reason(self, predictors: jax.Array, place: jax.Array, experts: jax.Array) -> jax.Array:
+        """It sees `1 + model.coarse_blocks` coarse cells to either side."""
+        contrasts = CONTRAST * (_neighbours(predictors) - jnp.tile(predictors, (1, 1, 1, 9)))
+        x = self.stem(self.input_expertise(jnp.concatenate([predictors, contrasts], axis=-1), experts))
+        gain, offset = jnp.split(self.coarse_place(place), 2, axis=-1)
+        x = self.expertise[0](x, experts) * (1 + gain) + offset
+        for block, expertise in zip(self.blocks, self.expertise[1:], strict=True):
+            x = expertise(x + block(_neighbours(nn.silu(x))), experts)
+        return x
+
+    def vary(self, x: jax.Array, noise: jax.Array) -> jax.Array:
+        """The narrow features of each member. It sees one coarse cell to either side, and so does `refine`."""
+        x += self.coarse_noise(noise)
+        return self.taper(nn.silu(x + self.noisy_block(_neighbours(nn.silu(x)))))
+
+    def refine(self, x: jax.Array, place: jax.Array, noise: jax.Array) -> jax.Array:
+        """`[N, H, W, 1]`, where N counts through the members of each of the places in turn."""
+        x, noise = (a.reshape(len(place), -1, *a.shape[1:]) for a in (x, noise))
+        z = _each(self._refine_place, (x, place, noise)).reshape(-1, *place.shape[1:3], 1) + self.level
+        wet = nn.relu(z)  # The depth is z + z^2. An exponential would now and then draw a peak several times too high.
+        return (jnp.log(1 + wet + wet**2) + (z - wet)) / math.log(10)
+
+    @nn.nowrap
+    def _refine_place(self, fields: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
+        # With so few channels a CPU vectorises only along the cells, so here those come last.
+        members, place, noise = (jnp.moveaxis(a, -1, -3) for a in fields)
+        gain, offset, readout = jnp.split(_mix(self.fine_place, place), 3)
+        gain, readout = 1 + gain, 0.3 * readout.astype(jnp.float32) + self.readout[:, None]
+
+        def refine_member(fields: tuple[jax.Array, jax.Array]) -> jax.Array:
+            x = jax.image.resize(fields[0], (len(gain), *place.shape[1:]), "bilinear", precision=None)
+            x = nn.relu(x.reshape(gain.shape) * gain + offset + _mix(self.fine_noise, fields[1].astype(x.dtype)))
+            x += nn.relu(_mix(self.hidden, x) + self.hidden_bias[:, None].astype(x.dtype))
+            return jnp.sum(x * readout, axis=0)
+
+        return _each(refine_member, (members, noise))
+
+
+def _neighbours(x: jax.Array) -> jax.Array:
+    """Each cell's 3x3 window along the channels. On grids this small, one product beats a convolution."""
+    padded = stored_on_cpu(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect"))
+    return jnp.concatenate([cell for row in windows(padded, 3, 1, 1) for cell in windows(row, 3, 1, 2)], axis=-1)
+
+
+def _each(function: Callable[[Any], jax.Array], rows: Any) -> jax.Array:
+    """A CPU takes one row at a time, and computes it again for the gradient, so that it stays in the cache."""
+    return jax.lax.map(jax.checkpoint(function), rows) if target_platform() == "cpu" else jax.vmap(function)(rows)
+
+
+def _mix(kernel: jax.Array, x: jax.Array) -> jax.Array:
+    """`[C, F]` and `[C, ...]` -> `[F, cells]`."""
+    return kernel.T.astype(x.dtype) @ x.reshape(len(x), -1)

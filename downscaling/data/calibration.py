@@ -1,0 +1,60 @@
+"""A rising map from a network's outputs to transformed rain, which gives them the distribution of the training period.
+
+It is what makes a dry cell exactly dry: every output up to a threshold, set by the observed dry share, gives no rain.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from downscaling.data.transforms import RainTransform, RootTransform
+
+BINS = 2**16
+WET_SHARES = (0, 0.01, 0.03, *np.linspace(0.1, 0.9, 9), 0.95, 0.98, 0.99, 0.995, 0.998, 0.999, 0.9995, 0.9998)
+FEWEST_BEYOND = 500  # Observed values above a knot. Fewer may be a single storm, and its quantile mere chance.
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    outputs: tuple[float, ...]  # The knots, between which it is linear. Above the last it only shifts.
+    targets: tuple[float, ...]
+    has_dry: bool  # Whether the outputs up to the first knot stand for no rain. If not, they give the least observed.
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        """Dry cells become minus infinity, which either transform takes for no rain."""
+        mapped = np.interp(values, self.outputs, self.targets).astype(values.dtype)
+        mapped += np.maximum(values - self.outputs[-1], 0)
+        return np.where(values <= self.outputs[0], -np.inf, mapped) if self.has_dry else mapped
+
+
+@dataclasses.dataclass(frozen=True)
+class Histograms:
+    """Counts that add up over cases and processes. Their bins reach as far below no rain as the cap is above it."""
+
+    transform: RainTransform | RootTransform
+
+    @property
+    def edges(self) -> np.ndarray:
+        dry, top = self.transform.forward(np.array([0, self.transform.cap]))
+        return np.linspace(2 * dry - top, top, BINS + 1)
+
+    def count(self, outputs: np.ndarray, obs: np.ndarray) -> np.ndarray:
+        """`[2, BINS]`: of `[N, M, H, W]` outputs in the observed cells, and of the wet values of `[N, H, W]` obs."""
+        edges, in_observed = self.edges, outputs.swapaxes(0, 1)[:, ~np.isnan(obs)]
+        values = in_observed.ravel(), self.transform.forward(obs[obs > 0])
+        bins = (np.clip((v - edges[0]) / (edges[1] - edges[0]), 0, BINS - 1).astype(int) for v in values)
+        return np.stack([np.bincount(numbers, minlength=BINS) for numbers in bins])
+
+    def fit(self, counts: np.ndarray, members: int) -> Calibration | None:
+        """None if there was too little rain to go by."""
+        cells, wet = counts[0].sum() / members, counts[1].sum()
+        shares = np.array([share for share in WET_SHARES if wet * (1 - share) >= FEWEST_BEYOND])
+        if len(shares) < 2:
+            return None
+        outputs = self._quantiles(counts[0], 1 - wet * (1 - shares) / cells)
+        return Calibration(outputs, self._quantiles(counts[1], shares), has_dry=bool(wet < cells))
+
+    def _quantiles(self, counts: np.ndarray, levels: np.ndarray) -> tuple[float, ...]:
+        filled, below = np.flatnonzero(counts), np.append(0, np.cumsum(counts)) / counts.sum()
+        sides = np.stack([filled, filled + 1], axis=1).ravel()
+        return tuple(np.interp(levels, below[sides], self.edges[sides]).tolist())

@@ -1,0 +1,98 @@
+"""Training that starts from a trained model, its parent: on a new region, or on newer data."""
+
+import dataclasses
+import math
+from pathlib import Path
+
+import numpy as np
+from flax import traverse_util
+
+from downscaling.config import Config
+from downscaling.data import units
+from downscaling.data.periods import spans_of, within
+from downscaling.data.reading import same_period
+from downscaling.data.region import Region
+from downscaling.data.study import Study
+from downscaling.data.transforms import fields_of
+from downscaling.errors import InputError
+from downscaling.forecasting.model import Model
+from downscaling.forecasting.storage import load_model
+from downscaling.settings import Settings, comma_separated
+from downscaling.workdir import Workdir
+
+INHERITED = "dates_inherited"  # In a model's history: the `bounds` and `dates` of what its forebears saw.
+
+
+def parent_of(settings: Settings, workdir: Workdir) -> Model | None:
+    """From the work directory's own copy once there is one, since the first may be moved or trained further."""
+    if not settings.train.start_from:
+        return None
+    return load_model(workdir.parent if workdir.parent.exists() else Path(settings.train.start_from))
+
+
+def require_alike(parent: Model | None, config: Config, study: Study) -> None:
+    """Raises `InputError` unless the parent's weights suit this experiment."""
+    if parent is None:
+        return
+    what = f"The model in {config.settings.train.start_from}"
+    if parent.family.name != config.family.name:
+        raise InputError(f"{what} is a {parent.family.name} model. Fine-tune it with its own package.")
+    own, wanted = vars(config.sections["model"]), vars(parent.architecture)
+    idle = getattr(parent.architecture, "idle_fields", ())
+    if changed := [name for name in wanted if own[name] != wanted[name] and name not in idle]:
+        flags = " ".join(f"--config.model.{name}={str(wanted[name]).replace(' ', '').strip('()')}" for name in changed)
+        raise InputError(f"{what} has another network than this config. Add {flags}.")
+    names = sorted(fields_of(parent.transforms.predictors))
+    if sorted(set(comma_separated(config.settings.data.predictors))) not in ([], names):
+        raise InputError(f"{what} takes the predictors {','.join(names)}. Set --config.data.predictors to those.")
+    period = units.implied_period(study.first.rain_units, study.first.first.period_hours)
+    its_period = units.implied_period(parent.rain_units, parent.period_hours)
+    if parent.factor != study.factor or not same_period(period, its_period):
+        raise InputError(
+            f"{what} has a factor of {parent.factor} and a period of {its_period} hours, but {study.first.source} has "
+            f"{study.factor} and {period}. Prepare the data like the model's, or train with no config.train.start_from."
+        )
+    for region in study.period("train"):
+        parent.check_fields(region, region.first.read_static(study.static))
+
+
+def inherit(model: Model, parent: Model, study: Study) -> Model:
+    """The untrained `model` with its parent's weights, and with the dates that those have seen."""
+    seen = [
+        {"bounds": parent.sites[name].grid.bounds, "dates": list(spans.values())}
+        for name, spans in parent.history["dates_seen"].items()
+    ]
+    history = {
+        INHERITED: parent.history.get(INHERITED, []) + seen,
+        "parent": parent.digest,
+        "synthetic": model.history["synthetic"] or parent.history["synthetic"],
+    }
+    weights = traverse_util.path_aware_map(
+        lambda path, array: _moved_map(array, parent, model) if path[-1] == "location_map" else array, parent.weights
+    )
+    model = dataclasses.replace(model, weights=weights, history=model.history | history)
+    for region in study.period("test"):
+        if (is_seen := was_seen_before(model, region)).any():
+            first, last = region.stamps[is_seen][[0, -1]]
+            raise InputError(
+                f"The model to start from has seen the area of {region.source} from {first} to {last}, which is in "
+                "the test period. Choose other dates with --config.data.test."
+            )
+    return model
+
+
+def was_seen_before(model: Model, region: Region) -> np.ndarray:
+    """For each time: did a forebear of the model train or validate on it, in an area that overlaps?"""
+    near = [seen for seen in model.history.get(INHERITED, []) if region.grid.may_overlap(seen["bounds"])]
+    return within(region.stamps, [span for seen in near for dates in seen["dates"] for span in spans_of(dates)])
+
+
+def _moved_map(rows: np.ndarray, parent: Model, model: Model) -> np.ndarray:
+    """A grid that the parent knew keeps its rows. Those of any other start at zero, as in a new model."""
+    grids = [site.grid for site in parent.sites.values()]
+    parts = np.split(rows, np.cumsum([math.prod(grid.shape) for grid in grids])[:-1])
+    moved = []
+    for site in model.sites.values():
+        known = (part for grid, part in zip(grids, parts, strict=True) if grid.matches(site.grid))
+        moved.append(next(known, np.zeros((math.prod(site.grid.shape), rows.shape[1]), rows.dtype)))
+    return np.concatenate(moved)
