@@ -49,6 +49,7 @@ def _flags(path: Path) -> list[str]:
         "model.features": 2,
         "train.steps": 1,
         "train.validation_members": 1,
+        "train.calibration_fields": 0,
         "sample.members": 1,
         "evaluate.variogram_block": 10,
         "evaluate.baselines": "zeros",

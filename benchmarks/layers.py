@@ -110,12 +110,12 @@ def _ncsnpp(features: int, multipliers: tuple[int, ...], rows: int, columns: int
     return Pair(functools.partial(network.apply, method=call), plain, params, inputs)  # type: ignore[arg-type]
 
 
-CASES: dict[str, Callable[[], Pair]] = {  # With the widths and patches of the configs.
+CASES: dict[str, Callable[[], Pair]] = {  # At the papers' sizes, and at those that suit a CPU.
     "conv3x3": _convolution,
     "generator_paper": functools.partial(generator, 128, 1, 20, 20),
-    "generator_own_region": functools.partial(generator, 24, 4, 7, 7),
+    "generator_narrow": functools.partial(generator, 24, 4, 7, 7),
     "generator_demo": functools.partial(generator, 16, 8, 4, 4),
-    "penalty_own_region": functools.partial(penalty, 16, 3, 7, 7),
+    "penalty_narrow": functools.partial(penalty, 16, 3, 7, 7),
     "ncsnpp_own_region": functools.partial(_ncsnpp, 24, (1, 2, 2), 36, 36),
     "ncsnpp_demo": functools.partial(_ncsnpp, 16, (1, 2), 12, 12),
 }

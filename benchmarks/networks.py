@@ -23,6 +23,7 @@ from downscaling.mesh import Feed, compile_initializer, compile_step, make_mesh
 COLUMNS = ("seconds", "compile_seconds", "first_call_seconds", "peak_gib", "matmul_gflops", "efficiency")
 PAPER = Layout(predictors=9, static=2, factor=10)
 UKCP18 = Layout(predictors=1, static=0, factor=1, patch=(64, 64), cells=64 * 64)
+TAPERED = ModelSettings(features=64, generator="tapered", coarse_blocks=1)  # As in `configs/own_region.py`.
 NCSNPP_GFLOP, NCSNPP_BATCH = 84.25, 4
 MEMBERS = 8  # Two calls that are as full as those of a large ensemble.
 
@@ -71,6 +72,16 @@ def _cgan_members() -> Work:
     return _members(_cgan(), sampler, [random_fields(94, 94, 9)], random_fields(940, 940, 2), MEMBERS)
 
 
+def _tapered() -> Trainer:
+    layout = dataclasses.replace(PAPER, cells=940 * 940)
+    return Trainer(layout, _mesh(2), "bfloat16", TAPERED, LossSettings(), OptimizerSettings(critic_updates=0))
+
+
+def _tapered_members() -> Work:
+    trainer, static = _tapered(), np.dstack([random_fields(940, 940, 2), _cell_numbers(940)])
+    return _members(trainer, Sampler(trainer.layout, "bfloat16", TAPERED), [random_fields(94, 94, 9)], static, MEMBERS)
+
+
 def _diffusion_fields(steps: int) -> Work:
     """Two members each of `NCSNPP_BATCH` days."""
     trainer = _diffusion()
@@ -80,8 +91,8 @@ def _diffusion_fields(steps: int) -> Work:
     return _members(trainer, sampler, list(random_fields(NCSNPP_BATCH, 64, 64, 1)), _cell_numbers(), 2)
 
 
-def _cell_numbers() -> np.ndarray:
-    return np.arange(UKCP18.cells, dtype=np.float32).reshape(64, 64, 1)
+def _cell_numbers(side: int = 64) -> np.ndarray:
+    return np.arange(side**2, dtype=np.float32).reshape(side, side, 1)
 
 
 def _members(trainer: Any, sampler: Any, predictors: list[np.ndarray], static: np.ndarray, members: int) -> Work:
@@ -97,7 +108,7 @@ def _cgan_step() -> Work:
 
 def _diffusion_step() -> Work:
     fields = random_fields(1, NCSNPP_BATCH, 64, 64, 1)
-    return _step(_diffusion(), Batch(fields, _cell_numbers() + 0 * fields, fields))
+    return _step(_diffusion(), Batch(fields, np.broadcast_to(_cell_numbers(), fields.shape), fields))
 
 
 def _step(trainer: Any, batches: Batch) -> Work:
@@ -119,6 +130,7 @@ def _step(trainer: Any, batches: Batch) -> Work:
 
 CASES = {
     "cgan_member": Case(_cgan_members, 2918.5, MEMBERS),
+    "tapered_member": Case(_tapered_members, 2918.5, MEMBERS),
     "cgan_step": Case(_cgan_step, 15_930, trains=True),
     "ncsnpp_call": Case(functools.partial(_diffusion_fields, 5), NCSNPP_GFLOP, 2 * NCSNPP_BATCH * 5),
     "ncsnpp_step": Case(_diffusion_step, 3 * NCSNPP_GFLOP, NCSNPP_BATCH, trains=True),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import verification
 from downscaling.layers.filters import stored_on_cpu
 
-LEAST_POWER = 1e-5  # In mm^2. Below this a field is as good as dry.
+LEAST_POWER = 1e-3  # In mm^2. Below this a field is as good as dry, and its slopes would drown all others.
 DRYNESS_SHARE = 0.02  # The weight of `dryness`, beside that of the content loss.
 
 

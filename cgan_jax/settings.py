@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from downscaling.errors import InputError
 from downscaling.settings import between, one_of
 
 
@@ -11,11 +12,15 @@ class ModelSettings:
     critic_features: int = between(1, 4096, default=512)
     noise_channels: int = between(1, 256, default=4)
     generator: str = one_of("published", "tapered")
-    coarse_blocks: int = between(1, 32, default=3)
+    coarse_blocks: int = between(0, 32, default=3)
     # Of the tapered generator alone.
     fine_features: int = between(1, 1024, default=16)
     location_channels: int = between(0, 256, default=8)  # Of the learnt map; with 0 there is none.
     experts: int = between(1, 1024, default=32)  # Each member is drawn by one of them.
+
+    def __post_init__(self) -> None:
+        if not (self.coarse_blocks or self.is_tapered):
+            raise InputError("config.model.coarse_blocks is 0, but the published generator needs one or more. Use 3.")
 
     @property
     def is_tapered(self) -> bool:

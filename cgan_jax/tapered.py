@@ -20,6 +20,7 @@ COARSE_SCALES = (0, 1, 2, 4)  # Of the noise, in coarse cells.
 GENTLE = nn.initializers.variance_scaling(0.1, "fan_in", "normal")
 CONTRAST = 2.0  # Neighbours are nearly equal, and it is their differences that tell of winds, fronts and slopes.
 TABLE_GAIN = 3.0  # A row of the map or of the experts is seldom used, so it learns so many times as fast.
+LEANING = 0.4  # Experts begin with random signs for the inputs, plus this. What they agree on then sticks.
 
 
 class Place(NamedTuple):
@@ -43,13 +44,9 @@ class Expertise(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, expert: jax.Array) -> jax.Array:
         def first_gains(key: jax.Array, size: int) -> jax.Array:
-            import os
-
             is_random = self.differs_at_first and self.experts > 1
             return (
-                float(os.environ.get("AM", 0.5)) + jax.random.rademacher(key, (size,), jnp.float32)
-                if is_random
-                else jnp.ones(size)
+                LEANING + jax.random.rademacher(key, (size,), jnp.float32) if is_random else jnp.ones(size)
             ) / TABLE_GAIN
 
         # It is stored flat, as biases are, since weight decay would make the experts alike.

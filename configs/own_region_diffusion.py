@@ -11,7 +11,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.data.update(scaling="standard", patch=70)
     config.model.update(preconditioning="edm", head_convolutions=1)
     config.sampler.method = "short_dpm_solver"
-    config.train.calibration_fields = 2500
+    config.train.update(calibration_fields=2500, validation_score="fair_crps")
     config.sample.members = 20
     if variant != "gpu":
         diffusion_config.shrink_to_cpu(config)

@@ -132,9 +132,7 @@ class Experiment:
             cluster.by_leader(lambda: save_model(parent, self.workdir.parent))
         mesh = choose_mesh(self.config, model.layout)
         trainer = make_trainer(self.config, model.layout, mesh)
-        validation = Validation(
-            model, regions, settings.train.validation_members, settings.seed, settings.train.decibel_cost > 0
-        )
+        validation = Validation(model, regions, settings.train, settings.seed)
         outputs = Outputs(self.workdir.checkpoints, self.workdir.metrics, self.workdir.tensorboard)
         with devices.explaining_failures(MEMORY_ADVICE):
             choice = train(trainer, mesh, examples, validation, settings, outputs, model.weights)

@@ -62,6 +62,7 @@ class TrainSettings:
     checkpoints: int = between(1, 100_000, default=100)  # Evenly spaced. Those of the last third are validated.
     # If not 0, they all are, and the run ends once so many steps have brought no better one.
     patience: int = between(0, 10**9, default=0)
+    validation_score: str = one_of("crps", "fair_crps")  # With few members the first favours too little spread.
     decibel_cost: float = between(0, 100, default=0.0)  # In choosing one, 1 dB of RALSD counts as this share of CRPS.
     calibration_fields: int = between(0, 10**7, default=0)  # So many are drawn to fit a calibration; if 0, none is.
     start_from: str = ""  # A trained model to fine-tune.

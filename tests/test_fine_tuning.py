@@ -10,6 +10,7 @@ import cgan_jax
 import verification
 from downscaling import fine_tuning
 from downscaling.data import synthetic
+from downscaling.settings import TrainSettings
 from downscaling.training.metrics import read_log
 from downscaling.training.validation import Validation
 from tests.helpers import TINY, as_region, assert_close, run
@@ -93,8 +94,9 @@ def test_a_run_ends_when_patience_does_and_chooses_by_the_spectra_too(weather_fi
 
 def test_validation_gives_the_scores_of_its_forecast(finished, weather):
     model, region = cgan_jax.load(finished), as_region(weather)[:6]
-    scores = Validation(model, [(region, model.site(region))], 3, 0, has_spectra=True).scores(model.weights)
+    settings = TrainSettings(validation_members=3, validation_score="fair_crps", decibel_cost=0.1)
+    scores = Validation(model, [(region, model.site(region))], settings, 0).scores(model.weights)
     members = model.sample(weather.isel(time=slice(6)), 3)["precipitation"].values.swapaxes(0, 1)
     obs = weather["precipitation"].values[:6]
-    assert scores["validation_crps"] == pytest.approx(np.nanmean(verification.crps(members, obs)), rel=1e-5)
+    assert scores["validation_crps"] == pytest.approx(np.nanmean(verification.crps(members, obs, fair=True)), rel=1e-5)
     assert scores["validation_ralsd"] == pytest.approx(float(verification.ralsd(members, obs)), rel=1e-4)

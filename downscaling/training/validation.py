@@ -16,6 +16,7 @@ from downscaling.errors import Stopped
 from downscaling.forecasting.model import Model
 from downscaling.forecasting.site import Site
 from downscaling.forecasting.writing import MEMORY_ADVICE
+from downscaling.settings import TrainSettings
 from downscaling.training.checkpoints import CRPS, RALSD
 
 EXAMPLE_MEMBERS, EXAMPLE_CHOICE = 3, 16
@@ -26,9 +27,8 @@ WORST_RALSD = 100.0  # It stands for the infinite one of a forecast with no rain
 class Validation:
     model: Model
     regions: Sequence[tuple[Region, Site]]
-    members: int
+    settings: TrainSettings
     seed: int
-    has_spectra: bool = False
 
     def scores(self, weights: Any) -> dict[str, float]:
         """The CRPS in the model's units over all observed cells, and the regions' mean RALSD if it is wanted.
@@ -36,16 +36,19 @@ class Validation:
         If one process must stop, all do.
         """
         sums, distances = np.zeros(2), []
+        is_fair = self.settings.validation_score == "fair_crps" and self.settings.validation_members > 1
         for region, site in self.regions:
             times, spectra = cluster.my_share(region), np.zeros((2, math.ceil(max(region.grid.shape) / 2)))
-            for obs, ensemble in zip(times.observations(), self._draw(times, site, self.members, weights), strict=True):
+            for obs, ensemble in zip(
+                times.observations(), self._draw(times, site, self.settings.validation_members, weights), strict=True
+            ):
                 if stopping.is_asked():
                     break
-                scores = np.asarray(verification.crps(ensemble, obs))
+                scores = np.asarray(verification.crps(ensemble, obs, fair=is_fair))
                 sums += np.nansum(scores, dtype=float), np.sum(~np.isnan(scores))
-                if self.has_spectra and not np.isnan(obs).all():
+                if self.settings.decibel_cost and not np.isnan(obs).all():
                     spectra += np.array(verification.mean_spectra(ensemble, obs))
-            if self.has_spectra:
+            if self.settings.decibel_cost:
                 distances.append(verification.spectral_distance(*np.sum(cluster.gather(spectra.tolist()), axis=0)))
         total, cells, stops = np.sum(cluster.gather([*sums.tolist(), stopping.is_asked()]), axis=0)
         if stops:

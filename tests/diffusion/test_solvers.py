@@ -67,7 +67,7 @@ def test_the_schedule_solves_its_sde_and_can_be_inverted(time):
 
 
 @pytest.mark.parametrize("mixture", [GAUSSIAN, RAIN, HEAVY_TAILED], ids=["gaussian", "rain", "heavy-tailed"])
-@pytest.mark.parametrize("method", solvers.METHODS)
+@pytest.mark.parametrize("method", sorted(set(solvers.METHODS) - {"short_dpm_solver"}))
 def test_each_method_gives_the_mean_spread_and_tails(method, mixture):
     weights, means, stds = map(np.array, mixture)
     mean = weights @ means
@@ -80,6 +80,17 @@ def test_each_method_gives_the_mean_spread_and_tails(method, mixture):
         quantile = exact_quantile(mixture, level)
         error = np.sqrt(level * (1 - level) / draws.size) / (weights @ stats.norm.pdf(quantile, means, stds))
         assert np.quantile(draws, level) == pytest.approx(quantile, abs=3 * error + 0.03 * (quantile - mean))
+
+
+@pytest.mark.parametrize("spread", [0.25, 0.5, 1])
+def test_eight_calls_find_a_cases_own_mean_and_spread(spread):
+    """The case lies far from the mean of the data, and has that share of its standard deviation."""
+    start, case = jnp.array([[[-1.0, 1.0]]]), ([1.0], [1.5], [0.5 * spread])
+    from_afar = problem(case, lambda _: start)._replace(mean=0.0, std=0.5)
+    low, high = np.ravel(solvers.short_dpm_solver(from_afar, USUAL_STEPS["short_dpm_solver"]))
+    assert (high + low) / 2 == pytest.approx(1.5, abs=1e-3) and (high - low) / 2 == pytest.approx(
+        0.5 * spread, rel=0.05
+    )
 
 
 def test_the_default_keeps_the_tail_of_rain():
