@@ -108,7 +108,7 @@ def _cgan_step() -> Work:
 
 def _diffusion_step() -> Work:
     fields = random_fields(1, NCSNPP_BATCH, 64, 64, 1)
-    return _step(_diffusion(), Batch(fields, np.broadcast_to(_cell_numbers(), fields.shape), fields))
+    return _step(_diffusion(), Batch(fields, jax.numpy.broadcast_to(_cell_numbers(), fields.shape), fields))
 
 
 def _step(trainer: Any, batches: Batch) -> Work:

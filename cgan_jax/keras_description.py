@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -34,6 +35,8 @@ class Description:
             raise InputError(f"The padding is {self.padding!r}, but only a generator with 'reflect' can be imported.")
         if not (self.period_hours > 0 and self.cap > 0):
             raise InputError(f"period_hours is {self.period_hours} and cap is {self.cap}. Make both positive.")
+        if not all(map(_is_span, self.dates_seen)):
+            raise InputError(f"dates_seen is {self.dates_seen!r}. Give a list of pairs, such as [('2016', '2019-06')].")
         names = [field.name for field in (*self.predictors, *self.static)]
         for field in (*self.predictors, *self.static):
             if names.count(field.name) > 1:
@@ -42,3 +45,10 @@ class Description:
                 raise InputError(
                     f"{field.name!r} cannot be scaled so. Give it a finite offset and a scale other than 0."
                 )
+
+
+def _is_span(dates: object) -> bool:
+    if not isinstance(dates, tuple | list) or len(dates) != 2:
+        return False
+    are_dates = all(isinstance(date, str) and re.fullmatch(r"\d{4}(-\d\d){0,2}", date) for date in dates)
+    return are_dates and dates[0][: len(dates[1])] <= dates[1]

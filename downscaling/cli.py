@@ -98,7 +98,7 @@ def _experiment(family: Family, arguments: argparse.Namespace, overrides: dict[s
     require_inputs(config)
     from downscaling.dry_run import dry_run
 
-    dry_run(config, workdir, arguments.gpus or 0)
+    dry_run(_with_absolute_paths(config), workdir, arguments.gpus or 0)
 
 
 def require_inputs(config: Config) -> None:

@@ -69,7 +69,10 @@ class Experiment:
                 self.evaluate(split, trials)
 
     def describe(self) -> None:
+        """After the checks that need no values."""
         study = self.study
+        for experiment in self.models.values():
+            fine_tuning.require_suitable_parent(experiment.config, experiment.workdir, study)
         for name, found in study.regions.items():
             periods.of_region(found["train"], self.settings.data.periods)  # To refuse bad ones now.
             log.info("%s: %s.", name, ", ".join(f"{len(times)} {split} times" for split, times in found.items()))
@@ -111,10 +114,12 @@ class Experiment:
         from downscaling.training.validation import Validation
 
         parent = fine_tuning.parent_of(settings, self.workdir)
-        fine_tuning.require_alike(parent, self.config, self.study)
+        if parent:
+            for region in self.study.period("train"):
+                parent.check_fields(region, region.first.read_static(self.study.static))
         examples = cluster.leader_first(lambda: examples_for(self.config, self.study, parent))
         model = untrained_model(self.config, self.study, examples)
-        model = fine_tuning.inherit(model, parent, self.study) if parent else model
+        model = fine_tuning.inherit(model, parent) if parent else model
         regions = [(region, model.check(region)) for region in self.times("validation")]
         for region in self.times("test") if will_test else []:
             cluster.leader_first(functools.partial(self.fingerprint, region))

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from flax import traverse_util
@@ -30,9 +31,9 @@ def parent_of(settings: Settings, workdir: Workdir) -> Model | None:
     return load_model(workdir.parent if workdir.parent.exists() else Path(settings.train.start_from))
 
 
-def require_alike(parent: Model | None, config: Config, study: Study) -> None:
-    """Raises `InputError` unless the parent's weights suit this experiment."""
-    if parent is None:
+def require_suitable_parent(config: Config, workdir: Workdir, study: Study) -> None:
+    """Raises `InputError` unless any parent's weights suit this experiment. It reads no field."""
+    if (parent := parent_of(config.settings, workdir)) is None:
         return
     what = f"The model in {config.settings.train.start_from}"
     if parent.family.name != config.family.name:
@@ -45,6 +46,9 @@ def require_alike(parent: Model | None, config: Config, study: Study) -> None:
     names = sorted(fields_of(parent.transforms.predictors))
     if sorted(set(comma_separated(config.settings.data.predictors))) not in ([], names):
         raise InputError(f"{what} takes the predictors {','.join(names)}. Set --config.data.predictors to those.")
+    theirs = (fields_of(channels).items() for channels in (parent.transforms.predictors, parent.transforms.static))
+    if list(map(list, theirs)) != [list(study.predictors.items()), list(study.static.items())]:
+        raise InputError(f"{what} takes other fields or units than the model that it is compared with. Train it apart.")
     period = units.implied_period(study.first.rain_units, study.first.first.period_hours)
     its_period = units.implied_period(parent.rain_units, parent.period_hours)
     if parent.factor != study.factor or not same_period(period, its_period):
@@ -52,47 +56,49 @@ def require_alike(parent: Model | None, config: Config, study: Study) -> None:
             f"{what} has a factor of {parent.factor} and a period of {its_period} hours, but {study.first.source} has "
             f"{study.factor} and {period}. Prepare the data like the model's, or train with no config.train.start_from."
         )
-    for region in study.period("train"):
-        parent.check_fields(region, region.first.read_static(study.static))
+    for region in study.period("test"):
+        if len(seen := region.stamps[_is_among(_legacy(parent), region)]):
+            raise InputError(
+                f"{what} has seen the area of {region.source} from {seen[0]} to {seen[-1]}, which is in the test "
+                "period. Choose other dates with --config.data.test."
+            )
 
 
-def inherit(model: Model, parent: Model, study: Study) -> Model:
+def inherit(model: Model, parent: Model) -> Model:
     """The untrained `model` with its parent's weights, and with the dates that those have seen."""
-    seen = [
-        {"bounds": parent.sites[name].grid.bounds, "dates": list(spans.values())}
-        for name, spans in parent.history["dates_seen"].items()
-    ]
     history = {
-        INHERITED: parent.history.get(INHERITED, []) + seen,
+        INHERITED: _legacy(parent),
         "parent": parent.digest,
         "synthetic": model.history["synthetic"] or parent.history["synthetic"],
     }
     weights = traverse_util.path_aware_map(
         lambda path, array: _moved_map(array, parent, model) if path[-1] == "location_map" else array, parent.weights
     )
-    model = dataclasses.replace(model, weights=weights, history=model.history | history)
-    for region in study.period("test"):
-        if (is_seen := was_seen_before(model, region)).any():
-            first, last = region.stamps[is_seen][[0, -1]]
-            raise InputError(
-                f"The model to start from has seen the area of {region.source} from {first} to {last}, which is in "
-                "the test period. Choose other dates with --config.data.test."
-            )
-    return model
+    return dataclasses.replace(model, weights=weights, history=model.history | history)
 
 
 def was_seen_before(model: Model, region: Region) -> np.ndarray:
     """For each time: did a forebear of the model train or validate on it, in an area that overlaps?"""
-    near = [seen for seen in model.history.get(INHERITED, []) if region.grid.may_overlap(seen["bounds"])]
+    return _is_among(model.history.get(INHERITED, []), region)
+
+
+def _legacy(parent: Model) -> list[dict[str, Any]]:
+    own = parent.history["dates_seen"].items()
+    seen = [{"bounds": parent.sites[name].grid.bounds, "dates": list(spans.values())} for name, spans in own]
+    return parent.history.get(INHERITED, []) + seen
+
+
+def _is_among(legacy: list[dict[str, Any]], region: Region) -> np.ndarray:
+    near = [seen for seen in legacy if region.grid.may_overlap(seen["bounds"])]
     return within(region.stamps, [span for seen in near for dates in seen["dates"] for span in spans_of(dates)])
 
 
 def _moved_map(rows: np.ndarray, parent: Model, model: Model) -> np.ndarray:
     """A grid that the parent knew keeps its rows. Those of any other start at zero, as in a new model."""
-    grids = [site.grid for site in parent.sites.values()]
-    parts = np.split(rows, np.cumsum([math.prod(grid.shape) for grid in grids])[:-1])
+    sites = parent.sites.values()
+    parts = np.split(rows, np.cumsum([math.prod(site.grid.shape) for site in sites])[:-1])
     moved = []
     for site in model.sites.values():
-        known = (part for grid, part in zip(grids, parts, strict=True) if grid.matches(site.grid))
+        known = (part for old, part in zip(sites, parts, strict=True) if old.is_at(site.grid, site.static))
         moved.append(next(known, np.zeros((math.prod(site.grid.shape), rows.shape[1]), rows.dtype)))
     return np.concatenate(moved)

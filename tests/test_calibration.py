@@ -33,6 +33,13 @@ def test_outputs_get_the_observed_dry_share_mean_and_tail_and_keep_their_order(t
     assert (np.diff(rain[np.argsort(outputs[:, :, 5:].ravel())]) >= -1e-6).all()
 
 
+def test_a_saturated_softplus_gets_the_dry_share_too():
+    rng = np.random.default_rng(0)
+    obs = rng.gamma(0.7, 0.3, (10, 50, 100)) * (rng.random((10, 50, 100)) < 0.2)
+    outputs = np.logaddexp(0, rng.normal(-20, 5, (10, 1, 50, 100))).astype(np.float32)
+    assert (calibrated(TRANSFORMS[0], outputs, obs) > 0).mean() == pytest.approx((obs > 0).mean(), abs=1e-3)
+
+
 def test_a_few_wet_cells_give_no_calibration():
     obs = np.zeros((2, 50, 50))
     obs[0, :5] = 1

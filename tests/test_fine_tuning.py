@@ -72,6 +72,17 @@ def test_a_parent_that_does_not_suit_is_refused(parent, weather, tmp_path, capsy
     flags = f"--config.data.paths={tmp_path}/new.nc", f"--config.train.start_from={parent}", f"--workdir={tmp_path}/run"
     assert run(*MAPPED, *flags, flag) == 1 and message in capsys.readouterr().err
     assert not (tmp_path / "run/config.json").exists()
+    if message != "Check its units":  # A dry run reads too little for that.
+        assert run(*MAPPED, *flags, flag, "--dry-run") == 1 and message in capsys.readouterr().err
+
+
+def test_a_test_period_that_the_parent_saw_is_refused_after_training_too(parent, weather, tmp_path, capsys):
+    weather.to_netcdf(tmp_path / "coast.nc")
+    periods = "train=2016-01-20/2016-02-04", "validation=2016-02-05/2016-02-10", "test=2016-02-12/2016-03"
+    flags = *(f"--config.data.{period}" for period in periods), f"--config.data.paths={tmp_path}/coast.nc"
+    assert run(*MAPPED, *STILL, *flags, f"--config.train.start_from={parent}", f"--workdir={tmp_path}/run") == 0
+    assert run(f"--workdir={tmp_path}/run", "--mode=evaluate", "--config.data.test=2016-01-01/2016-01-10") == 1
+    assert "which is in the test period" in capsys.readouterr().err
 
 
 def test_a_run_ends_when_patience_does_and_chooses_by_the_spectra_too(weather_file, tmp_path, monkeypatch):

@@ -146,6 +146,8 @@ def spoil(path, how):
         ("extra", "not those of the published"),
         (('"reflect"', '"symmetric"'), "only a generator with 'reflect'"),
         (("period_hours=1", "period_hours=1, noise_channels=8"), "List each channel"),
+        (("period_hours=1", "period_hours=1, dates_seen=('2016', '2019')"), "a list of pairs"),
+        (("period_hours=1", "period_hours=1, dates_seen=[('01/01/2016', '2019')]"), "a list of pairs"),
         (('"tcwv"', '"cp"'), "Two channels"),
         (("scale=60", "scale=0"), "cannot be scaled"),
         (('"kg m-2"', '"kgs"'), "unknown"),

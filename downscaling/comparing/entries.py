@@ -49,7 +49,8 @@ class Entry:
             return self.name
         ignored = (*ignored, *CHANGEABLE, "data.synthetic_regions")
         fields = {k: v for k, v in flatten(self.experiment.config.to_dict()).items() if not k.startswith(ignored)}
-        return files.digest(self.model.family.name, fields, self.model.history["steps"], self.model.sampling)
+        length = self.model.history["steps"], self.model.history.get("patience", 0)
+        return files.digest(self.model.family.name, fields, length, self.model.sampling)
 
 
 def open_entry(name: str, root: Path, overrides: Mapping[str, str]) -> Entry:

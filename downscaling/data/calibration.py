@@ -4,12 +4,13 @@ It is what makes a dry cell exactly dry: every output up to a threshold, set by 
 """
 
 import dataclasses
+import math
 
 import numpy as np
 
 from downscaling.data.transforms import RainTransform, RootTransform
 
-BINS = 2**16
+BINS, FINEST = 2**16, 1e-15
 WET_SHARES = (0, 0.01, 0.03, *np.linspace(0.1, 0.9, 9), 0.95, 0.98, 0.99, 0.995, 0.998, 0.999, 0.9995, 0.9998)
 FEWEST_BEYOND = 500  # Observed values above a knot. Fewer may be a single storm, and its quantile mere chance.
 
@@ -29,20 +30,24 @@ class Calibration:
 
 @dataclasses.dataclass(frozen=True)
 class Histograms:
-    """Counts that add up over cases and processes. Their bins reach as far below no rain as the cap is above it."""
+    """Counts that add up over cases and processes. Their bins reach as far below no rain as the cap is above it.
+
+    They narrow towards no rain, where a softplus piles its outputs up.
+    """
 
     transform: RainTransform | RootTransform
 
     @property
-    def edges(self) -> np.ndarray:
-        dry, top = self.transform.forward(np.array([0, self.transform.cap]))
-        return np.linspace(2 * dry - top, top, BINS + 1)
+    def _axis(self) -> tuple[float, float]:
+        """The value of no rain, and a bin's width in the inverse hyperbolic sine of the distance from that."""
+        dry, top = self.transform.forward(np.array([0, self.transform.cap])).tolist()
+        return dry, 2 * math.asinh((top - dry) / FINEST) / BINS
 
     def count(self, outputs: np.ndarray, obs: np.ndarray) -> np.ndarray:
         """`[2, BINS]`: of `[N, M, H, W]` outputs in the observed cells, and of the wet values of `[N, H, W]` obs."""
-        edges, in_observed = self.edges, outputs.swapaxes(0, 1)[:, ~np.isnan(obs)]
+        (dry, width), in_observed = self._axis, outputs.swapaxes(0, 1)[:, ~np.isnan(obs)]
         values = in_observed.ravel(), self.transform.forward(obs[obs > 0])
-        bins = (np.clip((v - edges[0]) / (edges[1] - edges[0]), 0, BINS - 1).astype(int) for v in values)
+        bins = (np.clip(np.arcsinh((v - dry) / FINEST) / width + BINS // 2, 0, BINS - 1).astype(int) for v in values)
         return np.stack([np.bincount(numbers, minlength=BINS) for numbers in bins])
 
     def fit(self, counts: np.ndarray, members: int) -> Calibration | None:
@@ -57,4 +62,5 @@ class Histograms:
     def _quantiles(self, counts: np.ndarray, levels: np.ndarray) -> tuple[float, ...]:
         filled, below = np.flatnonzero(counts), np.append(0, np.cumsum(counts)) / counts.sum()
         sides = np.stack([filled, filled + 1], axis=1).ravel()
-        return tuple(np.interp(levels, below[sides], self.edges[sides]).tolist())
+        (dry, width), places = self._axis, np.interp(levels, below[sides], sides)
+        return tuple((dry + FINEST * np.sinh((places - BINS // 2) * width)).tolist())

@@ -156,6 +156,12 @@ class Transforms:
     def target(self) -> RainTransform | RootTransform:
         return self.root or self.rain
 
+    @property
+    def imported_parts(self) -> list[object]:
+        """What only an imported model sets. It is left out of `repr`, which names the forecasts of all the others."""
+        logarithmic = [channel.name for channel in self.predictors + self.static if channel.is_logarithmic]
+        return [self.rain.own_cap, *logarithmic] if self.rain.own_cap else []
+
     def scaled_as(self, other: "Transforms") -> "Transforms":
         """`other` has the same channels."""
         predictors = tuple(map(Channel.scaled_as, self.predictors, other.predictors))

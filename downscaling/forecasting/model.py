@@ -108,7 +108,7 @@ class Model:
         """Tells this model's forecasts from any other's."""
         adjustment = self.adjust and self.adjustments[self.adjust].digest
         parts = self.checksum, self.transforms, self.precision, self.sampling, adjustment
-        return files.digest(*parts, *filter(None, [self.calibration]))
+        return files.digest(*parts, *filter(None, [self.calibration, self.transforms.imported_parts]))
 
     def adjusted(self, name: str) -> "Model":
         """The same model, with the stored adjustment of that name applied to its inputs."""

@@ -23,6 +23,11 @@ class Site:
         """Gives each cell of `[..., H, W]` that the model does not draw the value of the nearest that it does."""
         return fields if self._nearest is None else fields[..., *self._nearest]
 
+    def is_at(self, grid: Grid, static: np.ndarray) -> bool:
+        """With no coordinates to tell by, the shape and the static fields must do."""
+        matches = self.grid.matches(grid)
+        return np.allclose(self.static, static, 1e-3, 1e-3, equal_nan=True) if matches is None else matches
+
     @functools.cached_property
     def _nearest(self) -> np.ndarray | None:
         return None if self.cells is None or (self.cells >= 0).all() else nearest_cells(self.cells < 0)
@@ -43,8 +48,8 @@ def find_site(region: Region, sites: Mapping[str, Site], static: Fields, is_tied
     fields[..., [name in given for name in static]] = file.read_static(given)
     if known:
         return Site(file.grid if FINE[0] in file.dataset.sizes else known.grid, fields, known.cells)
-    for site in sites.values():  # With no coordinates to tell by, the shape and the static fields must do.
-        if site.grid.matches(file.grid) is None and np.allclose(site.static, fields, 1e-3, 1e-3, equal_nan=True):
+    for site in sites.values():
+        if site.is_at(file.grid, fields):
             return Site(file.grid, fields, site.cells)
     if is_tied:
         raise _elsewhere(region, sites)
