@@ -60,7 +60,7 @@ def test_a_cgan_goes_from_one_process_to_two_which_end_with_the_results_of_one(f
 
 def test_a_diffusion_model_survives_a_death_and_a_warning_in_two_processes_and_ends_in_one(weather_file, tmp_path):
     options = TINY_DIFFUSION | {"data.paths": weather_file, "train.steps": 150, "train.checkpoints": 15}
-    options |= {"train.batch_size": 4, "optimizer.rate": 1e-3, "sampler.steps": 2}
+    options |= {"train.batch_size": 4, "optimizer.rate": 1e-3, "sampler.steps": 2, "train.patience": 0}
     command = f"--config={ROOT}/configs/own_region_diffusion.py", *(f"--config.{k}={v}" for k, v in options.items())
     command += ("--config.evaluate.baselines=zeros", "--mode=train")
     assert diffusion_main([*command, f"--workdir={tmp_path}/whole"]) == 0

@@ -1,6 +1,7 @@
 """Whole runs of the command, on a tiny model."""
 
 import csv
+import dataclasses
 import json
 import shutil
 import subprocess
@@ -66,16 +67,17 @@ def test_the_papers_schedule_validates_33_checkpoints_from_the_last_third():
     assert schedule(2, 100) == {1: False, 2: True} and schedule(7, 1) == {7: True}
 
 
-def test_the_model_is_the_checkpoint_with_the_best_validation_crps(finished, weather):
-    validated = {row["step"]: row["validation_crps"] for row in read_log(finished) if "validation_crps" in row}
-    model, best = cgan_jax.load(finished), min(validated, key=validated.get)
+def test_the_model_is_the_checkpoint_with_the_best_validation_scores(finished, weather):
+    validated = {row["step"]: row for row in read_log(finished) if "validation_crps" in row}
+    best = min(validated, key=lambda n: validated[n]["validation_crps"] * (1 + validated[n]["validation_ralsd"] / 100))
+    model = dataclasses.replace(cgan_jax.load(finished), calibration=None)  # That is fitted afterwards.
     assert list(validated) == [18, 20, 22, 24] and model.history["chosen_step"] == best
     period = weather.isel(time=slice(28, 32))
     members = model.sample(
         period, json.loads((finished / "config.json").read_text())["config"]["train"]["validation_members"], 0
     )
-    score = np.nanmean(verification.crps(members["precipitation"].values, period["precipitation"].values, axis=1))
-    assert score == pytest.approx(validated[best], rel=1e-4)
+    score = np.nanmean(verification.crps(members["precipitation"].values, period["precipitation"].values, axis=1, fair=True))
+    assert score == pytest.approx(validated[best]["validation_crps"], rel=1e-4)
 
 
 def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(finished, weather_file, tmp_path):
