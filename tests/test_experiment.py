@@ -76,7 +76,9 @@ def test_the_model_is_the_checkpoint_with_the_best_validation_scores(finished, w
     members = model.sample(
         period, json.loads((finished / "config.json").read_text())["config"]["train"]["validation_members"], 0
     )
-    score = np.nanmean(verification.crps(members["precipitation"].values, period["precipitation"].values, axis=1, fair=True))
+    score = np.nanmean(
+        verification.crps(members["precipitation"].values, period["precipitation"].values, axis=1, fair=True)
+    )
     assert score == pytest.approx(validated[best]["validation_crps"], rel=1e-4)
 
 
