@@ -21,13 +21,15 @@ CPU_KEPT_SIZE = 2**26  # Numbers in one layer of all members. Beyond it, a CPU k
 
 
 @dataclasses.dataclass(frozen=True)
-class Published:
+class _Setup:
     layout: Layout
     model: ModelSettings
     dtype: DTypeLike
     mesh: Mesh
     microbatches: int
 
+
+class Published(_Setup):
     @property
     def network(self) -> Generator:
         return Generator.of(self.layout, self.model, self.dtype)
@@ -53,14 +55,7 @@ class Published:
         return members.reshape(-1, count, *batch.target.shape[1:]).swapaxes(0, 1)
 
 
-@dataclasses.dataclass(frozen=True)
-class Tapered:
-    layout: Layout
-    model: ModelSettings
-    dtype: DTypeLike
-    mesh: Mesh
-    microbatches: int
-
+class Tapered(_Setup):
     @property
     def network(self) -> TaperedGenerator:
         return TaperedGenerator(self.layout, self.model, self.dtype)
