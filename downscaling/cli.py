@@ -2,12 +2,13 @@
 
 import argparse
 import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from downscaling import cluster, devices, files
 from downscaling import config as configs
-from downscaling.command import parse_with_overrides, run_command, user_path, whole_number
+from downscaling.command import expanded, parse_with_overrides, run_command, user_path, whole_number
 from downscaling.config import Config
 from downscaling.errors import InputError
 from downscaling.family import Family
@@ -151,9 +152,9 @@ def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str
         }
         config = configs.override(configs.from_dict(family, trained), overrides)
     model = dataclasses.replace(model, precision=config.settings.precision, sampling=config.sections.get("sampler"))
-    inputs = [user_path(path) for path in comma_separated(arguments.inputs)]
+    inputs = [user_path(path) for path in comma_separated(expanded(arguments.inputs))]
     command = files.digest(
-        [path.resolve() for path in (workdir.root, *inputs)],
+        [path.resolve() for path in (workdir.root, *map(user_path, comma_separated(arguments.inputs)))],
         overrides,
         arguments.config,
         *filter(None, [arguments.adjust, arguments.region, arguments.products]),
@@ -173,12 +174,12 @@ def _resolve(family: Family, arguments: argparse.Namespace, overrides: dict[str,
 
 
 def _data_name(data: DataSettings) -> str:
-    stems = [Path(path).stem for path in comma_separated(data.paths)]
+    stems = [re.sub(r"[*?]", "", Path(path).stem) for path in comma_separated(data.paths)]
     return "synthetic" if data.synthetic_times else "+".join(stems if len(stems) <= 4 else [stems[0], "more"])
 
 
 def _require_data(config: Config) -> None:
-    data, paths = config.settings.data, comma_separated(config.settings.data.paths)
+    data, paths = config.settings.data, comma_separated(expanded(config.settings.data.paths))
     if data.synthetic_times:
         if paths:
             raise InputError(
@@ -203,7 +204,7 @@ def _require_data(config: Config) -> None:
 
 
 def _require_gcms(config: Config) -> None:
-    if missing := [path for path in comma_separated(config.settings.gcm.paths) if not user_path(path).exists()]:
+    if missing := [p for p in comma_separated(expanded(config.settings.gcm.paths)) if not user_path(p).exists()]:
         raise InputError(
             f"Cannot find {', '.join(missing)}. Write the GCM's fields as a paired dataset with no target, and give "
             "it as --config.gcm.paths=FILE[,FILE...]; or leave that empty to do without."
@@ -213,7 +214,7 @@ def _require_gcms(config: Config) -> None:
 def _with_absolute_paths(config: Config) -> Config:
     """So that the saved config works from any directory."""
     data = config.settings.data
-    lists = {"data.paths": data.paths, "gcm.paths": config.settings.gcm.paths}
+    lists = {"data.paths": expanded(data.paths), "gcm.paths": expanded(config.settings.gcm.paths)}
     paths = {name: ",".join(str(user_path(path).absolute()) for path in comma_separated(lists[name])) for name in lists}
     items = (item.partition("=") for item in comma_separated(config.settings.evaluate.forecasts))
     paths["evaluate.forecasts"] = ",".join(f"{name}={user_path(path.strip()).absolute()}" for name, _, path in items)

@@ -3,6 +3,7 @@
 import argparse
 import errno
 import gc
+import glob
 import logging
 import os
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 from downscaling import cluster, stopping
 from downscaling.errors import Diverged, InputError, PeerFailed, Stopped
 from downscaling.progress import log
+from downscaling.settings import comma_separated
 
 STOPPED = 75  # The exit status after SIGTERM or SIGUSR1. It is EX_TEMPFAIL, "try again".
 
@@ -46,13 +48,15 @@ def _outcome(command: Callable[[], None]) -> tuple[int, str]:
         if stopping.is_asked() or not isinstance(error, Exception):  # Workers and peers get the signal too, and end.
             log.info("Stopped. Run the same command to go on.")
             return (130 if isinstance(error, KeyboardInterrupt) else STOPPED), ""
-        if not isinstance(error, InputError | Diverged | PeerFailed | OSError):
+        if not isinstance(error, InputError | Diverged | PeerFailed | OSError | MemoryError):
             if cluster.process_count() == 1:
                 raise
             traceback.print_exc()
         message = " ".join(str(error).split())
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             message = f"The disk is full ({message}). Make room, and run the same command to go on."
+        if isinstance(error, MemoryError):
+            message = f"The memory is full ({message}). Use fewer members or a smaller area, or a larger machine."
         print("Error:", message, file=sys.stderr, flush=True)
         return 1, message or repr(error)
     return 0, ""
@@ -73,6 +77,15 @@ def parse_with_overrides(
 
 def user_path(text: str) -> Path:
     return Path(text).expanduser()  # A shell leaves a ~ alone after an equals sign.
+
+
+def expanded(paths: str) -> str:
+    """Paths separated by commas, with the matches of each pattern in its place. A shell leaves those alone too."""
+    found = []
+    for text in comma_separated(paths):
+        matches = [] if user_path(text).exists() else glob.glob(str(user_path(text)))  # noqa: PTH207
+        found += sorted(matches) or [text]
+    return ",".join(found)
 
 
 def whole_number(text: str) -> int:

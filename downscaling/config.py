@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import importlib.resources
 import re
 import runpy
 from collections.abc import Callable, Mapping
@@ -64,14 +63,14 @@ def call_config_file(argument: str, function: str, example: str, convert: Callab
     """Runs `FILE` or `FILE:VARIANT`. Outside a checkout, `configs/NAME.py` is the installed one."""
     path, variant = split_variant(argument)
     if not path.exists() and path.parent == Path("configs"):
-        path = Path(str(importlib.resources.files("configs"))) / path.name
+        path = Path(__file__).parents[1] / path
     if not path.is_file():
         raise InputError(f"There is no config file {argument}. Try {example}.")
     try:
         get = runpy.run_path(str(path))[function]
         return convert(get(variant) if variant else get())
     except Exception as error:  # It is the user's own code.
-        cause = " ".join(str(error).split()) if isinstance(error, InputError) else " ".join(repr(error).split())
+        cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         raise InputError(f"Cannot get a config from {function}() in {path}: {cause}") from error
 
 

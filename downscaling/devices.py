@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 from downscaling import cluster, cpu, files
 from downscaling.errors import InputError, PeerFailed
 
@@ -39,6 +41,12 @@ def start() -> None:
         jax.config.update("jax_enable_compilation_cache", False)
     else:
         keep_compiled_code()
+
+
+def require_memory(size: int, what: str, remedy: str) -> None:
+    """In bytes. Linux grants what it does not have, and then kills the job with no word of why."""
+    if size > (total := psutil.virtual_memory().total):
+        raise InputError(f"{what} needs {size / 2**30:,.0f} GiB, and this machine has {total / 2**30:,.0f}. {remedy}")
 
 
 @contextlib.contextmanager

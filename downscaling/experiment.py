@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from downscaling.evaluation.climate_study import ClimateStudy, Driven, study_cli
 from downscaling.evaluation.trial import UNFINISHED, Forecast, Trial, plan_trial
 from downscaling.forecasting import output
 from downscaling.forecasting.model import Model
+from downscaling.forecasting.site import Site
 from downscaling.forecasting.storage import load_model, save_model
 from downscaling.forecasting.writing import is_current, request_of, write_forecast
 from downscaling.progress import log
@@ -27,10 +29,6 @@ from downscaling.settings import Settings
 from downscaling.training.metrics import read_log
 from downscaling.workdir import Workdir
 
-MEMORY_ADVICE = (
-    "Raise --config.train.microbatches, which changes no result, or use more GPUs; or else lower "
-    "--config.train.batch_size or --config.data.patch."
-)
 LEAK_WARNING = (
     "The days were split at random, as Addison et al. did. Weather leaks between neighbouring days, so the scores "
     "flatter the model."
@@ -108,10 +106,9 @@ class Experiment:
             log.info("%s is already trained.", self.workdir.model)
             return
         # TensorFlow Datasets, Grain and Orbax are slow to import, and forecasting needs none of them.
-        from downscaling.training.calibrating import fit_calibration
-        from downscaling.training.loop import Outputs, train
-        from downscaling.training.setup import choose_mesh, examples_for, make_trainer, untrained_model
-        from downscaling.training.validation import Validation
+        from downscaling.training.fitting import fit
+        from downscaling.training.loop import Outputs
+        from downscaling.training.setup import examples_for, untrained_model
 
         parent = fine_tuning.parent_of(settings, self.workdir)
         if parent:
@@ -120,40 +117,35 @@ class Experiment:
         examples = cluster.leader_first(lambda: examples_for(self.config, self.study, parent))
         model = untrained_model(self.config, self.study, examples)
         model = fine_tuning.inherit(model, parent) if parent else model
-        regions = [(region, model.check(region)) for region in self.times("validation")]
-        for region in self.times("test") if will_test else []:
-            cluster.leader_first(functools.partial(self.fingerprint, region))
-            model.check(region)
         model = dataclasses.replace(model, adjustments=earlier.adjustments if earlier else {})
-        for gcm in self.gcms if will_test else []:
-            model = gcm.prepare(model)
-        if all(np.isnan(chunk.targets()).all() for region, _ in regions for chunk in region.chunks()):
-            raise InputError(
-                f"Nothing is observed in the validation period of {self.study.first.source}. Choose another."
-            )
-
+        validation = self._validation_sites(model)
+        model = self._ready_for_the_test(model) if will_test else model
         self.register()  # Not sooner, or mended data would be refused.
         if parent and not cluster.by_leader(self.workdir.parent.exists):
             cluster.by_leader(lambda: save_model(parent, self.workdir.parent))
-        mesh = choose_mesh(self.config, model.layout)
-        trainer = make_trainer(self.config, model.layout, mesh)
-        validation = Validation(model, regions, settings.train, settings.seed)
         outputs = Outputs(self.workdir.checkpoints, self.workdir.metrics, self.workdir.tensorboard)
-        with devices.explaining_failures(MEMORY_ADVICE):
-            choice = train(trainer, mesh, examples, validation, settings, outputs, model.weights)
-        history = model.history | {"chosen_step": choice.step} | choice.scores
-        trained = dataclasses.replace(model, weights=choice.weights, history=history)
-        if fields := settings.train.calibration_fields:
-            calibration = fit_calibration(trained, self.study.period("train"), fields, settings.seed)
-            trained = dataclasses.replace(trained, calibration=calibration)
+        trained = fit(model, self.config, examples, self.study.period("train"), validation, outputs)
         cluster.by_leader(lambda: self.workdir.discard_scores("test"))
         cluster.by_leader(lambda: save_model(trained, self.workdir.model))
-        log.info(
-            "Chose step %d, with a validation CRPS of %.4g %s.",
-            choice.step,
-            history["validation_crps"],
-            model.rain_units,
-        )
+        chosen = trained.history["chosen_step"], trained.history["validation_crps"], model.rain_units
+        log.info("Chose step %d, with a validation CRPS of %.4g %s.", *chosen)
+
+    def _validation_sites(self, model: Model) -> list[tuple[Region, Site]]:
+        regions = self.times("validation")
+        if all(np.isnan(chunk.targets()).all() for region in regions for chunk in region.chunks()):
+            raise InputError(
+                f"Nothing is observed in the validation period of {self.study.first.source}. Choose another."
+            )
+        return [(region, model.check(region)) for region in regions]
+
+    def _ready_for_the_test(self, model: Model) -> Model:
+        """With the adjustments of any GCMs, once their inputs and those of the test period are checked."""
+        for region in self.times("test"):
+            cluster.leader_first(functools.partial(self.fingerprint, region))
+            model.check(region)
+        for gcm in self.gcms:
+            model = gcm.prepare(model)
+        return model
 
     def sample(self, split: str, on_change: Callable[[], None]) -> None:
         """Forecasts a period of each region, and the GCMs' times with the test period.
@@ -183,6 +175,9 @@ class Experiment:
 
     def trials(self, split: str) -> list[Trial]:
         settings, members = self.settings.evaluate, self.settings.sample.members
+        for region in self.times(split):  # Each score holds a few copies of one time's members.
+            size, what = 16 * members * math.prod(region.grid.shape), f"Scoring {members:,} members of {region.name}"
+            devices.require_memory(size, what, "Lower --config.sample.members, or use --mode=sample.")
         if split != "test":
             settings = dataclasses.replace(settings, forecasts="", figures="none")
         return [

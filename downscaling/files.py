@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import msgspec
 
 from downscaling.errors import InputError
 
 FORMAT_VERSION = 1  # Of all that users keep: work directories, checkpoints, models and forecasts.
+MOST_JSON_BYTES = 2**25
 
 
 @contextlib.contextmanager
@@ -101,12 +103,15 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """What `write_json` wrote, in this release or an earlier one."""
+def read_json(path: Path, form: Any = dict) -> dict[str, Any]:
+    """What `write_json` wrote, in this release or an earlier one. It must fit the type `form`."""
     try:
+        if path.stat().st_size > MOST_JSON_BYTES:
+            raise ValueError(f"it has over {MOST_JSON_BYTES:,} bytes")
         content = json.loads(path.read_bytes())
-        is_newer = content.pop("format_version") > FORMAT_VERSION
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        if not (is_newer := content.pop("format_version") > FORMAT_VERSION):
+            msgspec.convert(content, form)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(
             f"{path} is damaged, or another program wrote it ({error!r}). Restore it, or use another folder."
         ) from error

@@ -9,7 +9,6 @@ import numpy as np
 from flax import traverse_util
 
 from downscaling.config import Config
-from downscaling.data import units
 from downscaling.data.periods import spans_of, within
 from downscaling.data.reading import same_period
 from downscaling.data.region import Region
@@ -49,8 +48,7 @@ def require_suitable_parent(config: Config, workdir: Workdir, study: Study) -> N
     theirs = (fields_of(channels).items() for channels in (parent.transforms.predictors, parent.transforms.static))
     if list(map(list, theirs)) != [list(study.predictors.items()), list(study.static.items())]:
         raise InputError(f"{what} takes other fields or units than the model that it is compared with. Train it apart.")
-    period = units.implied_period(study.first.rain_units, study.first.first.period_hours)
-    its_period = units.implied_period(parent.rain_units, parent.period_hours)
+    period, its_period = study.first.first.implied_period, parent.implied_period
     if parent.factor != study.factor or not same_period(period, its_period):
         raise InputError(
             f"{what} has a factor of {parent.factor} and a period of {its_period} hours, but {study.first.source} has "

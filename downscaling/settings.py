@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import msgspec
+
 from downscaling.errors import InputError
 
 Section = TypeVar("Section")
@@ -81,10 +83,6 @@ class ProductSettings:
     thresholds: tuple[float, ...] = between(1e-3, 1e4, default=())  # In mm. If empty, some that suit the period.
     quantiles: tuple[float, ...] = between(0, 1, default=(0.1, 0.5, 0.9))
 
-    def __post_init__(self) -> None:
-        if max(len(self.thresholds), len(self.quantiles)) > MOST_LEVELS:
-            raise InputError(f"config.products has over {MOST_LEVELS} thresholds or quantiles. Give fewer.")
-
 
 @dataclasses.dataclass(frozen=True)
 class EvaluateSettings:
@@ -120,6 +118,8 @@ class Settings:
 
 def build(kind: type[Section], values: Mapping[str, Any], prefix: str = "") -> Section:
     """The dataclass `kind` from the nested `values`, checked. Fields that they lack keep their defaults."""
+    if not isinstance(values, Mapping):
+        raise InputError(f"config.{prefix}* is {values!r}. Give it as fields with values.")
     arguments = {}
     for field in dataclasses.fields(kind):  # type: ignore[arg-type]
         if field.name not in values:
@@ -128,11 +128,20 @@ def build(kind: type[Section], values: Mapping[str, Any], prefix: str = "") -> S
         if dataclasses.is_dataclass(field.default):
             arguments[field.name] = build(type(field.default), value, f"{name}.")
         else:
-            arguments[field.name] = _checked(name, tuple(value) if isinstance(value, list) else value, field.metadata)
+            arguments[field.name] = _checked(name, tuple(value) if isinstance(value, list) else value, field)
     return kind(**arguments)
 
 
-def _checked(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
+def _checked(name: str, value: Any, field: dataclasses.Field[Any]) -> Any:
+    try:
+        msgspec.convert(value, field.type)
+    except msgspec.ValidationError:
+        raise InputError(
+            f"config.{name} cannot be {value!r}. Give a value of the same kind as {field.default!r}."
+        ) from None
+    rules = field.metadata
+    if isinstance(value, tuple) and len(value) > MOST_LEVELS:
+        raise InputError(f"config.{name} has over {MOST_LEVELS} numbers. Give fewer.")
     if "choices" in rules and value not in rules["choices"]:
         raise InputError(f"config.{name} is {value!r}. Set it to one of: {', '.join(rules['choices'])}.")
     if "items" in rules and not set() < set(comma_separated(value)) <= set(rules["items"]):

@@ -6,7 +6,7 @@ import platform
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from downscaling import files
 from downscaling.config import Config, flatten, from_dict
@@ -31,6 +31,17 @@ CHANGEABLE = (
     "data.test",
     "data.periods",
 )
+
+
+class _Region(TypedDict):
+    spans: dict[Literal["train", "validation", "test"], list[str]]
+    fingerprints: dict[str, str]
+
+
+class _Record(TypedDict):
+    family: str
+    config: dict[str, Any]
+    regions: dict[str, _Region]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,14 +112,17 @@ class Workdir:
     def saved_config(self, family: Family) -> Config:
         if not self.record.exists():
             raise InputError(f"{self.root} holds no experiment. Start one with --config=FILE, or correct --workdir.")
-        record = files.read_json(self.record)
-        if record.get("family") != family.name:
-            raise self._taken(f"its model is a {record.get('family')}")
-        return from_dict(family, record["config"])
+        record = files.read_json(self.record, _Record)
+        if record["family"] != family.name:
+            raise self._taken(f"its model is a {record['family']}")
+        try:
+            return from_dict(family, record["config"])
+        except InputError as error:
+            raise InputError(f"In {self.record}, {error}") from error
 
     def saved_regions(self) -> dict[str, Any]:
         """By region, the `spans` of its splits and the `fingerprints` of its data; empty for a new experiment."""
-        return files.read_json(self.record)["regions"] if self.record.exists() else {}
+        return files.read_json(self.record, _Record)["regions"] if self._has_work() else {}
 
     @contextlib.contextmanager
     def claim(self, config: Config) -> Iterator[None]:
@@ -134,6 +148,11 @@ class Workdir:
         record = {"family": config.family.name, "config": config.to_dict(), "regions": regions, "versions": versions}
         files.write_json(self.record, record)
 
+    def _has_work(self) -> bool:
+        """A run that failed before its first step has left nothing that a changed config or data could spoil."""
+        has_steps = any(self.checkpoints.glob("[0-9]*")) or (self.metrics.exists() and self.metrics.stat().st_size > 0)
+        return self.record.exists() and (has_steps or self.model.exists() or self.parent.exists())
+
     def _results(self, split: str) -> Path:
         return self.root if split == "test" else self.root / split
 
@@ -149,7 +168,7 @@ class Workdir:
         done = max((int(path.name) for path in self.checkpoints.glob("*") if path.name.isdigit()), default=0)
         if new["train.steps"] < min(done, old["train.steps"]):
             changed.append("train.steps")
-        if changed:
+        if changed and self._has_work():
             raise self._taken("; ".join(f"its {name} is {old[name]!r}, not {new[name]!r}" for name in changed))
 
     def _taken(self, reason: str) -> InputError:

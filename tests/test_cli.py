@@ -1,17 +1,27 @@
 """Configs, and what the command refuses before it does any work."""
 
+import contextlib
+import json
+import re
 import subprocess
 import sys
 
 import filelock
 import jax
+import numcodecs
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from cgan_jax.family import CGAN
 from diffusion_jax.family import DIFFUSION
-from downscaling import config
+from downscaling import InputError, config
+from downscaling.data import periods
+from downscaling.data.form import GEOGRAPHIC
 from tests.helpers import ROOT, TINY, run
+
+DEFAULTS = config.flatten(config.from_dict(DIFFUSION, {}).to_dict())
 
 
 @pytest.fixture
@@ -43,9 +53,11 @@ def with_value(dataset, name, value):
         (lambda d: d.isel(x=slice(11)), "whole multiple"),
         (lambda d: d.isel(x=slice(6)), "whole multiple"),
         (lambda d: d.isel(time=slice(9)), "too few times"),
-        (lambda d: d.isel(time=[0, *range(40)]), "comes twice"),
+        (lambda d: d.assign_coords(time=d["time"].values[[0, *range(39)]]), "different values of 'precipitation'"),
+        (lambda d: d.assign(cp=d["cp"].rename(time="valid_time")[1:]), "['cp'] at other times"),
+        (lambda d: d.rename(y="row").assign(sp=(("time", "j", "x_coarse"), d["sp"].values)), "3 grids"),
         (lambda d: d.assign_coords(time=range(40)), "a date for each"),
-        (lambda d: d.rename(y_coarse="latitude"), "lacks the dimensions"),
+        (lambda d: d.drop_vars(GEOGRAPHIC).rename(y_coarse="p", x_coarse="q"), "no grid of predictors"),
         (lambda d: d.assign_coords(lon_coarse=d["lon_coarse"] + 0.02), "same area"),
         (lambda d: d.assign(cape=d["cape"].drop_attrs()), "has no units"),
         (lambda d: d.assign(u700=d["u700"].expand_dims(level=[500, 700])), "level"),
@@ -74,9 +86,46 @@ def test_a_bad_dataset_is_named_with_the_cause(refusal, weather, tmp_path, chang
     assert not list(tmp_path.rglob("config.json"))  # So the same command works once the file is mended.
 
 
-def test_a_truncated_file_is_named(refusal, weather_file, tmp_path):
-    (tmp_path / "cut.nc").write_bytes(weather_file.read_bytes()[:5000])
-    assert "Cannot open" in refusal(*TINY, "--config.data.paths=cut.nc")
+@pytest.mark.parametrize(("form", "lost"), [("NETCDF4", 5000), ("NETCDF3_CLASSIC", 4), ("NETCDF3_64BIT_DATA", 5000)])
+def test_a_truncated_file_is_named(refusal, weather, tmp_path, form, lost):
+    weather.to_netcdf(tmp_path / "cut.nc", format=form, engine="netcdf4")
+    (tmp_path / "cut.nc").write_bytes((tmp_path / "cut.nc").read_bytes()[:-lost])
+    assert re.search("Cannot open .*cut.nc", refusal(*TINY, "--config.data.paths=cut.nc"))
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_zarr_that_is_damaged_or_pickled_is_named(refusal, weather, tmp_path, monkeypatch):
+    weather.to_zarr(tmp_path / "pickled.zarr", zarr_format=2, encoding={"lat": {"compressors": numcodecs.GZip()}})
+    for metadata in tmp_path / "pickled.zarr/.zmetadata", tmp_path / "pickled.zarr/lat/.zarray":
+        metadata.write_text(re.sub(r'"gzip",\s*"level"', '"pickle", "protocol"', metadata.read_text()))
+    monkeypatch.setattr(numcodecs.Pickle, "decode", lambda *_: pytest.fail("It was unpickled"))
+    assert "pickle'" in refusal(*TINY, "--config.data.paths=pickled.zarr").replace("pickled,", "pickle'")
+    weather.to_zarr(tmp_path / "damaged.zarr", zarr_format=2, encoding={"sp": {"compressors": numcodecs.GZip()}})
+    (tmp_path / "damaged.zarr/sp/0.0.0").write_bytes((tmp_path / "damaged.zarr/sp/0.0.0").read_bytes()[:99])
+    assert re.search("'sp' from .*damaged.zarr", refusal(*TINY, "--config.data.paths=damaged.zarr"))
+
+
+def test_a_misspelt_field_in_a_config_file_gets_the_nearest_name(refusal, tmp_path):
+    lines = "from cgan_jax.config import base", "def get_config():", "    base().train.stpes = 1"
+    (tmp_path / "mine.py").write_text("\n".join(lines))
+    assert re.search(r"mine.py.*Did you mean .steps.", refusal("--config=mine.py"))
+
+
+@given(st.sampled_from(list(DEFAULTS)), st.text("0123456789.,-+e/:=() naif_T", max_size=8) | st.text(max_size=4))
+@settings(max_examples=300)
+def test_any_text_for_any_field_is_refused_or_gives_a_config_that_can_be_saved(name, text):
+    with contextlib.suppress(InputError):
+        changed = config.override(config.from_dict(DIFFUSION, {}), {name: text})
+        assert config.from_dict(DIFFUSION, json.loads(json.dumps(changed.to_dict(), allow_nan=False))) == changed
+        config.ablated(changed)
+
+
+@given(st.lists(st.sampled_from(["2000", "-01", "-02-30", "T06", "/", ":", ",", "a=", " ", "-13", "x"]), max_size=6))
+@settings(max_examples=300)
+def test_any_text_for_a_range_is_refused_or_gives_dates_that_it_names(parts):
+    with contextlib.suppress(InputError):
+        for span in periods.parse_ranges("field", "".join(parts), ["a"])["a"]:
+            assert all(date.startswith("2000") and date in "".join(parts) and "-13" not in date for date in span)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +139,8 @@ def test_a_truncated_file_is_named(refusal, weather_file, tmp_path):
         ("--config.data.predictors=cape,wind", "lacks ['wind']"),
         ("--config=configs/own_region.py:big", "no variant 'big'"),
         ("--config=configs/nothing.py", "no config file"),
+        ("--config.data.test=2016-13", "START/END"),
+        ("--config.data.class_weights=" + "1," * 201, "over 200 numbers"),
         ("--mode=evaluate", "no trained model"),
     ],
 )

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+import types
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,7 @@ import verification
 from downscaling.__main__ import main as downscaling_main
 from downscaling.settings import BASELINES
 from downscaling.training.checkpoints import schedule
+from tests.forms import awkward
 from tests.helpers import ROOT, TINY, run
 
 
@@ -186,3 +188,34 @@ def test_the_score_command_agrees_with_an_experiments_own_scores(finished, weath
     own, other = (pd.read_csv(path / "scores.csv", index_col="metric") for path in (finished, tmp_path))
     own = own[own["model"] == "cgan"].loc[other.index, ["value", "low", "high"]]
     np.testing.assert_allclose(other.loc[own.index, own.columns], own, rtol=1e-4)
+
+
+def test_constant_dry_and_unobserved_fields_train_and_give_finite_forecasts(weather, tmp_path):
+    awkward(weather).to_netcdf(tmp_path / "coast.nc")
+    assert run(*TINY, f"--config.data.paths={tmp_path}/coast.nc", f"--workdir={tmp_path}/run") == 0
+    assert np.isfinite(xr.load_dataset(tmp_path / "run/forecasts/coast.nc")["precipitation"]).all()
+    assert all(
+        np.isfinite(v) for (_, metric), v in read_scores(tmp_path / "run/scores.csv").items() if metric == "crps"
+    )
+
+
+def test_a_forecast_is_drawn_again_when_the_test_periods_inputs_or_the_coordinates_change(copy, weather, tmp_path):
+    before = xr.load_dataset(copy / "forecasts/coast.nc")["precipitation"]
+    weather["tclw"][-1] *= 2
+    for name, data in ("wetter", weather), ("moved", weather.assign_coords(lat=weather["lat"] + 0.001)):
+        (tmp_path / name).mkdir()
+        data.to_netcdf(tmp_path / name / "coast.nc")
+        assert run(f"--workdir={copy}", "--mode=sample", f"--config.data.paths={tmp_path}/{name}/coast.nc") == 0
+        after = xr.load_dataset(copy / "forecasts/coast.nc")["precipitation"]
+        assert [np.array_equal(a, b) for a, b in zip(after, before, strict=True)] == [True] * 7 + [False]
+        assert np.array_equal(after["lat"], data["lat"]) and not (copy / "report.html").exists()
+
+
+def test_a_step_too_large_for_the_memory_is_refused_and_leaves_the_directory_free(
+    weather_file, tmp_path, monkeypatch, capsys
+):
+    arguments = *TINY, f"--config.data.paths={weather_file}", f"--workdir={tmp_path}", "--mode=train"
+    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(total=2**14))
+    for seed in 0, 1:
+        assert run(*arguments, f"--config.seed={seed}") == 1 and "train.batch_size" in capsys.readouterr().err
+    assert run(*arguments, "--config.sample.members=9") == 1 and "Scoring 9 members" in capsys.readouterr().err

@@ -14,9 +14,9 @@ from downscaling.data.paired import as_paired
 from downscaling.data.region import join, open_regions
 from downscaling.data.splits import spans, split_regions
 from downscaling.settings import DataSettings
+from tests.forms import BACKWARDS, with_bounds
 
 AUTOMATIC = DataSettings()
-BACKWARDS = slice(None, None, -1)
 
 
 def as_region(dataset, name="region"):
@@ -27,61 +27,6 @@ def daily(count, start="2000-01-01", calendar="standard", name="region"):
     times = xr.date_range(start, periods=count, calendar=calendar)
     fields = {"a": (("time", "y_coarse", "x_coarse"), np.zeros((count, 1, 1))), "b": (("y", "x"), [[0]])}
     return as_region(xr.Dataset(fields, {"time": times}), name)
-
-
-def in_units(dataset, name, new_units, scale):
-    return dataset.assign({name: (dataset[name] * scale).assign_attrs(units=new_units)})
-
-
-def with_bounds(dataset, hours):
-    bounds = np.stack([dataset["time"] - np.timedelta64(hours, "h"), dataset["time"]], axis=1)
-    dataset = dataset.assign(time_bounds=(("time", "ends"), bounds)).drop_attrs(deep=False)
-    dataset["time"].attrs["bounds"], dataset["time"].encoding["units"] = "time_bounds", "hours since 2000-01-01"
-    return dataset
-
-
-FORMS = {
-    "as it is": lambda d: d,
-    "transposed": lambda d: d.transpose("x", "x_coarse", "time", ...),
-    "north first": lambda d: d.isel(y=BACKWARDS, y_coarse=BACKWARDS),
-    "only the coarse grid north first": lambda d: d.isel(y_coarse=BACKWARDS),
-    "east first": lambda d: d.isel(x=BACKWARDS),
-    "longitudes to 360": lambda d: d.assign_coords(lon_coarse=d["lon_coarse"] % 360),
-    "2-D coordinates": lambda d: d.assign_coords(lat=d["lat"].variable + 0 * d["lon"].variable).isel(y=BACKWARDS),
-    "coordinates as variables": lambda d: d.reset_coords(),
-    "concatenated": lambda d: xr.concat(
-        [d.reset_coords().isel(time=t) for t in (slice(9), slice(9, 40))], "time", "all"
-    ),
-    "elevation as a coordinate": lambda d: d.set_coords("elevation"),
-    "north first, with NaN in lat": lambda d: d.assign_coords(lat=d["lat"].where(d["y"] > 0)).isel(y=BACKWARDS),
-    "north first, with indices and one lat": lambda d: (
-        d.drop_vars("lat_coarse").isel(y=BACKWARDS, y_coarse=BACKWARDS).assign_coords(y=range(10), y_coarse=range(5))
-    ),
-    "projected, in opposite directions": lambda d: (
-        d.assign_coords(y=range(10), y_coarse=range(5)).drop_vars(["lat", "lat_coarse"]).isel(y=BACKWARDS)
-    ),
-    "a lead for each time": lambda d: d.assign_coords(lead_time=("time", range(40))),
-    "times out of order": lambda d: d.isel(time=np.random.default_rng(0).permutation(40)),
-    "variables in another order": lambda d: d[list(d)[::-1]],
-    "a level of length one": lambda d: d.assign(u700=d["u700"].expand_dims(level=[700])),
-    "hPa": lambda d: in_units(d, "sp", "hPa", 0.01),
-    "km": lambda d: in_units(d, "elevation", "km", 0.001),
-    "a flux": lambda d: in_units(d, "precipitation", "kg m**-2 s**-1", 1 / 3600),
-    "mm a day": lambda d: in_units(d, "precipitation_coarse", "mm d-1", 24),
-    "metres over time bounds": lambda d: with_bounds(in_units(d, "precipitation", "m", 0.003), 3),
-}
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_every_form_of_a_file_gives_the_same_values(weather, form, tmp_path):
-    FORMS[form](weather).to_netcdf(tmp_path / "form.nc")
-    (region,) = open_regions([tmp_path / "form.nc"])
-    fields = {"precipitation_coarse": "mm/h", "sp": "Pa", "u700": "m/s"}
-    assert set(region.first.static) == {"elevation", "land_fraction"} and len(region.first.predictors) == 9
-    assert len(region.first.case_labels) == 1
-    np.testing.assert_allclose(region.targets()[:, 0], weather["precipitation"], rtol=1e-5)
-    np.testing.assert_allclose(region.predictors(fields)[:, 0], np.stack([weather[n] for n in fields], -1), rtol=1e-5)
-    np.testing.assert_allclose(region.first.read_static({"elevation": "m"})[..., 0], weather["elevation"], rtol=1e-5)
 
 
 def test_bounds_that_span_the_stamps_of_a_day_are_refused_unless_the_period_is_given(weather):

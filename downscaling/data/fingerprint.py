@@ -24,7 +24,7 @@ def fingerprint(region: Region, predictors: Fields, static: Fields, cache: Path)
         return remembered
     targets, inputs = hashlib.sha256(), hashlib.sha256(_bytes(region.first.read_static(static)))
     for chunk in progress(list(region.chunks()), f"Checking {region.name}"):
-        targets.update(_bytes(chunk.targets()))
+        targets.update(_bytes(chunk.recorded_targets()))
         inputs.update(_bytes(chunk.predictors(predictors)))
     result = files.digest(request, region.grid.shape, targets.hexdigest(), inputs.hexdigest())
     memo.parent.mkdir(parents=True, exist_ok=True)

@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from downscaling.data.form import COARSE, FINE, GEOGRAPHIC
+from downscaling.data.form import COARSE, FINE, GEOGRAPHIC, TARGET
 from downscaling.errors import InputError
 
 LARGEST_FACTOR = 64
@@ -34,16 +34,14 @@ class Grid:
         ranges = [f"{name} {float(self.coords[name].min()):g} to {float(self.coords[name].max()):g}" for name in names]
         return ", ".join([f"{self.shape[0]}x{self.shape[1]} cells", *ranges])
 
-    def lat_lon(self) -> np.ndarray | None:
+    def lat_lon(self, coarse: bool = False) -> np.ndarray | None:
         """`[2, H, W]` in the networks' directions, if they are known. Longitudes run on across the date line."""
-        if not {"lat", "lon"} <= set(self.coords.coords):
+        names = GEOGRAPHIC[2:] if coarse else GEOGRAPHIC[:2]
+        if not set(names) <= set(self.coords.coords):
             return None
-        sizes = dict(zip(FINE, self.shape, strict=True))
-        lat, lon = (self.orient(self.coords[n]).variable.set_dims(sizes).values.astype(float) for n in ("lat", "lon"))
-        if not np.isfinite(lat + lon).any():
-            return None
-        middle = _difference("lon", np.degrees(np.angle(np.nansum(np.exp(1j * np.radians(lon))))))
-        return np.stack([lat, middle + _difference("lon", lon - middle)])
+        sizes = dict(zip(COARSE if coarse else FINE, self.coarse_shape if coarse else self.shape, strict=True))
+        lat, lon = (self.coordinate(name).set_dims(sizes).values for name in names)
+        return np.stack([lat, unwrapped(lon)]) if np.isfinite(lat + lon).any() else None
 
     @functools.cached_property
     def bounds(self) -> tuple[float, ...] | None:
@@ -55,7 +53,7 @@ class Grid:
         if not (self.bounds and bounds):
             return True
         mine, theirs = np.reshape(self.bounds, (2, 2)), np.reshape(bounds, (2, 2))
-        apart = np.abs(_difference("lon", mine.mean(axis=1) - theirs.mean(axis=1)))
+        apart = np.abs(difference("lon", mine.mean(axis=1) - theirs.mean(axis=1)))
         return bool((apart <= (np.ptp(mine, axis=1) + np.ptp(theirs, axis=1)) / 2).all())
 
     def orient(self, field: xr.DataArray) -> xr.DataArray:
@@ -72,26 +70,38 @@ class Grid:
         if (self.shape, self.coarse_shape) != (other.shape, other.coarse_shape):
             return False
         shared = set(self.coords.coords) & set(other.coords.coords)
-        for name in [name for name in GEOGRAPHIC if name in shared] or [
-            name for name in FINE + COARSE if name in shared
-        ]:
-            difference = (self.orient(self.coords[name]).variable - other.orient(other.coords[name]).variable).values
-            if (np.abs(_difference(name, difference)) > 1e-4).any():
-                return False
-        return bool(shared & {*GEOGRAPHIC, *FINE, *COARSE}) or None
+        if names := shared & set(GEOGRAPHIC) or shared & {*FINE, *COARSE}:
+            return all(_is_near(str(name), self.coordinate(name), other.coordinate(name), cells=0.01) for name in names)
+        if (mine := self._centres()) is None or (theirs := other._centres()) is None:
+            return None
+        both = zip(("lat", "lon"), mine, theirs, strict=True)
+        return all(_is_near(name, xr.Variable(COARSE, a), xr.Variable(COARSE, b), cells=0.25) for name, a, b in both)
+
+    def coordinate(self, name: Hashable) -> xr.Variable:
+        """In the networks' directions."""
+        return self.orient(self.coords[name]).variable.astype(float)
+
+    def _centres(self) -> np.ndarray | None:
+        """The latitudes and longitudes of the coarse cells, by whichever grid has them."""
+        if (fine := self.lat_lon()) is None:
+            return self.lat_lon(coarse=True)
+        return fine.reshape(2, self.coarse_shape[0], self.factor, -1, self.factor).mean(axis=(2, 4))
 
 
 def find_grid(dataset: xr.Dataset, source: str, factor: int | None = None) -> Grid:
     """The checked grids of `dataset`. Inputs with nothing on the fine grid need the `factor` of their model."""
     if not all(dim in dataset.sizes for dim in COARSE):
-        raise InputError(f"{source} lacks the dimensions {COARSE} of the predictors; it has {tuple(dataset.sizes)}.")
+        raise InputError(
+            f"{source} has no grid of predictors among its dimensions {tuple(dataset.sizes)}. Name those of the "
+            f"predictors {COARSE}, and those of any fine fields {FINE}."
+        )
     coarse = (dataset.sizes["y_coarse"], dataset.sizes["x_coarse"])
     if all(dim in dataset.sizes for dim in FINE):
         fine = (dataset.sizes["y"], dataset.sizes["x"])
     elif factor:
         fine = (coarse[0] * factor, coarse[1] * factor)
     else:
-        raise InputError(f"{source} lacks the dimensions {FINE} of the fine grid; it has {tuple(dataset.sizes)}.")
+        raise InputError(f"{source} has no fine grid. Add the observed rain, as {TARGET}(time, y, x).")
     _check_shapes(fine, coarse, source, factor)
 
     coords = {}
@@ -101,7 +111,7 @@ def find_grid(dataset: xr.Dataset, source: str, factor: int | None = None) -> Gr
         elif coord.dims and set(coord.dims) <= {*FINE, *COARSE} and coord.dtype.kind in "iuf":
             coords[name] = coord.variable
     grid = Grid(fine, coarse, _reversed_dims(dataset), xr.Dataset(coords=coords).drop_encoding().load())
-    _check_same_area(dataset, grid, source)
+    _check_same_area(grid, source)
     return grid
 
 
@@ -131,7 +141,7 @@ def _reversed_dims(dataset: xr.Dataset) -> tuple[str, ...]:
         if name not in dataset.coords or dim not in dataset[name].dims or dataset[name].dtype.kind not in "iuf":
             return None
         steps = dataset[name].astype(float).diff(dim).values
-        return bool(np.nansum(_difference(name, steps)) < 0)  # Padding a dataset leaves NaN in its coordinates.
+        return bool(np.nansum(difference(name, steps)) < 0)  # Padding a dataset leaves NaN in its coordinates.
 
     backwards: dict[str, bool | None] = {}
     for fine_dim, coarse_dim, name in zip(FINE, COARSE, ("lat", "lon"), strict=True):
@@ -145,19 +155,19 @@ def _reversed_dims(dataset: xr.Dataset) -> tuple[str, ...]:
     return tuple(dim for dim, is_reversed in backwards.items() if is_reversed)
 
 
-def _check_same_area(dataset: xr.Dataset, grid: Grid, source: str) -> None:
+def _check_same_area(grid: Grid, source: str) -> None:
     for name in ("lat", "lon", *FINE):
         if name not in grid.coords or f"{name}_coarse" not in grid.coords:
             continue
-        fine, coarse = (grid.orient(dataset[key]).variable.astype(float) for key in (name, f"{name}_coarse"))
+        fine, coarse = grid.coordinate(name), grid.coordinate(f"{name}_coarse")
         if name in FINE and ("units" not in fine.attrs or fine.attrs["units"] != coarse.attrs.get("units")):
             continue  # Mere indices, or numbers that cannot be compared.
         cells = np.ma.masked_invalid(fine.set_dims(dict(zip(FINE, grid.shape, strict=True))).values)
         centres = coarse.set_dims(dict(zip(COARSE, grid.coarse_shape, strict=True))).values
         blocks = cells.reshape(grid.coarse_shape[0], grid.factor, grid.coarse_shape[1], grid.factor)
-        offsets = np.ma.masked_invalid(_difference(name, blocks - centres[:, None, :, None]))
+        offsets = np.ma.masked_invalid(difference(name, blocks - centres[:, None, :, None]))
         shift = np.abs(offsets.mean(axis=(1, 3))).filled(0).max()
-        steps = (np.abs(_difference(name, np.ma.diff(cells, axis=axis))) for axis in (0, 1))
+        steps = (np.abs(difference(name, np.ma.diff(cells, axis=axis))) for axis in (0, 1))
         if shift > grid.factor * max(np.ma.filled(step, 0).max(initial=1e-4) for step in steps) / 2:
             raise InputError(
                 f"In {source}, {name}_coarse is up to {shift:.3g} from the centres of its blocks of {name}. "
@@ -165,6 +175,19 @@ def _check_same_area(dataset: xr.Dataset, grid: Grid, source: str) -> None:
             )
 
 
-def _difference(name: str, values: Any) -> np.ndarray:
+def _is_near(name: str, a: xr.Variable, b: xr.Variable, cells: float) -> bool:
+    """To within so many cells, since tools round coordinates, or store them in float32."""
+    steps = (np.abs(difference(name, np.diff(a.values, axis=axis))) for axis in range(a.ndim))
+    step = max(np.fmax.reduce(along, axis=None, initial=0) for along in steps)
+    return not (np.abs(difference(name, (a - b).values)) > max(1e-4, cells * step)).any()
+
+
+def unwrapped(angles: np.ndarray) -> np.ndarray:
+    """Within 180 degrees of their own middle."""
+    middle = np.degrees(np.angle(np.nansum(np.exp(1j * np.radians(angles)))))
+    return middle + difference("lon", angles - middle)
+
+
+def difference(name: str, values: Any) -> np.ndarray:
     """Differences of a coordinate. Those of angles wrap, so that longitudes from 0 to 360 and from -180 agree."""
     return (values + 180) % 360 - 180 if name in GEOGRAPHIC else values

@@ -9,17 +9,21 @@ import numpy as np
 import xarray as xr
 
 from downscaling.data import units
-from downscaling.data.form import CASE_DIMS, COARSE, FINE, RAIN_FIELDS, TARGET, tidy
+from downscaling.data.form import CASE_DIMS, COARSE, FINE, RAIN_FIELDS, TARGET
 from downscaling.data.grid import Grid, find_grid
 from downscaling.data.reading import (
     accumulation_period,
     as_stamps,
+    decoded,
+    explained,
     open_dataset,
     require_dates,
     require_declared_gaps,
     require_rain,
     time_bounds,
+    trace_of,
 )
+from downscaling.data.tidying import tidy
 from downscaling.errors import InputError
 
 Fields = Mapping[str, str]  # Names, and the units to read them in. Rain is always read in mm/h.
@@ -62,6 +66,16 @@ class Paired:
     @functools.cached_property
     def period_hours(self) -> float | None:
         return accumulation_period(self.dataset, RAIN_FIELDS, self.source)
+
+    @property
+    def implied_period(self) -> float | None:
+        """Of the target."""
+        return units.implied_period(self.units_of(TARGET), self.period_hours)
+
+    @property
+    def rain_scale(self) -> float:
+        """From the target's units to mm/h."""
+        return units.rain_scale(self.units_of(TARGET), self.period_hours, f"{TARGET!r} in {self.source}")
 
     @functools.cached_property
     def case_labels(self) -> list[tuple[int, str]]:
@@ -122,6 +136,13 @@ class Paired:
 
     def read_targets(self, rows: np.ndarray) -> np.ndarray:
         """`[time, run, H, W]` in mm/h, NaN where not observed."""
+        rain = self.read_recorded_targets(rows)
+        if trace := trace_of(self.dataset[TARGET]):
+            rain[rain <= trace * self.rain_scale] = 0
+        return rain
+
+    def read_recorded_targets(self, rows: np.ndarray) -> np.ndarray:
+        """With the traces that packing may leave in dry cells."""
         return self._read(TARGET, units.RAIN_UNITS, ("time", "input_member", *FINE), rows)
 
     def read_predictors(self, rows: np.ndarray, fields: Fields) -> np.ndarray:
@@ -144,16 +165,15 @@ class Paired:
         return as_stamps(bounds[side].to_index_variable().to_index())
 
     def _fields(self, dims: set[str], optional: set[str]) -> dict[str, str]:
-        names = sorted(str(name) for name, field in self.dataset.items() if set(field.dims) - optional == dims)
+        numeric = (name for name, field in self.dataset.items() if field.dtype.kind in "biuf")
+        names = sorted(str(name) for name in numeric if set(self.dataset[name].dims) - optional == dims)
         return {n: units.RAIN_UNITS if n in RAIN_FIELDS else str(self.dataset[n].attrs.get("units", "")) for n in names}
 
     def _read(self, name: str, wanted_units: str, dims: Sequence[str], rows: np.ndarray | None = None) -> np.ndarray:
         field = self.dataset[name] if rows is None else self.dataset[name].isel(time=rows)
-        try:
-            values = self.grid.orient(field.compute()).variable.set_dims(dims).values
-        except (OSError, RuntimeError) as error:
-            raise InputError(f"Cannot read {name!r} from {self.source} ({error}). Copy or write it again.") from error
-        return self._in_units(name, values.astype(np.float32), wanted_units)
+        with explained(f"Cannot read {name!r} from {self.source}"), np.errstate(over="ignore"):
+            values = self.grid.orient(field.compute()).variable.set_dims(dims).values.astype(np.float32)
+        return self._in_units(name, values, wanted_units)
 
     def _in_units(self, name: str, values: np.ndarray, wanted_units: str) -> np.ndarray:
         what, found_units = f"{name!r} in {self.source}", self.units_of(name)
@@ -166,16 +186,22 @@ class Paired:
 
 def as_paired(dataset: xr.Dataset, source: str, factor: int | None = None) -> Paired:
     """Checks the grids and times of `dataset`. `factor` is that of the model which it is to feed, if there is one."""
-    dataset = tidy(dataset)
-    require_dates(dataset, source)
-    return Paired(dataset, source, find_grid(dataset, source, factor))
+    with explained(f"Cannot make sense of {source}"):
+        dataset = tidy(decoded(dataset), source, factor)
+        require_dates(dataset, source)
+        paired = Paired(dataset, source, find_grid(dataset, source, factor))
+        if len(set(paired.case_labels)) < len(paired.case_labels) or not paired.case_labels:
+            raise InputError(f"{source} needs each of its {' and '.join(paired.cases)} once. Label them apart.")
+    return paired
 
 
 def is_paired(path: Path) -> bool:
     """As against a provider's own file."""
     try:
         with open_dataset(path) as dataset:
-            return COARSE[0] in dataset.dims
+            fields = [field for field in dataset.values() if field.ndim > 1]
+            has_two_grids = TARGET in dataset and any(not set(f.dims[-2:]) & set(dataset[TARGET].dims) for f in fields)
+            return has_two_grids or any("coarse" in str(name) for name in (*dataset.dims, *dataset.variables))
     except InputError:
         return False
 

@@ -1,7 +1,9 @@
 """What reading any file of rain takes: opening it, and making sure of its times, period and values."""
 
-import itertools
-from collections.abc import Sequence
+import contextlib
+import gc
+import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,21 +16,84 @@ from downscaling.errors import InputError
 LEAST_RAIN = -0.02  # In mm/h. Packing leaves small negative values.
 MOST_RAIN = 3000.0  # In mm over the period. Anything beyond these two marks a gap or has the wrong unit.
 DAY = 86_400  # Seconds.
-GAP_MARKS = np.array([-999, -999.9, -9999, -9999.9, -99999, -32767, -32768], np.float32)
+GAP_MARKS = np.array([-99.9, -99.99, -999, -999.9, -999.99, -9999, -9999.9, -99999, -32767, -32768, -9.99e8], "f4")
+GAP_MARKS = np.append(GAP_MARKS, np.array([9999, 32767, 65535, 99999, 1e15], "f4"))
+MOST_LABELS = 5 * 10**6  # Along a dimension that has a coordinate. That is five centuries of hours.
+
+
+@contextlib.contextmanager
+def explained(failure: str) -> Iterator[None]:
+    """For reading a user's file. What the libraries raise on a damaged one depends on its format and its codec."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"{failure} ({error}). Copy or write it again.") from error
 
 
 def open_dataset(path: Path) -> xr.Dataset:
     """Opens a NetCDF file or a Zarr folder, reading no more than its coordinates."""
     if not path.exists():
         raise InputError(f"There is no {path}. Give the path of a NetCDF file or a Zarr folder.")
-    try:
-        raw = xr.open_dataset(path, engine="zarr" if path.is_dir() else "netcdf4", cache=False, decode_cf=False)
-        for variable, key in itertools.product(raw.variables.values(), ("scale_factor", "add_offset")):
-            if isinstance(variable.attrs.get(key), np.float32):  # In float32, 10 x 0.01 falls short of 0.1.
-                variable.attrs[key] = float(str(variable.attrs[key]))
-        return xr.decode_cf(raw, decode_timedelta=False)
-    except (OSError, ValueError, KeyError) as error:
-        raise InputError(f"Cannot open {path} as NetCDF or Zarr ({error}). Copy or write it again.") from error
+    with explained(f"Cannot open {path} as NetCDF or Zarr"), warnings.catch_warnings(action="ignore"):
+        engine = "zarr" if path.is_dir() else "netcdf4"
+        raw = xr.open_dataset(path, engine=engine, cache=False, decode_cf=False, create_default_indexes=False)
+        for name, variable in raw.variables.items():
+            if "pickle" in str([variable.encoding.get(key) for key in ("compressors", "filters")]).lower():
+                raise InputError(f"{name!r} in {path} is pickled, and could run code. Write it with another codec.")
+            if name in raw.dims and variable.size > MOST_LABELS:
+                raise InputError(f"{name!r} in {path} has {variable.size:,} entries. Keep at most {MOST_LABELS:,}.")
+        if is_cut_short(path):
+            raise ValueError("it is cut short")
+        dataset = decoded(raw)
+    dataset.set_close(raw.close)
+    return dataset
+
+
+def decoded(dataset: xr.Dataset) -> xr.Dataset:
+    """Unpacked, masked and dated by its CF attributes, if it still has any."""
+    dataset = dataset.copy()
+    for variable in dataset.variables.values():
+        attributes = variable.attrs
+        variable.encoding = {key: value for key, value in variable.encoding.items() if key not in attributes}
+        for key in ("scale_factor", "add_offset"):
+            if isinstance(attributes.get(key), np.float32):  # In float32, 10 x 0.01 falls short of 0.1.
+                attributes[key] = float(str(attributes[key]))
+        if variable.dtype.kind == "f" and (keys := {"_FillValue", "missing_value"} & set(attributes)):
+            marks = [np.asarray(attributes[key], float) for key in keys]
+            # NCO leaves a float64 mark on float32 values, and CDO a float32 one among float64 values.
+            with np.errstate(over="ignore"):
+                both = np.hstack([*marks, *(mark.astype(np.float32) for mark in marks)]).astype(variable.dtype)
+            attributes["missing_value"] = np.unique(both)
+    with warnings.catch_warnings(action="ignore", category=xr.SerializationWarning):
+        return xr.decode_cf(dataset, decode_timedelta=False)
+
+
+def is_cut_short(path: Path) -> bool:
+    """The NetCDF library reads zeros beyond the end of a classic file. SciPy's maps it, and notices."""
+    if path.is_dir():
+        return False
+    with path.open("rb") as file:
+        mark = file.read(4)
+    if mark == b"CDF\x05":  # SciPy cannot read it, so a cut no longer than the header goes unseen.
+        with xr.open_dataset(path, engine="netcdf4", decode_cf=False) as raw:
+            return path.stat().st_size < raw.nbytes
+    if mark in (b"CDF\x01", b"CDF\x02"):
+        from scipy.io import netcdf_file
+
+        with warnings.catch_warnings(action="ignore"):
+            with contextlib.suppress(ValueError, TypeError, IndexError):
+                netcdf_file(path, mmap=True).close()
+                return False
+            gc.collect()  # What it left half made warns as it goes.
+            return True
+    return False
+
+
+def trace_of(rain: xr.DataArray) -> float:
+    """The most that no rain can have become in packing with an offset, in the field's own units."""
+    return 0.501 * abs(float(rain.encoding.get("scale_factor", 0))) if rain.encoding.get("add_offset") else 0.0
 
 
 def require_dates(dataset: xr.Dataset | xr.DataArray, source: str) -> None:
@@ -93,9 +158,12 @@ def require_rain(values: np.ndarray, found_units: str, period_hours: float | Non
 
 
 def require_declared_gaps(values: np.ndarray, what: str) -> None:
-    """Refuses an absurd value, or one of the usual marks of a gap that lies far below all the others."""
-    flags = values[np.abs(values) > 1e19]
-    lowest = np.fmin.reduce(values, axis=None, initial=0)
-    if len(flags) or (lowest in GAP_MARKS and not ((values > lowest) & (values < lowest / 2)).any()):
-        flag = flags[0] if len(flags) else lowest
-        raise InputError(f"{what} has the value {flag:g}. If it marks a gap, declare it as _FillValue or use NaN.")
+    """Refuses an absurd value, or one of the usual marks of a gap that lies far beyond all the others."""
+    for sign, extreme in (-1, np.fmin), (1, np.fmax):
+        end = extreme.reduce(values, axis=None, initial=0)
+        is_mark = abs(end) > 1e19
+        if not is_mark and np.float32(end) in GAP_MARKS:
+            others = values[sign * values < sign * end]
+            is_mark = not (sign * others > sign * end / 2).any() and bool(len(others) or sign < 0)
+        if is_mark:
+            raise InputError(f"{what} has the value {end:g}. If it marks a gap, declare it as _FillValue or use NaN.")

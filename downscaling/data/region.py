@@ -72,6 +72,9 @@ class Region:
         """`[time, run, H, W]` in mm/h, NaN where not observed."""
         return self._read(Paired.read_targets)
 
+    def recorded_targets(self) -> np.ndarray:
+        return self._read(Paired.read_recorded_targets)
+
     def observations(self) -> Iterator[np.ndarray]:
         """The target of each case in turn."""
         cases = range(len(self.first.case_labels))
@@ -98,20 +101,17 @@ class Region:
 
 
 def join(name: str, files: Sequence[Paired]) -> Region:
-    """The files of one grid as a region. They may come in any order, and so may their times."""
+    """The files of one grid as a region. They may come in any order, and their times may too, and may overlap."""
     first = files[0]
     for file in files[1:]:
         _check_joinable(first, file)
     stamps = np.concatenate([file.stamps for file in files])
     places = np.array([(number, row) for number, file in enumerate(files) for row in range(len(file.stamps))])
     region = Region(name, tuple(files), stamps, places)[np.argsort(stamps, kind="stable")]
-    if len(repeats := np.flatnonzero(region.stamps[1:] == region.stamps[:-1])):
-        sources = dict.fromkeys(files[number].source for number in region.places[repeats[0] : repeats[0] + 2, 0])
-        raise InputError(
-            f"The time {region.stamps[repeats[0]]} comes twice in {' and '.join(sources)}. Keep one of the two; "
-            "if these are different regions, give each its own lat and lon."
-        )
-    return region
+    is_repeat = np.append(False, region.stamps[1:] == region.stamps[:-1])
+    for earlier, later in zip(region[np.roll(is_repeat, -1)].chunks(), region[is_repeat].chunks(), strict=True):
+        _require_same_values(earlier, later)
+    return region[~is_repeat]
 
 
 def open_regions(paths: Sequence[Path], factor: int | None = None) -> list[Region]:
@@ -145,6 +145,21 @@ def same_place(a: Paired, b: Paired) -> bool:
 def _same_static(a: Paired, b: Paired) -> bool:
     shared = {name: units for name, units in a.static.items() if name in b.static}
     return np.allclose(a.read_static(shared), b.read_static(shared), rtol=1e-3, atol=1e-3, equal_nan=True)
+
+
+def _require_same_values(a: Region, b: Region) -> None:
+    """At each time, to within what packing changes."""
+    shared = {name: unit for name, unit in a.first.predictors.items() if all(name in f.predictors for f in a.files)}
+    for name in [TARGET] * all(file.has_target for file in a.files) + list(shared):
+        one, other = (r.targets() if name == TARGET else r.predictors({name: shared[name]}) for r in (a, b))
+        spread = np.ptp(one[~np.isnan(one)]) if np.isfinite(one).any() else 0
+        is_same = np.isclose(one, other, 1e-4, 1e-3 * spread, equal_nan=True).reshape(len(a), -1).all(axis=1)
+        if not is_same.all():
+            sources = dict.fromkeys(r.files[r.places[is_same.argmin(), 0]].source for r in (a, b))
+            raise InputError(
+                f"The time {a.stamps[is_same.argmin()]} comes twice in {' and '.join(sources)}, with different values "
+                f"of {name!r}. Keep one of the two; if these are different regions, give each its own lat and lon."
+            )
 
 
 def _check_joinable(first: Paired, other: Paired) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 from downscaling.data import units
 from downscaling.data.fingerprint import fingerprint
-from downscaling.data.form import TARGET
 from downscaling.data.paired import Fields
 from downscaling.data.reading import same_period
 from downscaling.data.region import Region, open_regions
@@ -96,7 +95,7 @@ def open_study(
             raise InputError(
                 f"{file.source} has no predictors. Add one or more variables on (time, y_coarse, x_coarse)."
             )
-        periods = [units.implied_period(f.units_of(TARGET), f.period_hours) for f in (file, first)]
+        periods = file.implied_period, first.implied_period
         if file.grid.factor != first.grid.factor or not same_period(*periods):
             raise InputError(
                 f"{file.source} has a factor of {file.grid.factor} and a period of {periods[0]} hours, but "

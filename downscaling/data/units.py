@@ -12,7 +12,7 @@ RAIN_UNITS = "mm/h"
 # What providers write, where UDUNITS does not know it or takes it for something else.
 SPELLINGS = {"(0 - 1)": "1", "mb": "hPa", "gpm": "m", "m of water equivalent": "m"}
 # Of water, 1 kg m-2 is 1 mm.
-RATES, DEPTHS = (RAIN_UNITS, "kg m-2 h-1"), ("mm", "kg m-2")
+RAIN_KINDS = {RAIN_UNITS: "rate", "kg m-2 h-1": "rate", "mm": "depth", "kg m-2": "depth"}
 
 
 def converts(source: str, target: str) -> bool:
@@ -30,25 +30,19 @@ def convert(values: np.ndarray, source: str, target: str, what: str) -> np.ndarr
 
 def rain_kind(units: str) -> str | None:
     """Either "rate" or "depth"; None for what is no unit of rain."""
-    kinds = {"rate": RATES, "depth": DEPTHS}
-    return next((kind for kind, known in kinds.items() if any(converts(units, one) for one in known)), None)
+    return next((RAIN_KINDS[known] for known in RAIN_KINDS if converts(units, known)), None)
 
 
 def rain_scale(units: str, period_hours: float | None, what: str = "Rain") -> float:
     """The number by which rain in `units` is multiplied to give mm/h."""
-    unit = _parse(units)
-    for known in RATES + DEPTHS:
-        if not unit.is_convertible(known):
-            continue
-        if known in RATES:
-            return unit.convert(1.0, known)
-        if not period_hours:
-            raise InputError(
-                f"{what} is a depth ({units!r}) with no accumulation period. Give it the attribute period_hours, "
-                "or give the time bounds, or use a rate such as 'mm/h'."
-            )
-        return unit.convert(1.0, known) / period_hours
-    raise InputError(f"{what} is in {units!r}, which is no unit of rain. Use one such as 'mm/h', 'mm' or 'kg m-2 s-1'.")
+    if not (known := next((known for known in RAIN_KINDS if converts(units, known)), None)):
+        raise InputError(f"{what} is in {units!r}, which is no unit of rain. Use one such as 'mm/h' or 'kg m-2 s-1'.")
+    if not (hours := 1 if RAIN_KINDS[known] == "rate" else period_hours):
+        raise InputError(
+            f"{what} is a depth ({units!r}) with no accumulation period. Give it the attribute period_hours, "
+            "or give the time bounds, or use a rate such as 'mm/h'."
+        )
+    return _parse(units).convert(1.0, known) / hours
 
 
 def implied_period(units: str, period_hours: float | None) -> float | None:

@@ -36,6 +36,12 @@ def case_key(*identity: int | str) -> np.ndarray:
     return np.frombuffer(hashlib.sha256(repr(identity).encode()).digest()[:8], "<u4")
 
 
+def whole_cases(blocks: Iterable[Block]) -> Iterator[np.ndarray]:
+    """`[case, member, H, W]`: all the members of some consecutive cases at a time."""
+    for _, same_cases in itertools.groupby(blocks, key=lambda block: block.first_case):
+        yield np.concatenate([block.values for block in same_cases], axis=1)
+
+
 class MemberProgram:
     """A sampler's loop over members, compiled once for each grid, whatever the numbers of cases and members."""
 

@@ -11,8 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 import xarray as xr
+from flax.errors import FlaxError
 
-from downscaling import files
+from downscaling import devices, files
 from downscaling.data import units
 from downscaling.data.adjustment import Adjustment
 from downscaling.data.calibration import Calibration
@@ -58,7 +59,10 @@ class Model:
             seed: With the valid time, lead, input member and its number, it settles each member.
             adjust: For a GCM's own fields, the name of the stored adjustment to the training climate.
         """
-        return output.to_dataset(*(self.adjusted(adjust) if adjust else self)._begin(inputs, members, seed))
+        frame, blocks = (self.adjusted(adjust) if adjust else self)._begin(inputs, members, seed)
+        remedy = "Take fewer times or members, or use `products` or the command, which hold none of them."
+        devices.require_memory(4 * math.prod(frame.sizes.values()), "The forecast", remedy)
+        return output.to_dataset(frame, blocks)
 
     def products(
         self,
@@ -76,7 +80,8 @@ class Model:
             thresholds: In mm over the period. If there are none, some that suit it.
             quantiles: From 0 to 1. They are read off histograms, to about 2%.
         """
-        chosen = build(ProductSettings, {"thresholds": tuple(thresholds), "quantiles": tuple(quantiles)}, "products.")
+        levels = {"thresholds": [*map(float, thresholds)], "quantiles": [*map(float, quantiles)]}
+        chosen = build(ProductSettings, levels, "products.")
         frame, blocks = (self.adjusted(adjust) if adjust else self)._begin(inputs, members, seed)
         return Products(frame, chosen, self.transforms.rain).to_dataset(blocks)
 
@@ -84,9 +89,15 @@ class Model:
         for name, value, low, high in ("members", members, 1, MOST_MEMBERS), ("seed", seed, 0, LARGEST_SEED):
             if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
                 raise InputError(f"{name} is {value!r}. Give a whole number between {low} and {high:,}.")
+        if not isinstance(inputs, xr.Dataset):
+            raise InputError(f"inputs is a {type(inputs).__name__}. Give a Dataset, such as xr.open_dataset(path).")
         region = join("inputs", [as_paired(inputs, "the input dataset", self.factor)])
         site = self.check(region)
         return self.frame(region, site, members, seed, self.rain_units), self.blocks(region, site, members, seed)
+
+    @property
+    def implied_period(self) -> float | None:
+        return units.implied_period(self.rain_units, self.period_hours)
 
     @property
     def layout(self) -> Layout:
@@ -138,7 +149,7 @@ class Model:
         predictors = self.transforms.predictors
         for index, channel in enumerate(self.transforms.static):
             channel.check(static[..., index], region.source)
-        period = units.implied_period(self.rain_units, self.period_hours)
+        period = self.implied_period
         for file in region.files:
             file.require(fields_of(predictors), {})
             if not same_period(file.period_hours, period):
@@ -189,7 +200,10 @@ class Model:
             return then(site.fill(values))
 
         static = transforms.forward_static(site.static, site.cells)
-        return self._program.blocks(self.weights, cases(), static, members, finish)
+        try:
+            yield from _program_of(self.sampler).blocks(self.weights, cases(), static, members, finish)
+        except FlaxError as error:
+            raise InputError(f"The model's weights do not fit its architecture ({error}). Copy it again.") from error
 
     def frame(self, region: Region, site: Site, members: int, seed: int, rain_units: str) -> output.Frame:
         """All of a forecast but its values."""
@@ -203,7 +217,3 @@ class Model:
             attributes["warning"] = "The model was trained on synthetic weather."
         scale = 1 / units.rain_scale(rain_units, period)
         return output.Frame(region.times(), region.first.cases, members, site, rain_units, scale, period, attributes)
-
-    @property
-    def _program(self) -> MemberProgram:
-        return _program_of(self.sampler)

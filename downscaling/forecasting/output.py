@@ -75,7 +75,9 @@ class Frame:
         if self.site.cells is not None and (self.site.cells < 0).any():
             dataset.coords["modelled"] = FINE, self.grid.restore(self.site.cells >= 0).astype(np.int8), MODELLED
         for coordinate in dataset.coords.values():
-            coordinate.attrs.pop("bounds", None)  # They are not carried over.
+            # Bounds are not carried over, and Zarr has kinds of attribute that NetCDF lacks.
+            kept = {k: v for k, v in coordinate.attrs.items() if np.asarray(v, object).ndim < 2 and k != "bounds"}
+            coordinate.attrs = {k: v for k, v in kept.items() if np.asarray(v).dtype.kind in "iufSU"}
         attributes = {"Conventions": "CF-1.8", "format_version": files.FORMAT_VERSION, "comment": INDEPENDENCE}
         return dataset.assign_attrs(attributes | self.attributes)
 

@@ -40,6 +40,12 @@ def find_site(region: Region, sites: Mapping[str, Site], static: Fields, is_tied
     """
     file = region.first
     known = next((site for site in sites.values() if site.grid.matches(file.grid)), None)
+    is_fine = file.grid.factor > 1 and any(site.grid.shape == file.grid.coarse_shape for site in sites.values())
+    if is_fine and known is None and FINE[0] not in file.dataset.sizes:
+        raise InputError(
+            f"The one grid of {region.source} has the shape of the model's fine grid. Put the predictors on its coarse "
+            "grid; or, if this is a larger region, add the fine grid's coordinates."
+        )
     if is_tied and all(site.grid.matches(file.grid) is False for site in sites.values()):
         raise _elsewhere(region, sites)
     given = {name: static[name] for name in static if known is None or name in file.dataset}

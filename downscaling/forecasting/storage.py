@@ -2,26 +2,29 @@
 
 import dataclasses
 import os
-import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+import msgspec
 import numpy as np
 import xarray as xr
 from flax import traverse_util
 
 from downscaling import files, settings
 from downscaling.data.adjustment import Adjustment
-from downscaling.data.calibration import Calibration
+from downscaling.data.form import COARSE, FINE
 from downscaling.data.grid import Grid
-from downscaling.data.transforms import Channel, RainTransform, RootTransform, Transforms
 from downscaling.errors import InputError
 from downscaling.family import Family, find_family
+from downscaling.forecasting.description import Description, GridDescription
 from downscaling.forecasting.model import Model
 from downscaling.forecasting.site import Site
 
 DESCRIPTION, WEIGHTS, SITES, ADJUSTMENTS = "model.json", "weights.npz", "sites.npz", "adjustments"
+SEAL = "description_checksum"  # A changed digit would otherwise give a plausible forecast. Early models lack it.
+MOST_GROWTH = 2**31  # In bytes.
 _AS_THEY_ARE = ("precision", "factor", "rain_units", "period_hours", "history")
 
 
@@ -43,7 +46,7 @@ def save_model(model: Model, folder: Path) -> None:
         arrays |= {} if site.cells is None else {f"{name}/cells": site.cells}
         arrays |= {f"{name}/coords/{key}": coord.values for key, coord in site.grid.coords.coords.items()}
     with files.atomically(folder) as partial:
-        files.write_json(partial / DESCRIPTION, description)
+        files.write_json(partial / DESCRIPTION, description | {SEAL: files.digest(description)})
         np.savez(partial / WEIGHTS, **traverse_util.flatten_dict(jax.device_get(model.weights), sep="/"))
         np.savez_compressed(partial / SITES, **arrays)
         for name, adjustment in model.adjustments.items():
@@ -62,52 +65,57 @@ def load_model(workdir: str | os.PathLike[str], family: Family | None = None) ->
     folder = root if (root / DESCRIPTION).exists() else root / "model"
     if not (folder / DESCRIPTION).exists():
         raise InputError(f"There is no trained model in {root}. Train one first, or name the folder that holds model/.")
-    description = files.read_json(folder / DESCRIPTION)
-    if family and description.get("family") != family.name:
-        raise InputError(
-            f"{folder} holds a {description.get('family')} model, not a {family.name}. Use its own package."
-        )
+    stored = files.read_json(folder / DESCRIPTION, Description)
+    if family and stored["family"] != family.name:
+        raise InputError(f"{folder} holds a {stored['family']} model, not a {family.name}. Use its own package.")
+    family = family or find_family(stored["family"])
     try:
-        model = _assemble(description, folder, family or find_family(description["family"]))
-        if model.checksum != description["checksum"]:
+        model = _assemble(stored, folder, family)
+        if model.checksum != stored["checksum"]:
             raise ValueError("its weights have changed")
-    except InputError:
-        raise
-    except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        if SEAL in stored and stored.pop(SEAL) != files.digest(stored):
+            raise ValueError(f"its {DESCRIPTION} has changed")
+    except Exception as error:  # The zip and array formats have many words for damage.
         raise InputError(f"The model in {folder} is damaged or incomplete ({error}). Copy it again, whole.") from error
     return model
 
 
-def _assemble(description: dict[str, Any], folder: Path, family: Family) -> Model:
-    channels = {
-        kind: tuple(Channel(**channel) for channel in description["transforms"][kind])
-        for kind in ("predictors", "static")
-    }
-    root, sampler = description["transforms"].get("root"), family.sections.get("sampler")
-    with (
-        np.load(folder / WEIGHTS, allow_pickle=False) as weights,
-        np.load(folder / SITES, allow_pickle=False) as arrays,
-    ):
-        return Model(
-            family=family,
-            architecture=settings.build(family.sections["model"], description["architecture"], "model."),
-            transforms=Transforms(
-                RainTransform(**description["transforms"]["rain"]), **channels, root=root and RootTransform(**root)
-            ),
-            sampling=sampler and settings.build(sampler, description["sampler"], "sampler."),
-            calibration=(fitted := description.get("calibration"))
-            and Calibration(tuple(fitted["outputs"]), tuple(fitted["targets"]), fitted["has_dry"]),
-            patch=tuple(description.get("patch", (0, 0))),
-            adjustments={path.stem: _adjustment(path) for path in (folder / ADJUSTMENTS).glob("[!.]*.npz")},
-            sites={name: _site(name, grid, arrays) for name, grid in description["sites"].items()},
-            weights=traverse_util.unflatten_dict(dict(weights), sep="/"),
-            **{name: description[name] for name in _AS_THEY_ARE},
-        )
+def _assemble(stored: dict[str, Any], folder: Path, family: Family) -> Model:
+    description, sampler = msgspec.convert(stored, Description), family.sections.get("sampler")
+    arrays, transforms = _read_arrays(folder / SITES), description.transforms
+    sites = {name: _site(name, grid, arrays, len(transforms.static)) for name, grid in description.sites.items()}
+    adjustments = (folder / ADJUSTMENTS).glob("[!.]*.npz")
+    model = Model(
+        family=family,
+        architecture=settings.build(family.sections["model"], description.architecture, "model."),
+        transforms=transforms,
+        sampling=sampler and settings.build(sampler, stored["sampler"], "sampler."),
+        calibration=description.calibration,
+        patch=description.patch,
+        adjustments={path.stem: _adjustment(path, sites, len(transforms.predictors)) for path in adjustments},
+        sites=sites,
+        weights=traverse_util.unflatten_dict(_read_arrays(folder / WEIGHTS), sep="/"),
+        **{name: stored[name] for name in _AS_THEY_ARE},
+    )
+    is_numbered = all(model.patch) and sites and all(site.cells is not None for site in sites.values())
+    if (family.numbers_cells or family.has_location_map(model.architecture)) and not is_numbered:
+        raise ValueError("it lacks the numbers of its cells")
+    return model
 
 
-def _adjustment(path: Path) -> Adjustment:
+def _read_arrays(path: Path) -> dict[str, Any]:
     with np.load(path, allow_pickle=False) as stored:
-        return Adjustment(**{name: array if array.ndim else array.item() for name, array in stored.items()})
+        if sum(part.file_size for part in stored.zip.infolist()) > path.stat().st_size + MOST_GROWTH:
+            raise ValueError(f"{path.name} would grow by over {MOST_GROWTH:,} bytes when it is unpacked")
+        return dict(stored)
+
+
+def _adjustment(path: Path, sites: Mapping[str, Site], predictors: int) -> Adjustment:
+    found = Adjustment(**{name: array if array.ndim else array.item() for name, array in _read_arrays(path).items()})
+    shape = *sites[found.region].grid.coarse_shape, predictors
+    if {found.gain.shape, found.shift.shape, found.gcm_moments.shape[1:]} != {shape} or not len(found.months):
+        raise ValueError(f"{path.name} is not for its grid and predictors")
+    return found
 
 
 def _describe(grid: Grid) -> dict[str, Any]:
@@ -115,8 +123,12 @@ def _describe(grid: Grid) -> dict[str, Any]:
     return vars(grid) | {"coords": {name: {"dims": c["dims"], "attrs": c["attrs"]} for name, c in coords.items()}}
 
 
-def _site(name: str, grid: dict[str, Any], arrays: Any) -> Site:
+def _site(name: str, grid: GridDescription, arrays: Mapping[str, np.ndarray], static_fields: int) -> Site:
     coords = {key: (c["dims"], arrays[f"{name}/coords/{key}"], c["attrs"]) for key, c in grid["coords"].items()}
-    shape, coarse_shape, reversed_dims = (tuple(grid[key]) for key in ("shape", "coarse_shape", "reversed_dims"))
-    nested = Grid(shape, coarse_shape, reversed_dims, xr.Dataset(coords=coords))
-    return Site(nested, arrays[f"{name}/static"], arrays.get(f"{name}/cells"))
+    nested = Grid(grid["shape"], grid["coarse_shape"], grid["reversed_dims"], xr.Dataset(coords=coords))
+    static, cells = arrays[f"{name}/static"], arrays.get(f"{name}/cells")
+    sizes = set(zip(FINE + COARSE, nested.shape + nested.coarse_shape, strict=True))
+    fits = static.shape == (*nested.shape, static_fields) and (cells is None or cells.shape == nested.shape)
+    if not (fits and nested.coords.sizes.items() <= sizes):
+        raise ValueError(f"the arrays of {name} do not fit its grid")
+    return Site(nested, static, cells)

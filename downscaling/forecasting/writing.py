@@ -29,7 +29,8 @@ class Share(NamedTuple):
 
 def request_of(model: Model, region: Region, data: Any, members: int, seed: int, rain_units: str) -> str:
     """What a forecast file is marked with, to tell whether it is current. `data` stands for the inputs' values."""
-    return files.digest(model.digest, data, members, seed, rain_units, region.grid.reversed_dims)
+    place = region.grid.reversed_dims, region.grid.describe()
+    return files.digest(model.digest, data, members, seed, rain_units, place)
 
 
 def is_current(path: Path, request: str) -> bool:

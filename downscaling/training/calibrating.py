@@ -9,6 +9,7 @@ import numpy as np
 from downscaling import cluster, devices
 from downscaling.data.calibration import BINS, Calibration, Histograms
 from downscaling.data.region import Region
+from downscaling.forecasting.members import whole_cases
 from downscaling.forecasting.model import Model
 from downscaling.forecasting.writing import MEMORY_ADVICE
 from downscaling.progress import log, progress
@@ -25,8 +26,7 @@ def fit_calibration(model: Model, regions: Sequence[Region], fields: int, seed: 
         times = cluster.my_share(region.at_most(math.ceil(len(region) * fields / cases)))
         blocks, observations = model.outputs(times, model.site(region), members, seed), times.observations()
         with devices.explaining_failures(MEMORY_ADVICE), progress(None, "Calibrating", unit="field") as bar:
-            for _, same_cases in itertools.groupby(blocks, key=lambda block: block.first_case):
-                outputs = np.concatenate([block.values for block in same_cases], axis=1)
+            for outputs in whole_cases(blocks):
                 counts += histograms.count(outputs, np.stack(list(itertools.islice(observations, len(outputs)))))
                 bar.update(members * len(outputs))
     calibration = histograms.fit(np.sum(cluster.gather(counts.tolist()), axis=0), members)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from downscaling import cluster, costs, cpu, stopping
+from downscaling import cluster, costs, cpu, devices, stopping
 from downscaling.data.examples import Examples
 from downscaling.errors import Stopped
 from downscaling.family import Batch, Trainer
@@ -28,6 +28,10 @@ from downscaling.training.validation import Validation
 
 MOST_PICTURES = 10
 UNPROFILED_STEPS = 3  # The first are slow.
+MEMORY_ADVICE = (
+    "Raise --config.train.microbatches, which changes no result, or use more GPUs; or else lower "
+    "--config.train.batch_size, --config.data.patch or --config.model.features."
+)
 
 
 class Choice(NamedTuple):
@@ -139,7 +143,7 @@ def train(
     steps, feed = settings.train.steps, Feed(mesh, (trainer.batches_per_step, settings.train.batch_size))
     like = jax.eval_shape(trainer.initialize, jax.random.key(0))
 
-    with contextlib.ExitStack() as stack:
+    with devices.explaining_failures(MEMORY_ADVICE), contextlib.ExitStack() as stack:
         plain = jax.eval_shape(checkpoints.without_keys, like)
         store = stack.enter_context(
             checkpoints.open_checkpoints(outputs.checkpoints, plain, settings.train.decibel_cost)
@@ -147,11 +151,11 @@ def train(
         done, state, scores = store.latest()
         kind, processes = mesh.devices.flat[0].device_kind, cluster.process_count()
         log.info("Training from step %d to %d. Devices: %d %s. Processes: %d.", done, steps, mesh.size, kind, processes)
+        take_step, step_flops = _compile(trainer, feed, like, examples)
         if done:
             state = checkpoints.with_keys(from_host(state, mesh), like)
         else:
             state = compile_initializer(functools.partial(_first_state, trainer), mesh)(settings.seed, first_weights)
-        take_step, step_flops = _compile(trainer, feed, like, examples)
         events = Events(outputs.tensorboard, done) if cluster.is_leader() else None
         stack.callback(events.close if events else lambda: None)
         metrics = MetricsLog(outputs.metrics, events, done, step_flops)
@@ -184,6 +188,10 @@ def _compile(trainer: Trainer, feed: Feed, like: Any, examples: Examples) -> tup
     traced = compile_step(trainer.step, feed).trace(like, Batch(*shapes))
     compiled = traced.lower().compile()
     cpu.release_memory()
+    if jax.default_backend() == "cpu":
+        each = compiled.memory_analysis()
+        size = len(feed.mesh.local_devices) * (each.argument_size_in_bytes + each.temp_size_in_bytes)
+        devices.require_memory(size, "A step of training", MEMORY_ADVICE)
     return compiled, costs.flops(costs.live_part(traced.jaxpr), jax.default_backend())
 
 

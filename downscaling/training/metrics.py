@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 import statistics
 import time
 from collections.abc import Iterator, Mapping
@@ -19,9 +20,9 @@ if TYPE_CHECKING:
 
 
 def read_log(path: Path) -> list[dict[str, float]]:
-    """Without any line that a kill cut short."""
-    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.endswith("}\n")]
+    """Without any line that a kill or a crash has spoilt."""
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if re.fullmatch(rb'{"step": [^{}\0]*}\r?\n', line)]
 
 
 class MetricsLog:

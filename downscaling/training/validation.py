@@ -13,6 +13,7 @@ from downscaling import cluster, devices, stopping
 from downscaling.data import units
 from downscaling.data.region import Region
 from downscaling.errors import Stopped
+from downscaling.forecasting.members import whole_cases
 from downscaling.forecasting.model import Model
 from downscaling.forecasting.site import Site
 from downscaling.forecasting.writing import MEMORY_ADVICE
@@ -70,5 +71,4 @@ class Validation:
     def _draw(self, times: Region, site: Site, members: int, weights: Any) -> Iterator[np.ndarray]:
         blocks = self.model.blocks(times, site, members, self.seed, weights)
         with devices.explaining_failures(MEMORY_ADVICE):
-            for _, same_cases in itertools.groupby(blocks, key=lambda block: block.first_case):
-                yield from np.concatenate([block.values for block in same_cases], axis=1)
+            yield from itertools.chain.from_iterable(whole_cases(blocks))

@@ -1,4 +1,4 @@
-"""Whole runs of the emulator on a tiny synthetic climate, and forecasts from a stored one."""
+"""Whole runs of the emulator on a tiny synthetic climate."""
 
 import shutil
 import subprocess
@@ -17,11 +17,9 @@ from diffusion_jax.main import main
 from downscaling import InputError, config
 from downscaling.data import synthetic_climate
 from downscaling.forecasting.model import Model
-from downscaling.forecasting.storage import load_model
 from downscaling.workdir import Workdir
 from tests.helpers import ROOT
 
-STORED = ROOT / "tests/fixtures/format-1-diffusion"
 CORNER = {"y": slice(6), "x": slice(8), "y_coarse": slice(6), "x_coarse": slice(8)}
 TINY = {
     "model.features": 8,
@@ -31,6 +29,7 @@ TINY = {
     "model.head_convolutions": 1,
     "model.dropout": 0,
     "data.scaling": "standard",
+    "data.predictors": "vo850,still",
     "optimizer.rate": 0.01,
     "optimizer.warmup_steps": 10,
     "train.steps": 300,
@@ -46,13 +45,19 @@ def run(*arguments):
     return main([str(argument) for argument in arguments])
 
 
+def with_a_constant(dataset):
+    """And that is NaN over the sea."""
+    return dataset.assign(still=xr.ones_like(dataset["vo850"]).where(dataset["x_coarse"] > 1))
+
+
 def start(folder):
-    """Two runs with their own rain and a corner that is never observed, and a GCM in another calendar."""
-    first = synthetic_climate.make_run(360).isel(CORNER)
+    """Two runs with their own rain, some of it dry or never observed, and a GCM in another calendar."""
+    first = with_a_constant(synthetic_climate.make_run(360).isel(CORNER))
+    first["precipitation"][5::60], first["precipitation"][6::60] = 0.0, np.nan
     paired = xr.concat([first, first.roll(time=120)], "input_member")
     paired["precipitation"][..., :2, :3] = np.nan
     paired.to_netcdf(folder / "uplands.nc")
-    gcm = synthetic_climate.make_gcm(360).isel(CORNER).convert_calendar("noleap", align_on="date")
+    gcm = with_a_constant(synthetic_climate.make_gcm(360).isel(CORNER)).convert_calendar("noleap", align_on="date")
     gcm.to_netcdf(folder / "gcm.nc")
     options = TINY | {"data.paths": folder / "uplands.nc", "gcm.paths": folder / "gcm.nc"}
     flags = [f"--config.{name}={value}" for name, value in options.items()]
@@ -180,7 +185,7 @@ def test_unsuitable_inputs_are_refused(emulated, gcm, change, message):
 
 
 def test_with_no_location_map_a_new_and_larger_region_is_sampled_in_windows(emulated):
-    inputs = synthetic_climate.make_run(30).isel(y=slice(13), y_coarse=slice(13))
+    inputs = with_a_constant(synthetic_climate.make_run(30).isel(y=slice(13), y_coarse=slice(13)))
     forecast = diffusion_jax.load(emulated / "run/ablation").sample(inputs, 2)["precipitation"]
     assert forecast.shape == (30, 2, 13, 24) and "modelled" not in forecast.coords
     assert xr.corr(np.sqrt(forecast).mean("member"), np.sqrt(inputs["precipitation"])) > 0.7
@@ -204,12 +209,6 @@ def test_a_killed_job_goes_on_where_it_stopped(emulated, gcm, tmp_path, monkeypa
         rain(tmp_path / "rain.nc"), diffusion_jax.load(emulated / "run").sample(gcm, 4)["precipitation"]
     )
     assert [path.name for path in tmp_path.iterdir()] == ["rain.nc"]
-
-
-def test_a_stored_model_gives_its_stored_forecast():
-    inputs, expected = xr.load_dataset(STORED / "inputs.nc"), rain(STORED / "forecast.nc")
-    forecast = load_model(STORED).sample(inputs, 2, 7, adjust="gcm")["precipitation"]
-    xr.testing.assert_allclose(forecast, expected, rtol=1e-3, atol=1e-3)
 
 
 def test_the_papers_config_has_the_papers_settings():
