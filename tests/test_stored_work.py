@@ -172,9 +172,9 @@ for folder, inputs in zip(sys.argv[1::2], sys.argv[2::2]):
 def test_sizes_past_the_limits_are_refused_under_a_cap_on_memory(folder, tmp_path):
     sizes = {
         "at most 5,000,000": {"time": 2**33},
-        "limits are 1,000,000,000": {"y": 10**6, "x": 10**6, "y_coarse": 10**6 // 2, "x_coarse": 10**6 // 2},
-        "and 100,000": {"lead_time": 10**6},
-        "100,000,000 cells": {"y": 12_000, "x": 12_000, "y_coarse": 6000, "x_coarse": 6000},
+        "the limit is 100,000,000.": {"y": 12_000, "x": 12_000, "y_coarse": 6000, "x_coarse": 6000},
+        "the limit is 100,000.": {"lead_time": 10**6},
+        "the limit is 1,000,000,000.": {"y": 2000, "x": 2000, "y_coarse": 1000, "x_coarse": 1000, "lead_time": 2000},
     }
     arguments = []
     for number, claimed in enumerate(sizes.values()):

@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from downscaling.data.form import CASE_DIMS, COARSE, FINE, GEOGRAPHIC, TARGET, TERRAIN
-from downscaling.data.grid import difference, unwrapped
+from downscaling.data.grid import MOST_CELLS, difference, unwrapped
 from downscaling.data.naming import with_named_grids, with_valid_times
 from downscaling.errors import InputError
 
@@ -33,15 +33,16 @@ def tidy(dataset: xr.Dataset, source: str, factor: int | None) -> xr.Dataset:
 
 
 def _require_within_limits(dataset: xr.Dataset, source: str) -> None:
-    cases = math.prod(dataset.sizes.get(dim, 1) for dim in CASE_DIMS)
-    grids = ({*grid, *CASE_DIMS, "time"} for grid in (FINE, COARSE))
-    fields = [field for dims in grids for field in dataset.variables.values() if set(field.dims) <= dims]
+    fine, coarse, cases = (math.prod(dataset.sizes.get(dim, 1) for dim in dims) for dims in (FINE, COARSE, CASE_DIMS))
+    fields = [field for field in dataset.values() if set(field.dims) <= {"time", *FINE, *COARSE, *CASE_DIMS}]
     values = sum(math.prod(size for dim, size in field.sizes.items() if dim != "time") for field in fields)
-    if cases > MOST_CASES or values > MOST_VALUES:
-        raise InputError(
-            f"Each time of {source} has {values:,} values, for {cases:,} leads and input members. The limits are "
-            f"{MOST_VALUES:,} and {MOST_CASES:,}: cut out a smaller area, or split the leads among files."
-        )
+    counts = ("cells", max(fine, coarse), MOST_CELLS), ("cases", cases, MOST_CASES), ("values", values, MOST_VALUES)
+    for what, count, most in counts:
+        if count > most:
+            raise InputError(
+                f"Each time of {source} has {count:,} {what}, and the limit is {most:,}. Cut out a smaller area, or "
+                "split its leads and input members among files."
+            )
 
 
 def _is_constant(field: xr.DataArray) -> bool:

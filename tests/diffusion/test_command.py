@@ -102,6 +102,7 @@ def test_the_report_compares_both_models_with_and_without_the_adjustment(emulate
     table = pd.read_csv(emulated / "run/climate/scores.csv", index_col=["region", "model", "metric"])["value"]
     forecast = rain(emulated / "run/ablation/forecasts/uplands.nc")
     obs = rain(emulated / "uplands.nc").sel(time=forecast["time"])
+    forecast = forecast.where(obs.notnull())
     expected = forecast.mean(["time", "input_member", "member"]) / obs.mean(["time", "input_member"]) - 1
     maps = xr.load_dataset(emulated / "run/climate/bias-uplands.nc")["bias"]
     np.testing.assert_allclose(maps.sel(source="ablation"), expected, atol=1e-4)
