@@ -106,7 +106,7 @@ class Mesh(abc.ABC):
         x, y = (np.broadcast_to(part, self.shape)[np.ix_(rows, columns)].ravel() for part in self.centres())
         lon, lat = transform(x, y, self.crs, GEOGRAPHIC)
         lon, lat = lon[~np.isnan(lon)], lat[~np.isnan(lon)]
-        return wrap(lon, np.angle(np.exp(1j * np.radians(lon)).mean(), deg=True) * (not self.is_cyclic)), lat
+        return wrap(lon, np.angle(np.exp(1j * np.radians(lon)).sum(), deg=True) * (not self.is_cyclic)), lat
 
     def __str__(self) -> str:
         lon, lat = self.outline()

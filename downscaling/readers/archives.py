@@ -5,24 +5,22 @@ import dataclasses
 import errno
 import functools
 import glob
-import io
+import itertools
 import os
 import shutil
 import tarfile
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from isal import igzip, isal_zlib
+from isal import igzip
 
 from downscaling.errors import InputError
+from downscaling.readers.limits import Allowance
 from downscaling.readers.records import Damaged, optional
 
-# A file may unpack to this much, and that many times its own size. A day of NIMROD is 30 times its tar.
-FREE_BYTES, LARGEST_RATIO = 2**30, 100
 DEEPEST = 4  # A gzip of a month's tar of days' tars of gzips.
 MARKS = {
     b"\x1f\x8b": "gzip",
@@ -34,7 +32,7 @@ MARKS = {
     b"\x89HDF": "hdf5",
     **dict.fromkeys([b"II*\x00", b"MM\x00*", b"II+\x00", b"MM\x00+"], "geotiff"),
 }
-BROKEN: tuple[Any, ...] = (EOFError, OSError, zlib.error, isal_zlib.error, tarfile.TarError, zipfile.BadZipFile)
+_NO_FAULT_OF_THE_FILE = (errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ESTALE)
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -45,32 +43,38 @@ class Blob:
 
     name: str
     status: tuple[Any, ...]
-    limit: int  # On its size.
+    allowance: Allowance = dataclasses.field(compare=False)
     open: Callable[[], contextlib.AbstractContextManager[IO[bytes]]] = dataclasses.field(compare=False)
     path: Path | None = None  # If it is a plain file.
 
     @contextlib.contextmanager
-    def reading(self, *also: type[Exception]) -> Iterator[None]:
-        """Turns a library's complaints about the content into `Damaged`."""
-        complaints = (*BROKEN, *also)
+    def reading(self) -> Iterator[None]:
+        """Turns a failure into `Damaged`. Content can make a library raise nearly any kind of error."""
         try:
             yield
-        except (InputError, PermissionError):
+        except InputError:
             raise
-        except complaints as error:
-            if getattr(error, "errno", None) == errno.ENOSPC:  # That is no fault of this file.
+        except MemoryError as error:  # It may be sound, so it must not be skipped.
+            raise InputError(
+                f"{self.name} needs more memory than there is. If it is not damaged, give the job more."
+            ) from error
+        except Exception as error:
+            if getattr(error, "errno", None) in _NO_FAULT_OF_THE_FILE:
                 raise
-            raise Damaged(self.name, str(error) or type(error).__name__) from error
+            raise Damaged(self.name, " ".join(str(error).split())[:300] or type(error).__name__) from error
+
+    def spend(self, purpose: str, size: int = 0, parts: int = 0) -> None:
+        self.allowance.spend((self.status, purpose), size, parts)
 
     def inside(self, name: str, number: int, opener: Callable[[], Any]) -> "Blob":
-        return Blob(name, (*self.status, number), self.limit, opener)
+        return Blob(name, (*self.status, number), self.allowance, opener)
 
 
 def find_files(paths: Paths) -> list[Path]:
     """Expands patterns and folders. A Zarr store counts as a file."""
     found: list[Path] = []
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = Path(given).expanduser()
+        path = Path(os.path.expanduser(given))  # noqa: PTH111 Unlike the method, it lets an unknown ~name be.
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         if not (files := [file for match in matches for file in _files_in(match)]):
             raise InputError(f"There is no file at {path}. Correct the path or the pattern.")
@@ -85,20 +89,18 @@ def mention(paths: Sequence[Path]) -> str:
     return str(paths[0]) + (f" and {len(paths) - 1} more files" if len(paths) > 1 else "")
 
 
-def unpack(path: Path, on_damage: Callable[[Damaged], None]) -> Iterator[tuple[str, Blob]]:
-    """The format and the blob of each data file. Other members of an archive, such as pictures, are passed over."""
+def blob_of(path: Path) -> Blob:
     status = path.stat()
-    blob = Blob(
-        str(path),
-        (status.st_size, status.st_mtime_ns),
-        FREE_BYTES + LARGEST_RATIO * status.st_size,
-        lambda: path.open("rb"),
-        path,
-    )
-    if path.is_dir():
+    marks = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return Blob(str(path), marks, Allowance(str(path), status.st_size), lambda: path.open("rb"), path)
+
+
+def unpack(blob: Blob, on_damage: Callable[[Damaged], None]) -> Iterator[tuple[str, Blob]]:
+    """The format and the blob of each data file. Other members of an archive, such as pictures, are passed over."""
+    if blob.path and blob.path.is_dir():
         yield "zarr", blob
-        return
-    yield from _unpack(blob, 0, True, on_damage)
+    else:
+        yield from _unpack(blob, (), on_damage)
 
 
 @functools.lru_cache(8)
@@ -113,30 +115,34 @@ def on_disk(blob: Blob) -> Any:
     return file
 
 
-def _files_in(path: Path) -> list[Path]:
-    if not path.is_dir() or any((path / mark).exists() for mark in (".zgroup", "zarr.json")):
+def _files_in(path: Path, above: tuple[Path, ...] = ()) -> list[Path]:
+    if path.is_file() or any((path / mark).exists() for mark in (".zgroup", "zarr.json")):
         return [path]
+    if not path.is_dir():
+        raise InputError(f"{path} is a broken link, a pipe or a device. Put the file itself there, or leave it out.")
+    if (real := path.resolve()) in above:  # A link leads back up.
+        return []
     # Hidden files and cfgrib's indices lie beside many users' data.
     entries = (entry for entry in sorted(path.iterdir()) if not entry.name.startswith(".") and entry.suffix != ".idx")
-    return [file for entry in entries for file in _files_in(entry)]
+    return [file for entry in entries for file in _files_in(entry, (*above, real))]
 
 
-def _unpack(
-    blob: Blob, depth: int, must_be_data: bool, on_damage: Callable[[Damaged], None]
-) -> Iterator[tuple[str, Blob]]:
+def _unpack(blob: Blob, within: tuple[str, ...], on_damage: Callable[[Damaged], None]) -> Iterator[tuple[str, Blob]]:
     try:
         with blob.reading(), blob.open() as stream:
             head = stream.read(512)
         if (kind := _format(head)) in _CONTAINERS:
-            if depth == DEEPEST:
+            if len(within) == DEEPEST:
                 raise InputError(f"{blob.name} is packed more than {DEEPEST} deep. Unpack it first.")
+            if within[-1:] == ("gzip",) and kind in _STREAMS:  # Nothing else would measure the outer stream.
+                blob = dataclasses.replace(blob, open=functools.partial(_open_copy, blob))
             with blob.reading():
                 members = _CONTAINERS[kind](blob)
             for member in members:
-                yield from _unpack(member, depth + 1, must_be_data and kind in ("gzip", "compress"), on_damage)
+                yield from _unpack(member, (*within, kind), on_damage)
         elif kind:
             yield kind, blob
-        elif must_be_data:
+        elif set(within) <= _STREAMS.keys():
             text = " ".join(head[:80].decode("utf-8", "replace").split())
             if not head or not text.isprintable() or "\ufffd" in text[:-1]:
                 raise Damaged(blob.name, "it is in no format that is read here" if head else "it is empty")
@@ -168,12 +174,12 @@ def _gzip(blob: Blob) -> list[Blob]:
 def _compress(blob: Blob) -> list[Blob]:
     ncompress = optional("ncompress", "grib", f"Reading {blob.name}")
 
-    def opener() -> IO[bytes]:
-        stream = io.BytesIO()
-        with blob.reading(ValueError), blob.open() as packed:
-            ncompress.decompress(packed, _Limited(stream, blob))
-        stream.seek(0)
-        return stream
+    @contextlib.contextmanager
+    def opener() -> Iterator[Any]:
+        with blob.open() as packed, tempfile.TemporaryFile() as file:
+            ncompress.decompress(packed, _Limited(file, blob.inside(blob.name, 0, opener)))
+            file.seek(0)
+            yield file
 
     return [blob.inside(blob.name, 0, opener)]
 
@@ -185,18 +191,21 @@ def _tar(blob: Blob) -> list[Blob]:
             yield archive.extractfile(member)
 
     with tarfile.open(path := on_disk(blob).name, "r:") as archive:
-        members = [member for member in archive if member.isfile()]
+        entries = list(itertools.islice(archive, blob.allowance.most_parts + 1))
+        blob.spend("members", parts=len(entries))
         if archive.offset + tarfile.BLOCKSIZE > Path(path).stat().st_size:  # Cut between members, it would pass.
             raise EOFError("the archive has no end")
-    return _members(blob, [(member.name, member.size, functools.partial(opener, member)) for member in members])
+    return _members(blob, [(m.name, m.size, functools.partial(opener, m)) for m in entries if m.isfile()])
 
 
 def _zip(blob: Blob) -> list[Blob]:
     def opener(member: zipfile.ZipInfo) -> IO[bytes]:
-        with blob.reading(RuntimeError):  # It is encrypted, or compressed in an unknown way.
-            return _open_zip(blob).open(member)
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # Python puts no bound on others.
+            raise InputError(f"{blob.name} is compressed by another method than deflate. Unzip it first.")
+        return _open_zip(blob).open(member)
 
-    return _members(blob, [(m.filename, m.file_size, functools.partial(opener, m)) for m in _open_zip(blob).infolist()])
+    entries = _open_zip(blob).infolist()
+    return _members(blob, [(m.filename, m.file_size, functools.partial(opener, m)) for m in entries])
 
 
 @functools.lru_cache(2)
@@ -204,17 +213,16 @@ def _open_zip(blob: Blob) -> zipfile.ZipFile:
     return zipfile.ZipFile(on_disk(blob).name)
 
 
+def _open_copy(blob: Blob) -> IO[bytes]:
+    return Path(on_disk(blob).name).open("rb")
+
+
 def _members(blob: Blob, members: list[tuple[str, int, Any]]) -> list[Blob]:
-    _require_within_limit(blob, sum(size for _, size, _ in members))
-    return [blob.inside(f"{name!r} in {blob.name}", number, opener) for number, (name, _, opener) in enumerate(members)]
-
-
-def _require_within_limit(blob: Blob, size: int) -> None:
-    if size > blob.limit:
-        raise InputError(
-            f"{blob.name} unpacks to over {blob.limit / 2**30:.1f} GiB. The limit is {FREE_BYTES / 2**30:g} GiB and "
-            f"{LARGEST_RATIO} times the file's size. If you trust it, unpack it yourself."
-        )
+    blob.spend("members", parts=len(members))
+    blobs = [blob.inside(f"{name!r} in {blob.name}", n, opener) for n, (name, _, opener) in enumerate(members)]
+    for member, (_, size, _) in zip(blobs, members, strict=True):
+        member.spend("content", size)
+    return blobs
 
 
 @dataclasses.dataclass
@@ -223,11 +231,12 @@ class _Limited:
     blob: Blob
 
     def write(self, data: bytes) -> int:
-        _require_within_limit(self.blob, self.file.tell() + len(data))
+        self.blob.spend("content", self.file.tell() + len(data))
         return self.file.write(data)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.file, name)
 
 
-_CONTAINERS = {"gzip": _gzip, "compress": _compress, "tar": _tar, "zip": _zip}
+_STREAMS = {"gzip": _gzip, "compress": _compress}
+_CONTAINERS = _STREAMS | {"tar": _tar, "zip": _zip}

@@ -15,10 +15,11 @@ from downscaling.errors import InputError
 from downscaling.geometry.meshes import GEOGRAPHIC, Mesh, Rectilinear, Reduced, wrap
 from downscaling.geometry.regridding import regridder
 from downscaling.readers import catalogue
-from downscaling.readers.archives import Paths, find_files
+from downscaling.readers.archives import Paths, find_files, mention
 from downscaling.readers.axes import axis_attributes, find_mesh, mapping_attributes
 from downscaling.readers.cf import field_name
 from downscaling.readers.grib import HRAP
+from downscaling.readers.limits import MOST_FIELDS, require_at_most
 from downscaling.readers.records import HOUR, RAIN, Query, Record, dates, stamp
 
 
@@ -62,9 +63,13 @@ def open_field(
     records = catalogue.settle(records)
     if not records:
         raise catalogue.lacking(files, name, declared)
-    records = _one_series(_whole_hours(records), leads, period_hours)
+    return _as_array(_one_series(_whole_hours(records), leads, period_hours), mention(files))
+
+
+def _as_array(records: Sequence[Record], source: str) -> xr.DataArray:
     first, members = records[0], sorted({record.member for record in records}, key=member_order)
     by_time = {record.end: record for record in records}
+    require_at_most(len(by_time) * len(members), MOST_FIELDS, "pairs of a time and a member", source)
     found = {(record.end, record.member): record for record in records}
     table = np.array([[found.get((end, member)) for member in members] for end in by_time], object)
     hours = np.array([record.hours for record in by_time.values()])
@@ -80,7 +85,7 @@ def open_field(
     attributes = {"units": first.read_units, "period_hours": float(hours.mean())} | (
         {"grid_mapping": "crs"} if "crs" in grid else {}
     )
-    return xr.Dataset({name: (dims, _lazy(shape, np.float32, read), attributes)}, coords | grid)[name]
+    return xr.Dataset({first.name: (dims, _lazy(shape, np.float32, read), attributes)}, coords | grid)[first.name]
 
 
 def regrid(field: xr.DataArray, like: xr.DataArray | xr.Dataset, method: str = "bilinear") -> xr.DataArray:
@@ -112,7 +117,7 @@ def regrid(field: xr.DataArray, like: xr.DataArray | xr.Dataset, method: str = "
 
 
 def time_coordinate(times: Sequence[int], calendar: str) -> Any:
-    if calendar == "standard" and max(times) < 2**63 / 1e9:
+    if calendar == "standard" and max(map(abs, times)) < 2**63 / 1e9:
         return np.array(times, "M8[s]").astype("M8[ns]")
     return dates(np.array(times), calendar)
 

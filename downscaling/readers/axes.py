@@ -19,6 +19,7 @@ from downscaling.geometry.meshes import (
     is_angular,
     rotated_pole,
 )
+from downscaling.readers.limits import require_shape
 
 _PLAIN = {"lat", "latitude"}, {"lon", "longitude"}
 _MAPPED = (
@@ -36,7 +37,10 @@ def find_mesh(dataset: xr.Dataset, field: xr.DataArray, source: str) -> tuple[Me
         pair = [
             next((v for key, v in fitting.items() if {key, v.attrs.get("standard_name")} & own), None) for own in names
         ]
-        return None if pair[0] is None or pair[1] is None else pair  # type: ignore[return-value]
+        if pair[0] is None or pair[1] is None:
+            return None
+        require_shape([*(dict(pair[0].sizes) | dict(pair[1].sizes)).values()], source)
+        return [pair[0], pair[1]]
 
     name = field.attrs.get("grid_mapping") or field.encoding.get("grid_mapping")
     mapping = dataset[name].attrs if name in dataset.variables else {}
@@ -90,7 +94,7 @@ def _crs(mapping: dict[str, Any], source: str) -> str:
             return BRITISH_NATIONAL_GRID
         plain = {key: value for key, value in mapping.items() if key not in ("crs_wkt", "spatial_ref")}
         return pyproj.CRS.from_cf(plain).to_wkt()
-    except (KeyError, ValueError, pyproj.exceptions.CRSError) as error:
+    except (KeyError, TypeError, ValueError, pyproj.exceptions.CRSError) as error:
         raise InputError(f"The grid mapping of {source} is incomplete ({error}). Give it CF's attributes.") from error
 
 

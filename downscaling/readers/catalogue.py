@@ -12,7 +12,7 @@ import numpy as np
 from downscaling.data import units
 from downscaling.errors import InputError
 from downscaling.geometry.regridding import WHOLE, Window
-from downscaling.readers import archives, cf, grib, nimrod, odim
+from downscaling.readers import archives, cf, grib, limits, nimrod, odim
 from downscaling.readers.records import HOUR, PRODUCTS, Damaged, Query, Record, stamp
 
 # The records of one data file, or what lists them for a span: a store may hold millions.
@@ -25,13 +25,13 @@ def refuse(error: Damaged) -> None:
 
 def scan(path: Path, query: Query, on_damage: Callable[[Damaged], None] = refuse) -> Iterator[Record]:
     """The fields of a file that `query` asks for, however it is packed."""
-    status = path.stat()
-    listing, damage = _listing(path, (status.st_size, status.st_mtime_ns), query._replace(span=Query().span))
+    listing, damage = _listing(archives.blob_of(path), query._replace(span=Query().span))
     for error in damage:
         on_damage(error)
     for part in listing:
         try:
             for record in part(query) if callable(part) else part:
+                limits.require_sound(record)
                 if query.wants(record.name) and record.end >= query.span[0] and record.start <= query.span[1]:
                     yield record
         except Damaged as error:
@@ -47,7 +47,7 @@ def product_name(text: str | None) -> str:
 
 
 def lacking(paths: Sequence[Path], name: str, product: str, when: str = "") -> InputError:
-    found = sorted({record.name for record in scan(paths[0], Query(product=product), lambda _: None)})
+    found = sorted({record.name for record in scan(paths[0], Query(product=product, most_times=1), lambda _: None)})
     others = ", ".join(found[:40]) or "no rain, and no other map that is read here"
     return InputError(
         f"There is no field {name!r} in {archives.mention(paths)}{when}; it has {others}. Give files that hold it."
@@ -84,11 +84,12 @@ def different_grids(first: Record, second: Record) -> InputError:
 
 
 @functools.lru_cache(16)  # A month's archive serves many days.
-def _listing(path: Path, status: tuple[int, int], query: Query) -> tuple[list[Part], list[Damaged]]:
+def _listing(file: archives.Blob, query: Query) -> tuple[list[Part], list[Damaged]]:
     parts, damage = list[Part](), list[Damaged]()
-    for kind, blob in archives.unpack(path, damage.append):
+    for kind, blob in archives.unpack(file, damage.append):
         try:
-            parts.append(_part(kind, blob, query))
+            with blob.reading():
+                parts.append(_part(kind, blob, query))
         except Damaged as error:
             damage.append(error)
     return parts, damage

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 import re
 import tempfile
 import warnings
@@ -19,17 +20,11 @@ from downscaling.data.reading import require_declared_gaps
 from downscaling.errors import InputError
 from downscaling.geometry.meshes import Mesh
 from downscaling.geometry.regridding import WHOLE, Window
-from downscaling.readers import ecmwf
+from downscaling.readers import ecmwf, limits
 from downscaling.readers.archives import Blob, on_disk
 from downscaling.readers.axes import find_mesh
 from downscaling.readers.cf_times import Context, Timing, find_time, find_timing
-from downscaling.readers.records import (
-    RAIN,
-    Query,
-    Record,
-    at_pressure,
-    optional,
-)
+from downscaling.readers.records import RAIN, Query, Record, at_pressure, optional
 
 NAMES = ecmwf.NAMES | dict.fromkeys(["pr", "precip", "precipitationCal"], RAIN) | {"prc": "cp"}
 NAMES |= {"ua": "u", "va": "v", "ta": "t", "hus": "q", "x_wind": "u", "y_wind": "v", "air_temperature": "t"}
@@ -43,7 +38,7 @@ RAIN_STANDARD_NAMES = (
 ALONG_GRID = ("x_wind", "y_wind", "grid_eastward_wind", "grid_northward_wind")
 MEMBER_DIMS = ("ensemble_member", "number", "realization", "member", "input_member")
 MEMBER_ATTRIBUTES = ("variant_label", "driving_variant_label", "driving_model_ensemble_member")
-_BROKEN = (KeyError, ValueError, RuntimeError, OverflowError)
+MOST_SERIES = 10**5  # Of one variable: its levels times its members.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,13 +55,15 @@ class _Maps:
 
     def __call__(self, number: int, window: Window = WHOLE) -> np.ndarray:
         index = self.place | dict.fromkeys(self.along, number) | dict(zip(self.plane[::-1], window[::-1], strict=False))
-        with self.blob.reading(*_BROKEN):
+        with self.blob.reading():
             dataset = _open(self.blob, self.kind)[0]
-            field = dataset.variables[self.name].isel(index).load()
-        if "expver" in field.dims:  # The final version, or where that is missing the preliminary one; never their sum.
-            versions = (field.isel(expver=n) for n in np.argsort(dataset["expver"].values))
-            field = functools.reduce(xr.Variable.fillna, versions)
-        values = np.atleast_2d(field.transpose(*self.plane).values.astype(float))
+            field = dataset.variables[self.name].isel(index)
+            limits.require_shape(field.shape, self.blob.name)
+            field = field.load()
+            if "expver" in field.dims:  # The final version, or else the preliminary one; never their sum.
+                versions = (field.isel(expver=n) for n in np.argsort(dataset["expver"].values))
+                field = functools.reduce(xr.Variable.fillna, versions)
+            values = np.atleast_2d(field.transpose(*self.plane).values.astype(float))
         require_declared_gaps(values, f"{self.name!r} in {self.blob.name}")
         return np.where(values == 0, np.nan, values) if self.hides_zeros else values
 
@@ -78,9 +75,14 @@ class _Series(NamedTuple):
 
 
 def scan(blob: Blob, query: Query, kind: str) -> Iterator[Record]:
-    for template, timing, maps in _series(blob, kind, query.names, query.product):
+    found, count = [], 0
+    for series in _series(blob, kind, query.names, query.product):
+        timing = series.timing
         is_wanted = timing.is_valid & (timing.ends >= query.span[0]) & (timing.starts <= query.span[1])
-        for number in np.flatnonzero(is_wanted).tolist():
+        found.append((series, numbers := np.flatnonzero(is_wanted)[: query.most_times].copy()))
+        limits.require_at_most(count := count + len(numbers), limits.MOST_FIELDS, "or more fields", blob.name)
+    for (template, timing, maps), numbers in found:
+        for number in numbers.tolist():
             yield dataclasses.replace(
                 template,
                 start=int(timing.starts[number]),
@@ -99,17 +101,31 @@ def field_name(text: str) -> str:
 @functools.lru_cache(8)
 def _open(blob: Blob, kind: str) -> tuple[xr.Dataset, Any]:
     """With the file that must live as long as it does."""
-    local = on_disk(blob)
-    if kind == "zarr":
-        return xr.open_dataset(local.name, engine="zarr", chunks=None, decode_times=False, cache=False), local
-    if kind == "pp":
-        local = _from_pp(blob)
+    local = _from_pp(blob) if kind == "pp" else on_disk(blob)
     if kind == "netcdf3":
-        _require_whole(local.name, blob)
-    with netCDF4.Dataset(local.name) as file:
+        _require_whole(local.name)
+    options, lengths = _look_into_zarr(local.name) if kind == "zarr" else _look_into_netcdf(local.name)
+    # xarray reads every dimension's coordinate at once.
+    limits.require_at_most(sum(lengths), limits.LONGEST_AXIS, "entries along its dimensions", blob.name)
+    dataset = xr.open_dataset(local.name, decode_times=False, decode_timedelta=False, cache=False, **options)
+    for coord in dataset.coords.values():
+        limits.require_shape(coord.shape, blob.name)
+    return dataset, local
+
+
+def _look_into_netcdf(path: str) -> tuple[dict[str, Any], list[int]]:
+    """How to open it, and the lengths of its dimensions."""
+    with netCDF4.Dataset(path) as file:
         group = "Grid" if "Grid" in file.groups else None  # IMERG's.
-    options: dict[str, Any] = {"decode_times": False, "decode_timedelta": False, "cache": False}
-    return xr.open_dataset(local.name, engine="netcdf4", group=group, **options), local
+        dimensions = file.dimensions | (file[group].dimensions if group else {})
+        return {"engine": "netcdf4", "group": group}, [len(dimension) for dimension in dimensions.values()]
+
+
+def _look_into_zarr(path: str) -> tuple[dict[str, Any], list[int]]:
+    import zarr
+
+    arrays = [array for _, array in zarr.open_group(path, mode="r").arrays()]
+    return {"engine": "zarr", "chunks": None}, list({length for array in arrays for length in array.shape})
 
 
 def _from_pp(blob: Blob) -> Any:
@@ -122,30 +138,35 @@ def _from_pp(blob: Blob) -> Any:
         except Exception as error:  # Iris has many kinds.
             if "mo_pack" in str(error):
                 raise InputError(f"{blob.name} is packed, which needs mo_pack. Install it from conda-forge.") from error
-            raise ValueError(error) from error
+            raise
         iris.save(cubes, file.name)
     return file
 
 
-def _require_whole(path: str, blob: Blob) -> None:
+def _require_whole(path: str) -> None:
     """The NetCDF library reads zeros beyond the end of a classic file. SciPy's maps it, and notices."""
     from scipy.io import netcdf_file
 
     with Path(path).open("rb") as file:
         if file.read(4) in (b"CDF\x01", b"CDF\x02"):
-            with blob.reading(ValueError, TypeError, IndexError), warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"):
                 netcdf_file(path, mmap=True).close()
 
 
 @functools.lru_cache(16)  # A month's file serves many days.
 def _series(blob: Blob, kind: str, names: frozenset[str] | None, product: str) -> list[_Series]:
-    with blob.reading(*_BROKEN):
+    with blob.reading():
         dataset, found = _open(blob, kind)[0], list[_Series]()
         for key, field in dataset.data_vars.items():
             is_wanted = names is None or any(
                 re.fullmatch(rf"{re.escape(_name(field))}[\d.]*(hPa)?", name) for name in names
             )
-            if is_wanted and field.dtype.kind in "iuf" and (grid := find_mesh(dataset, field, blob.name)):
+            if (
+                is_wanted
+                and field.size
+                and field.dtype.kind in "iuf"
+                and (grid := find_mesh(dataset, field, blob.name))
+            ):
                 found += _variable(dataset, _Maps(blob, kind, key, grid[1], (), {}), grid[0], product)
         return [series for series in found if Query(names).wants(series.template.name)]
 
@@ -157,9 +178,10 @@ def _name(field: xr.DataArray) -> str:
 
 def _variable(dataset: xr.Dataset, maps: _Maps, mesh: Mesh, product: str) -> Iterator[_Series]:
     field, source = dataset[maps.name], maps.blob.name
-    name, time, levels, members = _name(field), find_time(dataset, field), _levels(field), _members(dataset, field)
-    along = () if time is None else time.dims
+    along = () if (time := find_time(dataset, field)) is None else time.dims
     others = [dim for dim in field.dims if dim not in (*maps.plane, *along, "expver")]
+    limits.require_at_most(math.prod(field.sizes[dim] for dim in others), MOST_SERIES, "levels and members", source)
+    name, levels, members = _name(field), _levels(field), _members(dataset, field)
     maps = dataclasses.replace(maps, along=along, place=dict.fromkeys(others, 0))
     totals = (key for key in ("tp", "total_precipitation") if key in dataset and dataset[key].dims == field.dims)
     rain = next((dataclasses.replace(maps, name=key) for key in totals), None)

@@ -1,5 +1,6 @@
 """The period that each time of a NetCDF or Zarr variable stands for. It is never taken from the spacing of stamps."""
 
+import functools
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import xarray as xr
 
 from downscaling.data import units
 from downscaling.geometry.meshes import Mesh
-from downscaling.readers import ecmwf
+from downscaling.readers import ecmwf, limits
 from downscaling.readers.records import CALENDARS, DAY, EPOCH, HOUR, RAINS, ask_for_product
 
 _ALWAYS = {"start": "0001-01-01", "stop": "9999-12-31"}
@@ -54,9 +55,10 @@ def find_timing(dataset: xr.Dataset, field: xr.DataArray, time: xr.DataArray | N
     is_rain, methods = context.name in RAINS, str(field.attrs.get("cell_methods"))
     is_total = units.rain_kind(meaning["units"]) == "depth" if is_rain else "time: sum" in methods
     meaning["kind"] = "total" if is_total else "mean"
-    stamps, stated = _seconds(time, time, calendar).ravel(), (dataset.attrs | field.attrs).get("period_hours")
+    to_seconds = functools.partial(_seconds, time=time, calendar=calendar, source=context.source)
+    stamps, stated = to_seconds(time).ravel(), (dataset.attrs | field.attrs).get("period_hours")
     if time.attrs.get("bounds") in dataset.variables and "time: point" not in methods:
-        bounds = _seconds(dataset[time.attrs["bounds"]].transpose(*time.dims, ...), time, calendar).reshape(-1, 2)
+        bounds = to_seconds(dataset[time.attrs["bounds"]].transpose(*time.dims, ...)).reshape(len(stamps), 2)
         lengths = np.ptp(bounds, axis=1)
         if not (np.maximum(lengths, DAY) % np.clip(lengths, 1, DAY)).any():
             return Timing(bounds.min(axis=1), bounds.max(axis=1), meaning)
@@ -110,9 +112,11 @@ def _of_ecmwf(
     return Timing(starts, ends, meaning, preliminary, (days >= first) & (days <= last))
 
 
-def _seconds(values: xr.DataArray, time: xr.DataArray, calendar: str) -> np.ndarray:
+def _seconds(values: xr.DataArray, time: xr.DataArray, calendar: str, source: str) -> np.ndarray:
     """To the minute, since days in floating point are no more exact."""
-    zero, one = cftime.date2num(cftime.num2date([0, 1], time.attrs["units"], calendar), EPOCH, calendar)
-    if not np.isfinite(values.values).all():
-        raise ValueError("some of its times are missing")
-    return 60 * np.rint((zero + (one - zero) * values.values.astype(float)) / 60).astype(int)
+    limits.require_at_most(values.size, limits.LONGEST_AXIS, "times", source)
+    zero, one = cftime.num2date([0, 1], time.attrs["units"], calendar)
+    found = cftime.date2num(zero, EPOCH, calendar) + (one - zero).total_seconds() * values.values.astype(float)
+    if not ((found >= limits.EARLIEST) & (found <= limits.LATEST)).all():
+        raise ValueError("some of its times are missing, or outside the years 1 to 9999")
+    return 60 * np.rint(found / 60).astype(int)

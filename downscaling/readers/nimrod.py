@@ -12,11 +12,11 @@ from downscaling.errors import InputError
 from downscaling.geometry.meshes import BRITISH_NATIONAL_GRID, GEOGRAPHIC, Rectilinear
 from downscaling.geometry.regridding import Window
 from downscaling.readers.archives import Blob
+from downscaling.readers.limits import require_shape
 from downscaling.readers.records import RAIN, Damaged, Query, Record, seconds
 
 UNSET = -32767
 SCAN_MINUTES = 5
-LARGEST_FIELD = 2**28  # Bytes.
 _FIELDS = {  # With their offsets, which count the four bytes of length before the header.
     "length": (">u4", 0),
     "time": ("(6,)>i2", 4),
@@ -40,15 +40,16 @@ _TYPES = {(0, 4): ">f4", (1, 1): "i1", (1, 2): ">i2", (1, 4): ">i4", (2, 1): "u1
 
 def scan(blob: Blob, query: Query) -> Iterator[Record]:
     """Rates and totals of rain. A radar composite is a file's only field, so no more than its header is unpacked."""
-    offset = 0
-    with blob.reading(), blob.open() as stream:
+    offset, count = 0, 0
+    with blob.open() as stream:
         while head := stream.read(HEADER.itemsize):
             header = _checked(head, blob)
             if record := _record(header, blob, offset):
                 yield record
             if b"composite" in header["title"].lower() and not blob.path and not offset:
                 return
-            offset += HEADER.itemsize + int(header["lengths"][1]) + 4
+            offset, count = offset + HEADER.itemsize + int(header["lengths"][1]) + 4, count + 1
+            blob.spend("content", offset, count)
             stream.seek(offset - 4)
             _require_end(stream, header, blob)
 
@@ -58,9 +59,10 @@ def _checked(head: bytes, blob: Blob) -> Any:
         raise Damaged(blob.name, "it ends within a header")
     header = np.frombuffer(head, HEADER)[0]
     size = int(header["shape"].astype(int).prod()) * int(header["item_size"])
-    is_known = (header["type"], header["item_size"]) in _TYPES and header["shape"].min() > 0 and size <= LARGEST_FIELD
+    is_known = (header["type"], header["item_size"]) in _TYPES and header["shape"].min() > 0
     if not is_known or [header["length"], *header["lengths"]] != [512, 512, size]:
         raise Damaged(blob.name, "its header contradicts its length")
+    require_shape(header["shape"].tolist(), blob.name)
     return header
 
 
@@ -79,12 +81,7 @@ def _record(header: Any, blob: Blob, offset: int) -> Record | None:
         return None
     if header["grid"] not in (0, 1) or header["origin"] not in (0, 1):
         raise InputError(f"{blob.name} is on a grid that is not read here. Use a National Grid or latitude product.")
-    try:
-        end = seconds(*header["time"][:5].tolist(), max(int(header["time"][5]), 0))
-    except ValueError as error:
-        raise Damaged(blob.name, f"its time is {header['time'].tolist()}") from error
-    if not (np.isfinite(header["axes"]).all() and (header["axes"][1::2] > 0).all()):
-        raise Damaged(blob.name, f"its grid is {header['axes'].tolist()}")
+    end = seconds(*header["time"][:5].tolist(), max(int(header["time"][5]), 0))
     mesh = _mesh(int(header["grid"]), int(header["origin"]), *header["shape"].tolist(), *header["axes"].tolist())
     load = functools.partial(_load, blob, offset, header, int(found[2] or 1))
     return Record(RAIN, found[1], end - period, end, mesh, blob.name, load, scan_minutes=SCAN_MINUTES)

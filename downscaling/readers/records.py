@@ -46,6 +46,7 @@ class Query(NamedTuple):
     names: frozenset[str] | None = None
     span: tuple[int, int] = (-(2**62), 2**62)  # In seconds. Periods that touch it are wanted.
     product: str = ""
+    most_times: int | None = None  # Of each field, if a few will do.
 
     def wants(self, name: str) -> bool:
         return self.names is None or name in self.names

@@ -12,13 +12,15 @@ from downscaling.data import units
 from downscaling.errors import InputError
 from downscaling.geometry.meshes import EARTH_RADIUS, GEOGRAPHIC, Rectilinear, is_angular
 from downscaling.geometry.regridding import LEAST_COVER, Regridder, finish, regridder
-from downscaling.readers import archives, catalogue
+from downscaling.readers import archives, catalogue, limits
 from downscaling.readers.records import Query, optional
 
 GRAVITY = 9.80665
 WATER_CLASSES = (0, 80)  # In WorldCover: the open sea has no class, and other water is "permanent".
 PIXELS_AT_ONCE = 2**24
-HIGHEST_SEA = 50.0  # m
+MOST_PIXELS = 2**35  # Of a tile. All of GMTED2010 at its finest is a third of that.
+MOST_IN_REGION = 10**9  # Of its pixels, or blocks of them, which are held at once.
+HIGHEST_SEA, LOWEST, HIGHEST = 50.0, -11_500, 9000  # m
 
 
 def read_terrain(
@@ -42,7 +44,7 @@ def read_terrain(
 
 
 def tiles_in(path: Path) -> list[archives.Blob]:
-    return [blob for kind, blob in archives.unpack(path, catalogue.refuse) if kind == "geotiff"]
+    return [blob for kind, blob in archives.unpack(archives.blob_of(path), catalogue.refuse) if kind == "geotiff"]
 
 
 @contextlib.contextmanager
@@ -50,6 +52,8 @@ def open_tile(blob: archives.Blob) -> Iterator[Any]:
     rasterio, local = optional("rasterio", "geotiff", f"Reading {blob.name}"), archives.on_disk(blob)
     # GDAL's cache would take a twentieth of the memory, though few blocks are read twice.
     with blob.reading(), rasterio.Env(GDAL_CACHEMAX=128 * 2**20), rasterio.open(local.name, driver="GTiff") as tile:
+        limits.require_shape(tile.shape, blob.name, MOST_PIXELS)
+        limits.require_shape(tile.block_shapes[0], f"A block of {blob.name}")
         yield tile
 
 
@@ -58,7 +62,9 @@ def tile_mesh(tile: Any, source: str) -> Rectilinear:
     if not tile.crs or place.b or place.d:
         raise InputError(f"{source} has no coordinate system, or is turned against it. Reproject it with gdalwarp.")
     y, x = place.f + place.e * (np.arange(tile.height) + 0.5), place.c + place.a * (np.arange(tile.width) + 0.5)
-    return Rectilinear(GEOGRAPHIC if tile.crs.is_geographic else tile.crs.to_wkt(), y, x)
+    mesh = Rectilinear(GEOGRAPHIC if tile.crs.is_geographic else tile.crs.to_wkt(), y, x, (abs(place.e), abs(place.a)))
+    limits.require_on_earth(mesh, source)
+    return mesh
 
 
 def _mosaic(paths: Sequence[Path], mesh: Rectilinear, method: str, is_land: bool) -> np.ndarray:
@@ -68,6 +74,11 @@ def _mosaic(paths: Sequence[Path], mesh: Rectilinear, method: str, is_land: bool
         tiles = tiles_in(path)
         parts = (part for tile in tiles for part in _tile(tile, mesh, method, is_land))
         for move, values in parts if tiles else _model_field(path, mesh, method, is_land):
+            if not is_land and ((values < LOWEST) | (values > HIGHEST)).any():
+                raise InputError(
+                    f"{path} has heights from {np.nanmin(values):g} to {np.nanmax(values):g} m. Declare its gaps as "
+                    "nodata, or give the surface's elevation."
+                )
             sums += *move.sums(values), move.cover
     return sums
 
@@ -77,9 +88,13 @@ def _tile(blob: archives.Blob, mesh: Rectilinear, method: str, is_land: bool) ->
     with open_tile(blob) as tile:
         pixels, is_classes = tile_mesh(tile, blob.name), is_land and tile.dtypes[0] == "uint8"
         method = "conservative" if is_classes else method
-        size = _block_size(pixels, mesh) if method == "conservative" else 1
+        ratio = _cell_height(mesh) / _cell_height(pixels)
+        size = _block_size(pixels, ratio) if method == "conservative" else 1
+        needed = min(math.prod(pixels.shape), math.prod(mesh.shape) * ratio**2) // size**2
+        limits.require_at_most(int(needed), MOST_IN_REGION, "pixels in the region", blob.name)
         y, x = (axis.reshape(-1, size).mean(axis=1) for axis in (pixels.y, pixels.x))
-        move = regridder.__wrapped__(Rectilinear(pixels.crs, y, x), mesh, method)
+        blocks = Rectilinear(pixels.crs, y, x, (pixels.step[0] * size, pixels.step[1] * size))
+        move = regridder.__wrapped__(blocks, mesh, method)
         (top, bottom), (left, right) = ((part.start * size, part.stop * size) for part in move.window)
         height, strips = size * max(1, PIXELS_AT_ONCE // (size * max(right - left, 1))), []
         for row in range(top, bottom, height):
@@ -99,20 +114,20 @@ def _tile(blob: archives.Blob, mesh: Rectilinear, method: str, is_land: bool) ->
             yield move, np.concatenate(strips)
 
 
-def _block_size(pixels: Rectilinear, mesh: Rectilinear) -> int:
-    """At most a quarter of a cell. It divides the tile, and a cell too, so that aligned grids stay exact."""
-    pixel, cell = (
-        abs(np.diff(m.edges[0]).mean()) * (math.radians(EARTH_RADIUS) if is_angular(m.crs) else 1)
-        for m in (pixels, mesh)
-    )
-    ratio = cell / pixel
+def _cell_height(mesh: Rectilinear) -> float:
+    """In m."""
+    return abs(np.diff(mesh.edges[0]).mean()) * (math.radians(EARTH_RADIUS) if is_angular(mesh.crs) else 1)
+
+
+def _block_size(pixels: Rectilinear, ratio: float) -> int:
+    """At most a quarter of a cell of `ratio` pixels. It divides the tile, and the cell, so aligned grids stay exact."""
     common = math.gcd(*pixels.shape, round(ratio) if abs(ratio - round(ratio)) < 1e-6 else 0)
     return max(size for size in range(1, max(1, min(int(ratio / 4 + 1e-6), 2**15)) + 1) if common % size == 0)
 
 
 def _model_field(path: Path, mesh: Rectilinear, method: str, is_land: bool) -> Iterator[tuple[Regridder, np.ndarray]]:
     names = ("lsm", "sftlf") if is_land else ("z", "orog", "surface_altitude")
-    if not (record := next(catalogue.scan(path, Query(frozenset(names))), None)):
+    if not (record := next(catalogue.scan(path, Query(frozenset(names), most_times=1)), None)):
         raise catalogue.lacking([path], names[0], "")
     move = regridder(record.mesh, mesh, method)
     values, given = record.load(move.window), record.units

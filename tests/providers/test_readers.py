@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from benchmarks import nimrod_files
 from downscaling import InputError, open_field, open_rainfall
 from downscaling.geometry.meshes import GEOGRAPHIC, Rectilinear
-from downscaling.readers import archives
+from downscaling.readers import limits
 from downscaling.readers.terrain import read_terrain
 from tests.providers import writers
 from tests.providers.writers import LAT, LON, era5, ifs, message
@@ -304,7 +304,7 @@ def test_other_bad_files_are_named_with_the_cause(save, tmp_path, monkeypatch):
     first, second = (save(era5(HOURS, tp=DEPTHS * n), f"copy{n}") for n in (1, 2))
     refused([first, second], "2020-01-30T01:00 comes twice.*copy1.*copy2")
     assert_rain(open_rainfall([first, save(era5(HOURS, old=True, tp=DEPTHS.round(6)))]), RATES, HOURS, 1)
-    monkeypatch.setattr(archives, "FREE_BYTES", 10**5)
+    monkeypatch.setattr(limits, "FREE_BYTES", 10**5)
     bomb = b"CDF\x01" + bytes(10**7)
     refused(save(gzip.compress(bomb), "a.gz"), r"a\.gz unpacks to over")
     refused(save(ncompress.compress(bomb), "a.Z"), r"a\.Z unpacks to over")

@@ -1,0 +1,156 @@
+"""ecCodes in a process of its own, since a damaged message can make it abort, loop or take all the memory.
+
+`call` runs one of this file's functions there. That process runs it as a script, so it imports none of the project.
+"""
+
+import atexit
+import contextlib
+import faulthandler
+import functools
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+MOST_MEMORY = 8 * 2**30
+FREE_SECONDS, SLOWEST_RATE = 60, 10**6  # A call may take this long, and a second for each so many bytes.
+_GAP = 1e36  # The default is 9999, which a real field can hold.
+_ONE_AT_A_TIME = threading.Lock()
+
+
+class Stretch(NamedTuple):
+    """Of a file: one message, or all of them."""
+
+    path: str
+    offset: int
+    size: int
+
+
+def call(function: Callable[..., Any], stretch: Stretch, *arguments: Any) -> Any:
+    """Raises `ValueError` for whatever ecCodes does about the content, and `MemoryError` if it is killed."""
+    with _ONE_AT_A_TIME:
+        for _ in range(2):  # An earlier file may have harmed it, so only a new process's crash is this one's fault.
+            process = _process(os.getpid())  # A forked child must not share its parent's.
+            try:
+                pickle.dump((function.__name__, tuple(stretch), arguments), process.stdin)
+                process.stdin.flush()
+                complaint, result = pickle.load(process.stdout)
+            except BaseException as error:
+                _process.cache_clear()
+                _end(process, is_dead := isinstance(error, EOFError | OSError | pickle.UnpicklingError))
+                if not is_dead:
+                    raise
+            else:
+                if complaint:
+                    raise ValueError(complaint)
+                return result
+    if -process.returncode == getattr(signal, "SIGKILL", None):
+        raise MemoryError
+    raise ValueError("ecCodes crashes on it, or does not finish")
+
+
+def messages(stretch: Stretch, most: int) -> list[tuple[int, int]]:
+    """The offset and the size of each, up to `most` of them."""
+    import eccodes
+
+    found = eccodes.codes_extract_offsets_sizes(stretch.path, eccodes.CODES_PRODUCT_GRIB)
+    return [pair for _, pair in zip(range(most), found, strict=False)]
+
+
+def keys(stretch: Stretch, names: Sequence[str]) -> dict[str, Any]:
+    """None for those that the message lacks. "name:i" asks for an integer."""
+    import eccodes
+
+    handle = _handle(stretch)
+    return {
+        name: eccodes.codes_get(handle, name, int if kind else None) if eccodes.codes_is_defined(handle, name) else None
+        for name, _, kind in (name.partition(":") for name in names)
+    }
+
+
+def array(stretch: Stretch, name: str) -> np.ndarray:
+    import eccodes
+
+    return np.asarray(eccodes.codes_get_array(_handle(stretch), name))
+
+
+def gaussian_latitudes(stretch: Stretch) -> np.ndarray:
+    import eccodes
+
+    return np.array(list(eccodes.codes_get_gaussian_latitudes(eccodes.codes_get(_handle(stretch), "N"))))
+
+
+def values(stretch: Stretch, shape: tuple[int, int], window: tuple[slice, slice]) -> np.ndarray:
+    """With NaN for gaps."""
+    import eccodes
+
+    if eccodes.codes_get_size(handle := _handle(stretch), "values") != shape[0] * shape[1]:
+        raise ValueError("the number of its values contradicts its grid")
+    eccodes.codes_set(handle, "missingValue", _GAP)
+    found = eccodes.codes_get_values(handle).reshape(shape)[window]
+    found[found == _GAP] = np.nan
+    return found
+
+
+_latest: dict[bytes, Any] = {}  # By its bytes, the handle of one message, which several calls in a row ask about.
+
+
+def _handle(stretch: Stretch) -> Any:
+    import eccodes
+
+    with Path(stretch.path).open("rb") as file:
+        file.seek(stretch.offset)
+        message = file.read(stretch.size)
+    if message not in _latest:
+        if _latest:
+            eccodes.codes_release(_latest.popitem()[1])
+        _latest[message] = eccodes.codes_new_from_message(message)
+    return _latest[message]
+
+
+@functools.cache
+def _process(owner: int) -> Any:
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    process = subprocess.Popen([sys.executable, "-P", __file__], env=environment, **pipes)
+    atexit.register(lambda: _end(process, False) if os.getpid() == owner else None)
+    return process
+
+
+def _end(process: Any, is_dead: bool) -> None:
+    with contextlib.suppress(OSError), process:  # That closes its pipes and waits.
+        if not is_dead:
+            process.kill()
+
+
+def _serve() -> None:
+    """Until the pipe closes, as it does when the parent ends in any way."""
+    requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # ecCodes prints.
+    with contextlib.suppress(ImportError, ValueError):  # There may be no such limits, or a lower one.
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_DATA, (MOST_MEMORY, MOST_MEMORY))
+    while requests.peek(1):
+        name, place, arguments = pickle.load(requests)
+        stretch = Stretch(*place)
+        faulthandler.dump_traceback_later(FREE_SECONDS + stretch.size / SLOWEST_RATE, exit=True)
+        try:
+            reply = "", globals()[name](stretch, *arguments)
+        except Exception as error:
+            reply = str(error) or type(error).__name__, None
+        faulthandler.cancel_dump_traceback_later()
+        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    _serve()
