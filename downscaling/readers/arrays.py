@@ -12,7 +12,7 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from downscaling.errors import InputError
-from downscaling.geometry.meshes import GEOGRAPHIC, Mesh, Rectilinear, Reduced, wrap
+from downscaling.geometry.meshes import GEOGRAPHIC, Mesh, Pair, Rectilinear, Reduced, transform, wrap
 from downscaling.geometry.regridding import regridder
 from downscaling.readers import catalogue
 from downscaling.readers.archives import Paths, find_files, mention
@@ -206,10 +206,15 @@ def _coordinates(mesh: Mesh) -> tuple[tuple[str, ...], list[np.ndarray], dict[st
             return ("y", "x"), order, {name: (*axis, attrs) for (name, attrs), axis in zip(names, axes, strict=True)}
         grid = {dim: (dim, values, axis_attributes(mesh.crs, axis)) for axis, (dim, values) in enumerate(axes)}
         grid["crs"] = (), np.int32(0), mapping_attributes(mesh.crs)
-    places = functools.cache(lambda: [part[np.ix_(*order)] for part in mesh.lon_lat()[::-1]])  # Millions, for a radar.
+
+    @functools.lru_cache(1)  # A radar has millions of cells, and each of `lat` and `lon` comes with the other.
+    def places(rows: tuple[int, ...], columns: tuple[int, ...]) -> Pair:
+        cells = np.ix_(order[0][list(rows)], order[1][list(columns)])
+        x, y = (np.broadcast_to(part, mesh.shape)[cells] for part in mesh.centres())
+        return transform(x, y, mesh.crs, GEOGRAPHIC)
 
     def read(axis: int, key: list[np.ndarray]) -> np.ndarray:
-        return places()[axis][np.ix_(*key)]
+        return places(*map(tuple, key))[1 - axis].copy()
 
     for axis, (name, attrs) in enumerate(names):
         grid[name] = ("y", "x"), _lazy(mesh.shape, np.float64, functools.partial(read, axis)), attrs

@@ -148,9 +148,14 @@ def _require_whole(path: str) -> None:
     from scipy.io import netcdf_file
 
     with Path(path).open("rb") as file:
-        if file.read(4) in (b"CDF\x01", b"CDF\x02"):
-            with warnings.catch_warnings(action="ignore"):
-                netcdf_file(path, mmap=True).close()
+        if file.read(4) not in (b"CDF\x01", b"CDF\x02"):
+            return None
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return netcdf_file(path, mmap=True).close()
+        except Exception as error:  # Its traceback holds the half-open file, which warns when it goes.
+            cause = str(error) or "its header is impossible"
+    raise ValueError(cause)
 
 
 @functools.lru_cache(16)  # A month's file serves many days.

@@ -40,52 +40,19 @@ MRMS_HOURS = {1: 0, 45: 0.25} | {
 MRMS_SCAN_MINUTES = 2
 MOST_GAUSSIAN_ROWS = 16_000  # Their latitudes take the square of that to compute. The IFS has 2,560.
 # The keys that each step asks for.
-_NAMING = [
-    "centre:i",
-    "discipline:i",
-    "parameterCategory",
-    "parameterNumber",
-    "indicatorOfParameter",
-    "table2Version",
-    "cfVarName",
-    "shortName",
-    "typeOfLevel",
-    "level",
-]
-_MEANING = [
-    "dataDate",
-    "dataTime",
-    "validityDate",
-    "validityTime",
-    "stepType",
-    "startStep:i",
-    "endStep:i",
-    "units",
-    "number",
-    "expver",
-    "uvRelativeToGrid",
-    "marsClass",
-    "marsStream",
-    "marsType",
-    "dataType",
-    "gridType",
-    "md5GridSection",
-]
-_PLACING = [
-    "numberOfDataPoints",
-    "Ni",
-    "Nj",
-    "N",
-    "jPointsAreConsecutive",
-    "alternativeRowScanning",
-    "iScansNegatively",
-    "latitudeOfFirstGridPointInDegrees",
-    "latitudeOfLastGridPointInDegrees",
-    "latitudeOfSouthernPoleInDegrees",
-    "longitudeOfFirstGridPointInDegrees",
-    "longitudeOfLastGridPointInDegrees",
-    "longitudeOfSouthernPoleInDegrees",
-]
+_NAMING = (
+    "centre:i discipline:i parameterCategory parameterNumber indicatorOfParameter table2Version cfVarName "
+    "typeOfLevel level"
+)
+_MEANING = (
+    "dataDate dataTime validityDate validityTime stepType startStep:i endStep:i units number expver uvRelativeToGrid "
+    "marsClass marsStream marsType dataType gridType md5GridSection"
+)
+_PLACING = (
+    "numberOfDataPoints Ni Nj N jPointsAreConsecutive alternativeRowScanning iScansNegatively "
+    "latitudeOfFirstGridPointInDegrees latitudeOfLastGridPointInDegrees latitudeOfSouthernPoleInDegrees "
+    "longitudeOfFirstGridPointInDegrees longitudeOfLastGridPointInDegrees longitudeOfSouthernPoleInDegrees"
+)
 _NCEP = 7
 
 Keys = dict[str, Any]  # None for a key that a message lacks.
@@ -97,6 +64,8 @@ def scan(blob: Blob, query: Query) -> Iterator[Record]:
     local = on_disk(blob)
     for message in _messages(Path(local.name), blob):
         keys = call(grib_decoder.keys, message, _NAMING)
+        if keys["cfVarName"] == "unknown":  # Only then, since names are slow to look up.
+            keys["cfVarName"] = call(grib_decoder.keys, message, "shortName")["shortName"]
         if (name := _name(keys)) and query.wants(name):
             keys |= call(grib_decoder.keys, message, _MEANING)
             if (digest := keys["md5GridSection"]) not in _meshes:
@@ -133,7 +102,6 @@ def _name(keys: Keys) -> str | None:
     if _is_ncep_rain(keys):
         return RAIN
     name, levels = keys["cfVarName"], keys["typeOfLevel"]
-    name = keys["shortName"] if name == "unknown" else name
     if name == "unknown":
         return None
     name, level = str(ecmwf.NAMES.get(name, name)), str(keys["level"])

@@ -13,7 +13,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,14 +64,14 @@ def messages(stretch: Stretch, most: int) -> list[tuple[int, int]]:
     return [pair for _, pair in zip(range(most), found, strict=False)]
 
 
-def keys(stretch: Stretch, names: Sequence[str]) -> dict[str, Any]:
-    """None for those that the message lacks. "name:i" asks for an integer."""
+def keys(stretch: Stretch, names: str) -> dict[str, Any]:
+    """`names` has spaces between them, and "name:i" asks for an integer. None is for those that the message lacks."""
     import eccodes
 
     handle = _handle(stretch)
     return {
         name: eccodes.codes_get(handle, name, int if kind else None) if eccodes.codes_is_defined(handle, name) else None
-        for name, _, kind in (name.partition(":") for name in names)
+        for name, _, kind in (name.partition(":") for name in names.split())
     }
 
 
