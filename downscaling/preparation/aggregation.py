@@ -93,7 +93,7 @@ def _mean(records: Sequence[Record], least: int, window: Window) -> np.ndarray:
     total = records[0].read(window)
     if len(records) == 1:
         return total
-    counts, total = (~np.isnan(total)).astype(np.uint8), np.fmax(total, 0)
+    counts, total = (~np.isnan(total)).astype(np.min_scalar_type(len(records))), np.fmax(total, 0)
     for record in records[1:]:
         rain = record.read(window)
         counts += rain >= 0

@@ -13,14 +13,17 @@ from downscaling.data import periods
 from downscaling.data.form import COARSE, FINE, TARGET
 from downscaling.errors import InputError
 from downscaling.preparation.grids import Grids, grids_of
-from downscaling.preparation.recipe import Recipe
+from downscaling.preparation.recipe import MOST_VALUES, Recipe
 from downscaling.preparation.survey import FileSurvey, Holding, predictors, winds_of
 from downscaling.readers import catalogue
 from downscaling.readers.arrays import member_order
 from downscaling.readers.records import DAY, HOUR, RAIN, RAINS, Query, dates, seconds
 
 CHUNK_VALUES = 2**25
-MOST_TIMES = 10**7
+MOST_TIMES = 3 * 10**6  # From the first to the last: 340 years of hours.
+# The dataset's own names.
+RESERVED = {*FINE, *COARSE, "lat", "lon", "lat_coarse", "lon_coarse", "crs", "time", "time_bounds", "bounds"}
+RESERVED |= {"lead_time", "input_member", "preparation"}
 
 
 class Variable(NamedTuple):
@@ -47,6 +50,11 @@ class Plan:
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.sizes[dim] for dim in self.variables[name].dims)
+
+    @property
+    def values(self) -> int:
+        """Of one time."""
+        return sum(math.prod(self.shape(name)) for name in self.variables)
 
     def description(self) -> dict[str, object]:
         """What all the times of one dataset must share."""
@@ -76,12 +84,27 @@ class Chunk:
         return {survey.identity for survey in self.target + self.inputs}
 
 
+def require_possible(recipe: Recipe) -> None:
+    """What needs the readers to check it, but no file."""
+    names, terrain = predictors(recipe.inputs.variables), recipe.terrain
+    taken = RESERVED | {
+        name for name, paths in [("elevation", terrain.elevation), ("land_fraction", terrain.land)] if paths
+    }
+    if clashes := sorted(taken & names.keys()):
+        raise InputError(f"config.inputs.variables has {clashes[0]!r}, which the dataset uses itself. Leave it out.")
+    _require_few_values(len(names) * len(recipe.inputs.windows) * math.prod(recipe.grid.coarse_shape))
+    if years := _years(recipe):
+        if years[0] < 1 or years[1] > 9999 or any(start > f"{end}~" for start, end in _ranges(recipe)):
+            raise InputError(f"config.dates is {recipe.dates!r:.200}. Give START/END in order, in the years 1 to 9998.")
+        _require_few_times((years[1] - years[0]) * 366 * DAY, recipe, "config.dates spans")
+    queries(recipe)  # That checks the products.
+
+
 def queries(recipe: Recipe) -> tuple[Query, Query]:
     """For the target, and for the inputs. Their spans are wide enough for any calendar."""
     fields, span = predictors(recipe.inputs.variables).values(), Query().span
-    if ranges := _ranges(recipe):
-        years = min(int(start[:4]) for start, _ in ranges), max(int(end[:4]) for _, end in ranges) + 1
-        ends = [seconds(max(year, 1), 1, 1, calendar=c) for year in years for c in ("360_day", "all_leap")]
+    if years := _years(recipe):
+        ends = [seconds(year, 1, 1, calendar=c) for year in years for c in ("360_day", "all_leap")]
         span = min(ends) - DAY, max(ends) + DAY
     names = frozenset([*fields, *(wind for field in fields for wind in winds_of(field))])
     target, inputs = (catalogue.product_name(part.product) for part in (recipe.target, recipe.inputs))
@@ -115,20 +138,23 @@ def make_plan(
             cases + COARSE, rain_units if field in RAINS else held[field].units if field in held else "s-1"
         )
         variables |= dict.fromkeys([name, f"{name}_spread"][: 1 + is_summarised], variable)
-    return Plan(recipe, next(iter(calendars)), members if len(members) > 1 else ("",), shared, variables)
+    plan = Plan(recipe, next(iter(calendars)), members if len(members) > 1 else ("",), shared, variables)
+    _require_few_values(plan.values)
+    return plan
 
 
 def make_chunks(plan: Plan, target: Sequence[FileSurvey], inputs: Sequence[FileSurvey]) -> list[Chunk]:
     """Their bounds are fixed in time, so that adding files changes no chunk but those that they reach."""
     period, origin = plan.recipe.period_hours * HOUR, plan.recipe.day_start * HOUR
-    values = sum(math.prod(plan.shape(name)) for name in plan.variables)
-    length = period * next(size for size in (96, 24, 4, 1) if size == 1 or size * values <= CHUNK_VALUES)
-    reaching = [collections.defaultdict[int, list[FileSurvey]](list) for _ in range(2)]
-    for found, surveys in zip(reaching, (target, inputs), strict=True):
-        for survey in (survey for survey in surveys if survey.fields):
-            for number in range((survey.start - origin - 1) // length, (survey.end - origin) // length + 1):
+    length = period * next(size for size in (96, 24, 4, 1) if size == 1 or size * plan.values <= CHUNK_VALUES)
+    parts = [[survey for survey in part if survey.fields] for part in (target, inputs)]
+    ends = _ends(plan, [part for part in parts if part])
+    reaching = [collections.defaultdict[int, list[FileSurvey]](list) for _ in parts]
+    for found, surveys in zip(reaching, parts, strict=True):
+        for survey in surveys:
+            start, end = max(survey.start, ends[0] - period), min(survey.end, ends[-1])
+            for number in range((start - origin - 1) // length, (end - origin) // length + 1):
                 found[number].append(survey)
-    ends = _ends(plan, [[survey for survey in part if survey.fields] for part in (target, inputs) if part])
     numbers, firsts = np.unique((ends - origin - 1) // length, return_index=True)
     return [
         Chunk(tuple(part.tolist()), tuple(reaching[0][number]), tuple(reaching[1][number]))
@@ -150,21 +176,38 @@ def _ranges(recipe: Recipe) -> list[periods.Span]:
     return periods.parse_ranges("config.dates", recipe.dates, [""])[""]
 
 
+def _years(recipe: Recipe) -> tuple[int, int] | None:
+    """The first of `dates`, and the one after the last."""
+    ranges = _ranges(recipe)
+    return (min(int(start[:4]) for start, _ in ranges), max(int(end[:4]) for _, end in ranges) + 1) if ranges else None
+
+
+def _require_few_times(span: int, recipe: Recipe, subject: str) -> None:
+    if span / (recipe.period_hours * HOUR) > MOST_TIMES:
+        raise InputError(f"{subject} over {MOST_TIMES:,} periods. Choose fewer, with --config.dates=START/END.")
+
+
+def _require_few_values(count: int) -> None:
+    if count > MOST_VALUES:
+        raise InputError(
+            f"Each time would have {count:,} values, and the limit is {MOST_VALUES:,}. Give a smaller config.grid.box, "
+            "or fewer variables, leads or members."
+        )
+
+
 def _ends(plan: Plan, parts: Sequence[Sequence[FileSurvey]]) -> np.ndarray:
     """Of the periods that `dates` asks for, or else of those within the times of both the target and the inputs."""
     recipe, period = plan.recipe, plan.recipe.period_hours * HOUR
     spans = np.array([(min(s.start for s in part), max(s.end for s in part)) for part in parts])
     first, last = spans[:, 0].max(), spans[:, 1].min()
-    if ranges := _ranges(recipe):
-        first = seconds(max(min(int(start[:4]) for start, _ in ranges), 1), 1, 1, calendar=plan.calendar) + 1
-        last = seconds(max(int(end[:4]) for _, end in ranges) + 1, 1, 1, calendar=plan.calendar)
-    if (last - first) / period > MOST_TIMES:
-        raise InputError(f"The files span over {MOST_TIMES:,} periods. Choose some, with --config.dates=START/END.")
+    if years := _years(recipe):
+        first, last = (seconds(year, 1, 1, calendar=plan.calendar) for year in years)
+        first += 1
+    _require_few_times(last - first, recipe, f"{parts[0][0].path} and the other files span")
     ends = np.arange(first + (recipe.day_start * HOUR - first) % period, last + period + 1, period)
-    if ranges:
-        ends = ends[
-            periods.within(np.array([date.isoformat() for date in dates(ends - period, plan.calendar)]), ranges)
-        ]
+    if years:
+        starts = np.array([date.isoformat() for date in dates(ends - period, plan.calendar)])
+        ends = ends[periods.within(starts, _ranges(recipe))]
     if not len(ends) or spans[:, 0].max() > spans[:, 1].min() + period:
         found = " and ".join(
             f"{part[0].path} etc. from {dates(a, plan.calendar)} to {dates(b, plan.calendar)}"

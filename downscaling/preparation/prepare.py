@@ -16,10 +16,11 @@ from downscaling.preparation.aggregation import NO_FILES
 from downscaling.preparation.alignment import check_alignment
 from downscaling.preparation.fields import make_chunk
 from downscaling.preparation.grids import grids_of
-from downscaling.preparation.plan import Chunk, Plan, make_chunks, make_plan, queries
+from downscaling.preparation.identities import identity_of
+from downscaling.preparation.plan import Chunk, Plan, make_chunks, make_plan, queries, require_possible
 from downscaling.preparation.recipe import Recipe
 from downscaling.preparation.store import Result, Store
-from downscaling.preparation.survey import FileSurvey, Holding, identity_of, predictors, require_fields, survey_file
+from downscaling.preparation.survey import FileSurvey, Holding, predictors, require_fields, survey_file
 from downscaling.preparation.workers import Workers
 from downscaling.progress import log
 from downscaling.readers.archives import find_files
@@ -33,36 +34,32 @@ MOST_LISTED = 4
 
 def prepare(recipe: Recipe, workers: Workers, inputs: Sequence[Path] | None = None) -> str:
     """Writes `recipe.output`, and gives an account of its times. `inputs` replaces the recipe's own."""
+    require_possible(recipe)
     target, elevation, land = map(_find, (recipe.target.paths, recipe.terrain.elevation, recipe.terrain.land))
     path, inputs = Path(recipe.output).expanduser(), inputs or _find(recipe.inputs.paths)
     with files.exclusively(path):
-        of_inputs, held = _survey(recipe, inputs, workers, is_target=False)
-        of_target, held_rain = _survey(recipe, target, workers, is_target=True) if target else ([], {})
+        of_inputs, held = _survey(recipe, inputs, workers, "inputs")
+        of_target, held_rain = _survey(recipe, target, workers, "target") if target else ([], {})
         plan = make_plan(recipe, of_target, of_inputs, held)
-        surveys, terrain = of_target + of_inputs, set(map(identity_of, elevation + land))
+        surveys = of_target + of_inputs
+        terrain = {identity_of(file, "elevation") for file in elevation} | {identity_of(file, "land") for file in land}
         store = Store(path, plan, terrain | {survey.identity for survey in surveys})
         chunks, damage = make_chunks(plan, of_target, of_inputs), [note for survey in surveys for note in survey.damage]
         if terrain and not store.has("terrain", terrain):
             log.info("Reading the terrain.")
             static = read_terrain(elevation, land, plan.grids.fine, recipe.terrain.method)
-            store.add("terrain", terrain, Result(static=static))
+            store.add("terrain", (), terrain, Result(static=static))
         if plan.shared and len(plan.members) > 1:
             log.info("Every member takes %s from member 0, since no other has it.", ", ".join(sorted(plan.shared)))
         remaining = [chunk for chunk in chunks if not store.has(chunk.key, chunk.sources)]
         if len(remaining) < len(chunks):
             log.info("%d of %d chunks are already done.", len(chunks) - len(remaining), len(chunks))
         for chunk, result in workers.run(functools.partial(make_chunk, plan), remaining, "Preparing"):
-            store.add(chunk.key, chunk.sources, result)
+            store.add(chunk.key, chunk.ends, chunk.sources, result)
             damage += result.damage
         account = _account(plan, store, chunks, damage)
         if not store.places.keys() - store.notes.keys():
-            examples = "; ".join(
-                f"{name}: {one.example}" for name, one in [*held.items(), *held_rain.items()][-MOST_LISTED:]
-            )
-            raise InputError(
-                f"No period of {recipe.period_hours} hours is complete. {account} The files have periods such as "
-                f"these: {examples}. Check config.period_hours, day_start, inputs.snapshot_hours and inputs.leads."
-            )
+            raise _nothing_complete(recipe, account, [*held.items(), *held_rain.items()])
         store.finish()
     return account
 
@@ -84,24 +81,31 @@ def prepare_and_check(recipe: Recipe, workers: Workers) -> None:
     print(alignment)
 
 
+def _nothing_complete(recipe: Recipe, account: str, held: Sequence[tuple[str, Holding]]) -> InputError:
+    examples = "; ".join(f"{name}: {holding.example}" for name, holding in held[-MOST_LISTED:])
+    return InputError(
+        f"No period of {recipe.period_hours} hours is complete. {account} The files have periods such as "
+        f"these: {examples}. Check config.period_hours, day_start, inputs.snapshot_hours and inputs.leads."
+    )
+
+
 def _find(paths: str) -> list[Path]:
     return find_files(comma_separated(paths)) if comma_separated(paths) else []
 
 
 def _survey(
-    recipe: Recipe, paths: Sequence[Path], workers: Workers, is_target: bool
+    recipe: Recipe, paths: Sequence[Path], workers: Workers, role: str
 ) -> tuple[list[FileSurvey], dict[str, Holding]]:
-    grids, query = grids_of(recipe.grid, recipe.inputs.via), queries(recipe)[not is_target]
-    region, fields = (
-        (grids.fine, [RAIN]) if is_target else (grids.coarse, list(predictors(recipe.inputs.variables).values()))
-    )
+    grids, (of_target, of_inputs) = grids_of(recipe.grid, recipe.inputs.via), queries(recipe)
+    region, query, fields = {
+        "target": (grids.fine, of_target, [RAIN]),
+        "inputs": (grids.coarse, of_inputs, list(predictors(recipe.inputs.variables).values())),
+    }[role]
     look = functools.partial(
-        survey_file, query=query, region=region, needs_all=not is_target, skips_damage=recipe.on_damage == "skip"
+        survey_file, query=query, region=region, role=role, skips_damage=recipe.on_damage == "skip"
     )
     groups = [paths[start : start + FILES_AT_ONCE] for start in range(0, len(paths), FILES_AT_ONCE)]
-    results = workers.run(
-        functools.partial(_each, look), groups, f"Surveying the {'target' if is_target else 'inputs'}"
-    )
+    results = workers.run(functools.partial(_each, look), groups, f"Surveying the {role}")
     surveys = sorted((survey for _, found in results for survey in found), key=lambda survey: survey.path)
     return surveys, require_fields(surveys, fields, region, query, recipe.period_hours)
 
@@ -112,7 +116,7 @@ def _each(look: functools.partial[FileSurvey], paths: Sequence[Path]) -> list[Fi
 
 def _account(plan: Plan, store: Store, chunks: Sequence[Chunk], damage: Sequence[str]) -> str:
     groups = collections.defaultdict(list)
-    current = {end for chunk in chunks for end in chunk.ends if chunk.reaches(end)}
+    current = {end for chunk in chunks for end in chunk.ends if chunk.reaches(end)} - store.kept
     first, last = min(store.places, default=-math.inf), max(store.places, default=math.inf)
     for end in sorted(store.places.keys() | store.notes.keys()):
         note = store.notes.get(end)

@@ -1,6 +1,7 @@
 """A recipe: which files make a paired dataset, on which grid, and how they are treated."""
 
 import dataclasses
+import json
 import math
 import re
 from typing import Any
@@ -13,7 +14,11 @@ from downscaling.settings import between, comma_separated, one_of
 
 METHODS = ("auto", "bilinear", "nearest", "conservative")  # "auto" is conservative from a finer grid, else bilinear.
 PERIODS = (1, 2, 3, 4, 6, 8, 12, 24)
-MOST_CELLS = 10**8
+MOST_CELLS = 10**8  # Of a grid.
+MOST_VALUES = 5 * 10**8  # Of one time, in all its fields, leads and members.
+MOST_ITEMS, LONGEST_LEAD = 1000, 100_000  # Of a list, and in hours.
+
+Rules = dict[str, tuple[Any, str]]  # By a field's name: whether it is possible, and what it should be.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +65,7 @@ class InputRecipe:
 
     @property
     def keeps_leads(self) -> bool:
-        return bool(self.leads.strip()) and "/" not in self.leads
+        return bool(self.leads) and "/" not in self.leads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,38 +104,83 @@ def base() -> ConfigDict:
 
 def read_recipe(argument: str, overrides: dict[str, str]) -> Recipe:
     values = config.run_config_file(argument, dataclasses.asdict(Recipe()), "recipe", "configs/prepare_own_region.py")
-    recipe = settings.build(Recipe, values)
-    return checked(settings.build(Recipe, config.with_overrides(dataclasses.asdict(recipe), overrides)))
+    recipe = _overridden(settings.build(Recipe, values), overrides)
+    places = {
+        "inputs.paths": (comma_separated(recipe.inputs.paths), "the files, folders or patterns of the coarse fields"),
+        "output": (recipe.output.endswith(".nc"), "the path of the NetCDF file to write, ending in .nc"),
+    }
+    _require(recipe, _grid_rules(recipe) | _field_rules(recipe) | places)
+    return recipe
 
 
-def checked(recipe: Recipe) -> Recipe:
-    grid, inputs, number = recipe.grid, recipe.inputs, r"\s*\d+(\.\d+)?\s*"
+def stored_recipe(text: Any) -> Recipe:
+    """From the JSON of a `treatment`, which may be a stranger's. Whatever else it has, such as paths, is ignored."""
+    try:
+        known, stored = config.flatten(Recipe().treatment()), config.flatten(json.loads(text))
+        recipe = _overridden(Recipe(), {name: str(stored[name]) for name in known if name in stored})
+        _require(recipe, _grid_rules(recipe) | _field_rules(recipe))
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        cause = str(error).partition(". Set ")[0][:300]
+        raise InputError(f"The model's recipe cannot be used ({cause}). Give inputs as a paired dataset.") from error
+    return recipe
+
+
+def _overridden(recipe: Recipe, texts: dict[str, str]) -> Recipe:
+    return settings.build(Recipe, config.with_overrides(dataclasses.asdict(recipe), texts))
+
+
+def _require(recipe: Recipe, rules: Rules) -> None:
+    for name, (holds, wanted) in rules.items():
+        if not holds:
+            value = config.flatten(dataclasses.asdict(recipe))[name]
+            raise InputError(f"config.{name} is {value!r:.200}. Set --config.{name} to {wanted}.")
+
+
+def _grid_rules(recipe: Recipe) -> Rules:
+    grid, via = recipe.grid, recipe.inputs.via
     is_box = len(grid.box) == 4 and -90 <= grid.box[0] < grid.box[1] <= 90 and grid.box[2] != grid.box[3]
-    rules = {
-        "grid.box": (is_box, "SOUTH,NORTH,WEST,EAST in degrees, such as 36,44,-10,4"),
+    if not is_box or not min(grid.coarse_shape):
+        return {"grid.box": (False, "SOUTH,NORTH,WEST,EAST in degrees, such as 36,44,-10,4")}
+    step, (rows, columns) = grid.resolution * grid.factor, grid.coarse_shape
+    # That grid is never rotated, so a rotated box may reach any part of it.
+    area = 180 * 360 if grid.pole else (rows + 2) * (columns + 2) * step**2
+    return {
         "grid.resolution": (
-            not is_box or math.prod(grid.coarse_shape) * grid.factor**2 <= MOST_CELLS,
+            rows * columns * grid.factor**2 <= MOST_CELLS,
             f"one that makes at most {MOST_CELLS:,} cells of the box, whose west comes before its east",
         ),
-        "grid.pole": (len(grid.pole) in (0, 2), "the LATITUDE,LONGITUDE of the rotated north pole, or nothing"),
+        "grid.box": (
+            grid.box[0] + rows * step < 90 + 1e-6 and columns * step < 360 + 1e-6,
+            f"one whose whole coarse cells, of {step:g} degrees, pass neither the pole nor 360 degrees",
+        ),
+        "grid.pole": (
+            not grid.pole or (len(grid.pole) == 2 and abs(grid.pole[0]) <= 90),
+            "the LATITUDE,LONGITUDE of the rotated north pole, or nothing",
+        ),
+        "inputs.via": (
+            not via or (len(via) == 2 and area / math.prod(via) <= MOST_CELLS),
+            f"steps in LATITUDE,LONGITUDE that make at most {MOST_CELLS:,} cells, or nothing",
+        ),
+    }
+
+
+def _field_rules(recipe: Recipe) -> Rules:
+    inputs, number = recipe.inputs, r"\s*\d+(\.\d+)?\s*"
+    names = comma_separated(inputs.variables)
+    return {
         "period_hours": (recipe.period_hours in PERIODS, f"one of {PERIODS}"),
-        "inputs.paths": (comma_separated(inputs.paths), "the files, folders or patterns of the coarse fields"),
-        "inputs.variables": (comma_separated(inputs.variables), "names such as precipitation_coarse,sp,u700"),
+        "inputs.variables": (
+            0 < len(names) <= MOST_ITEMS and all(re.fullmatch(r"\w[\w .+-]{0,99}", name) for name in names),
+            f"up to {MOST_ITEMS} names, such as precipitation_coarse,sp,u700",
+        ),
         "inputs.leads": (
-            re.fullmatch(rf"\s*|{number}/{number}|{number}(,{number})*", inputs.leads)
-            and all(low <= high for low, high in inputs.windows)
+            re.fullmatch(rf"|{number}/{number}|{number}(,{number}){{,{MOST_ITEMS - 1}}}", inputs.leads)
+            and (not inputs.leads or all(low <= high <= LONGEST_LEAD for low, high in inputs.windows))
             and len(set(inputs.windows)) == len(inputs.windows),
-            "hours as one window, such as 6/18, or as a list, such as 24,48",
+            f"hours up to {LONGEST_LEAD:,}: one window, such as 6/18, or a list of up to {MOST_ITEMS}, such as 24,48",
         ),
         "inputs.snapshot_hours": (
             not recipe.period_hours % (inputs.snapshot_hours or 1),
             "hours that divide the period",
         ),
-        "inputs.via": (len(inputs.via) in (0, 2), "the steps in LATITUDE,LONGITUDE, or nothing"),
-        "output": (recipe.output.endswith(".nc"), "the path of the NetCDF file to write, ending in .nc"),
     }
-    for name, (holds, wanted) in rules.items():
-        if not holds:
-            value = config.flatten(dataclasses.asdict(recipe))[name]
-            raise InputError(f"config.{name} is {value!r}. Set --config.{name} to {wanted}.")
-    return recipe

@@ -7,7 +7,8 @@ import contextlib
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterable
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from downscaling import files
 from downscaling.config import flatten
 from downscaling.data.form import FINE
 from downscaling.errors import InputError
+from downscaling.preparation.identities import are_among
 from downscaling.preparation.plan import Plan
 from downscaling.readers.arrays import member_labels
 from downscaling.readers.records import HOUR, cf_calendar
@@ -54,9 +56,11 @@ class Store:
         self._parts = path.with_name(f".{path.name}.parts") / files.digest(self._description, self._origin)
         self._foreign: set[int] = set()  # Times from files at other paths, which are no longer given.
         self._done: dict[str, list[str]] = {}  # By a piece of work, the files that it was made from.
+        self._spans: dict[str, list[int]] = {}  # And its first and last time.
         self._static: dict[str, np.ndarray] = {}
         self.places: dict[int, Path | int] = {}  # Of each time: a part, or a row of the file.
         self.notes: dict[int, str] = {}
+        self.kept: set[int] = set()  # Times that the present files no longer give whole.
         if path.exists():
             self._read_file(sources)
         self._count = 0
@@ -65,15 +69,21 @@ class Store:
 
     def has(self, key: str, sources: set[str]) -> bool:
         """Files that have gone since do not count, so that they can be deleted once they are used."""
-        return key in self._done and sources <= set(self._done[key])
+        return key in self._done and are_among(sources, self._done[key])
 
-    def add(self, key: str, sources: Iterable[str], result: Result) -> None:
+    def add(self, key: str, ends: Sequence[int], sources: Iterable[str], result: Result) -> None:
         if self._foreign & (result.fields.keys() - result.notes.keys()):
             raise InputError(
                 f"{self._path} has some of the same times from other files, and the two would be mixed. Remove it, or "
                 "choose another output."
             )
-        log = {"key": key, "sources": sorted(sources), "ends": list(result.fields), "notes": result.notes}
+        log: dict[str, Any] = {
+            "key": key,
+            "sources": sorted(sources),
+            "ends": list(result.fields),
+            "notes": result.notes,
+        }
+        log["span"] = [*ends[:1], *ends[-1:]]
         arrays: dict[str, Any] = {
             f"{end}/{name}": np.frombuffer(data, np.uint8)
             for end, found in result.fields.items()
@@ -96,33 +106,48 @@ class Store:
     def _read_file(self, sources: set[str]) -> None:
         try:
             with h5py.File(self._path) as file:
-                log, ends = json.loads(file[LOG][()].tobytes()), file["time"][:]
+                log = json.loads(file[LOG][()].tobytes())
+                self._require_alike(flatten(log["description"]))
+                if not all(map(_is_as_packed, (file[name] for name in self._plan.variables))):
+                    raise ValueError("A tool has stored it anew, so its bytes cannot be copied.")
                 self._static = {name: file[name][:] for name in STATIC_UNITS if name in file}
-        except (OSError, KeyError, ValueError):
+                self.places = {int(end) * HOUR: row for row, end in enumerate(file["time"][:])}
+            self._done, self._spans = dict(log["done"]), dict(log.get("spans", {}))
+            self.notes = {int(end): note for end, note in log["notes"].items()}
+            if log["origin"] != self._origin and not are_among(itertools.chain(*self._done.values()), sources):
+                self._foreign = self.places.keys() - self.notes.keys()
+        except InputError:
+            raise
+        except (OSError, RuntimeError, KeyError, ValueError, TypeError, AttributeError):
             raise InputError(
                 f"{self._path} exists, and is not as 'prepare' wrote it. Remove it, or choose another output."
             ) from None
-        old, new = flatten(log["description"]), flatten(self._description)
+
+    def _require_alike(self, old: dict[str, Any]) -> None:
+        new = flatten(self._description)
         if changes := [
             f"its {name} is {old[name]}, not {new[name]}" for name in new if old.get(name, new[name]) != new[name]
         ]:
             raise InputError(
                 f"{self._path} was made another way: {'; '.join(changes)}. Remove it, or choose another output."
             )
-        self._done, self.notes = log["done"], {int(end): note for end, note in log["notes"].items()}
-        self.places = {int(end) * HOUR: row for row, end in enumerate(ends)}
-        if log["origin"] != self._origin and not sources.issuperset(itertools.chain(*self._done.values())):
-            self._foreign = self.places.keys() - self.notes.keys()
 
     def _read_part(self, path: Path) -> None:
-        with np.load(path) as part:
+        with _open_part(path) as part:
             log = json.loads(part["log"].item())
             self._static |= {name: part[name] for name in STATIC_UNITS if name in part}
+        if span := log.get("span"):  # Other dates cut time into other chunks, whose work this one replaces.
+            for key, (first, last) in list(self._spans.items()):
+                if first <= span[1] and span[0] <= last:
+                    del self._done[key], self._spans[key]
+            self._spans[log["key"]] = span
         self._done[log["key"]], self._count = log["sources"], int(path.stem) + 1
         notes = {int(end): note for end, note in log["notes"].items()}
         self.notes |= {end: note for end, note in notes.items() if end not in self.places}
+        self.kept |= notes.keys() - self.notes.keys()
         for end in log["ends"]:
             if end not in notes:
+                self.kept.discard(end)
                 self.notes.pop(end, None)
             if end not in notes or end not in self.places:
                 self.places[end] = path
@@ -148,9 +173,8 @@ class Store:
                 options: dict[str, Any] = {"shuffle": False, "chunksizes": (1, *plan.shape(name)), "endian": "little"}
                 variable = file.createVariable(name, "<f4", ("time", *dims), "zlib", fill_value=np.nan, **options)
                 variable.setncatts({"units": units} | _placing(coordinates, dims))
-            log = json.dumps(
-                {"description": self._description, "origin": self._origin, "done": self._done, "notes": self.notes}
-            ).encode()
+            work = {"origin": self._origin, "done": self._done, "spans": self._spans, "notes": self.notes}
+            log = json.dumps({"description": self._description} | work).encode()
             group, name = LOG.split("/")
             file.createGroup(group).createDimension("byte", len(log))
             file[group].createVariable(name, "u1", "byte", "zlib")[:] = np.frombuffer(log, np.uint8)
@@ -160,15 +184,30 @@ class Store:
             h5py.File(path, "r+") as new,
             h5py.File(self._path) if self._path.exists() else contextlib.nullcontext() as old,
         ):
-            for name, variable in ((name, new[name]) for name in self._plan.variables):
-                corner, opened, part = (0,) * (variable.ndim - 1), None, None
-                for row, (end, place) in enumerate(sorted(self.places.items())):
+            rows = [(place, row, end) for row, (end, place) in enumerate(sorted(self.places.items()))]
+            for name in self._plan.variables:  # One after another, so that each lies together in the file.
+                write, corner = new[name].id.write_direct_chunk, (0,) * (new[name].ndim - 1)
+                for place, group in itertools.groupby(rows, lambda row: row[0]):
                     if isinstance(place, int):
-                        data = old[name].id.read_direct_chunk((place, *corner))[1]  # type: ignore[index]
-                    else:
-                        opened, part = place, part if place == opened else np.load(place)
-                        data = part[f"{end}/{name}"].tobytes()  # type: ignore[index]
-                    variable.id.write_direct_chunk((row, *corner), data)
+                        write((next(group)[1], *corner), old[name].id.read_direct_chunk((place, *corner))[1])  # type: ignore[index]
+                        continue
+                    with _open_part(place) as part:
+                        for _, row, end in group:
+                            write((row, *corner), part[f"{end}/{name}"].tobytes())
+
+
+@contextlib.contextmanager
+def _open_part(path: Path) -> Iterator[Any]:
+    try:
+        with path.open("rb") as file, np.load(file) as part:
+            yield part
+    except (zipfile.BadZipFile, EOFError, ValueError, KeyError) as error:
+        raise InputError(f"{path} is damaged ({error}). Remove it, and its times will be made again.") from error
+
+
+def _is_as_packed(variable: Any) -> bool:
+    found = variable.dtype, variable.chunks, variable.compression, variable.shuffle, variable.fletcher32
+    return bool(found == (np.dtype("<f4"), (1, *variable.shape[1:]), "gzip", False, False))
 
 
 def _placing(coordinates: xr.Dataset, dims: tuple[str, ...]) -> dict[str, str]:

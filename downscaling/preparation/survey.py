@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from downscaling import files
 from downscaling.data.form import COARSE_RAIN
 from downscaling.errors import InputError
 from downscaling.geometry.meshes import Rectilinear
 from downscaling.preparation.grids import cover
+from downscaling.preparation.identities import identity_of
 from downscaling.readers import catalogue
 from downscaling.readers.cf import field_name
 from downscaling.readers.records import RAIN, Damaged, Query, stamp
@@ -30,7 +30,7 @@ class FileSurvey:
     """Of the wanted fields that reach the region."""
 
     path: Path
-    identity: str  # Another if the file changes, and the same if its folder moves.
+    identity: str
     start: int = 2**62
     end: int = -(2**62)
     calendars: set[str] = dataclasses.field(default_factory=set)
@@ -52,26 +52,20 @@ def winds_of(field: str) -> tuple[str, ...]:
     return (f"u{level[1]}", f"v{level[1]}") if level else ()
 
 
-def identity_of(path: Path) -> str:
-    entries = [path, *sorted(path.rglob("*"))]
-    return files.digest([(entry.name, entry.stat().st_size, int(entry.stat().st_mtime)) for entry in entries])[:12]
-
-
-def survey_file(path: Path, query: Query, region: Rectilinear, needs_all: bool, skips_damage: bool) -> FileSurvey:
-    found, last_mesh, share = FileSurvey(path, identity_of(path)), None, 0.0
+def survey_file(path: Path, query: Query, region: Rectilinear, role: str, skips_damage: bool) -> FileSurvey:
+    """`role` is "target" or "inputs", which must cover all of the region."""
+    found = FileSurvey(path, identity_of(path, role))
 
     def note(error: Damaged) -> None:
         found.damage.append(str(error))
 
     for record in catalogue.scan(path, query, note if skips_damage else catalogue.refuse):
-        if record.mesh is not last_mesh:
-            last_mesh, share = record.mesh, cover(record.mesh, region)
-        if not share:
+        if not (share := cover(record.mesh, region)):
             found.elsewhere = found.elsewhere or str(record.mesh)
             continue
         if record.doubt:
             raise InputError(record.doubt)
-        if needs_all and share < 1:
+        if role == "inputs" and share < 1:
             raise InputError(
                 f"{record.source} ({record.mesh}) covers only {share:.0%} of the region ({region}). Download a larger "
                 "area, or shrink --config.grid.box."

@@ -44,6 +44,9 @@ class Workers(NamedTuple):
             raise failure
 
 
+HERE = Workers(None, lambda: 1)
+
+
 @contextlib.contextmanager
 def open_workers(count: int | None, scheduler: str | None) -> Iterator[Workers]:
     """By default there is a process for each core that this job may use."""
@@ -53,7 +56,7 @@ def open_workers(count: int | None, scheduler: str | None) -> Iterator[Workers]:
         return
     cores = count or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) or 1
     if cores == 1:
-        yield Workers(None, lambda: 1)
+        yield HERE
         return
     pool = futures.ProcessPoolExecutor(cores, multiprocessing.get_context("spawn"), _end_with_parent)
     try:
