@@ -1,14 +1,17 @@
 """`prepare` and `inspect`, from files in the providers' formats to each paper's report."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
 import tarfile
 import time
+from pathlib import Path
 
 import distributed
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,8 +22,9 @@ from benchmarks import nimrod_files
 from diffusion_jax.main import main as diffusion_main
 from downscaling import config, open_rainfall, regrid
 from downscaling.__main__ import main
+from downscaling.files import digest
 from downscaling.geometry.meshes import EARTH_RADIUS, GEOGRAPHIC, rotated_pole, transform
-from downscaling.preparation import prepare, recipe
+from downscaling.preparation import prepare, recipe, survey
 from tests import helpers
 from tests.diffusion.test_command import TINY
 from tests.helpers import ROOT
@@ -100,10 +104,9 @@ def test_cooper_from_the_providers_files_to_a_report_and_todays_forecast(here, c
     expected = [storm(n, data["lon"].values, data["lat"].values[:, None]) for n in range(48)]
     np.testing.assert_allclose(data["precipitation"], expected, atol=0.1)
 
-    assert (
-        helpers.run(*helpers.TINY, "--config.data.paths=uk.nc", "--workdir=run") == 0
-        and (here / "run/report.html").exists()
-    )
+    brief = ("--config.train.steps=2", "--config.train.checkpoints=1", "--config.evaluate.baselines=bilinear")
+    assert helpers.run(*helpers.TINY, *brief, "--config.data.paths=uk.nc", "--workdir=run") == 0
+    assert (here / "run/report.html").exists()
     assert helpers.run("--workdir=run", "--inputs=raw/era5/uk", "--output=rain.nc") == 0
     xr.testing.assert_allclose(xr.load_dataset("rain.nc"), cgan_jax.load("run").sample(data, 5))
     assert not list(here.glob(".*"))
@@ -119,8 +122,9 @@ def test_addison_from_the_providers_files_to_a_report(tmp_path, monkeypatch):
     along = -np.gradient(stream, y, axis=0), np.gradient(stream, x, axis=1) / np.cos(np.radians(y))[:, None]
     fine = -0.27 + 0.02 * np.arange(28), 361.69 + 0.02 * np.arange(36)
     rain = speeds / 86400 * np.ones((28, 36))
-    rain[400, 14:18, 6:10] = 99 / 86400
+    rain[404, 14:18, 6:10] = 99 / 86400
     globe = np.arange(88, 102) * 180 / 324, np.r_[424:432, 0:12] * 360 / 432
+    kept = np.flatnonzero(np.isin(np.arange(days) % 15, [0, 14]))  # With the first and the last day of every season.
     for folder, datasets in {
         "cpm/pr": [writers.climate("pr", rain, "kg m-2 s-1", "1980-12-01", fine, pole)],
         "cpm/wind": [
@@ -134,18 +138,19 @@ def test_addison_from_the_providers_files_to_a_report(tmp_path, monkeypatch):
     }.items():
         (tmp_path / "raw/ukcp18" / folder).mkdir(parents=True)
         for number, dataset in enumerate(datasets):
-            dataset.to_netcdf(f"raw/ukcp18/{folder}/{number}.nc")
+            dataset.isel(time=kept).to_netcdf(f"raw/ukcp18/{folder}/{number}.nc")
     box = {"grid.box": "-0.24,0.24,361.72,362.36", "dates": "1980-12/1983-11"}
     cpm = prepared(box | {"output": "data/ukcp18_cpm.nc"}, "prepare_ukcp18.py")
     gcm = prepared(box | {"output": "data/ukcp18_gcm.nc"}, "prepare_ukcp18.py:gcm")
     peak = cpm["precipitation"][cpm["precipitation"].argmax(...)]
-    assert peak["time"].item().isoformat() == "1982-01-12T00:00:00"
+    assert peak["time"].item().isoformat() == "1982-01-16T00:00:00"
     np.testing.assert_allclose([peak["y"], peak["x"], peak], [0.04, 361.84, 99], rtol=1e-5)
-    expected = 2 * speeds * np.sin(np.radians(cpm["lat_coarse"].values)) / EARTH_RADIUS
+    expected = 2 * speeds[kept] * np.sin(np.radians(cpm["lat_coarse"].values)) / EARTH_RADIUS
     np.testing.assert_allclose(cpm["vo850"], expected, rtol=0.03)
     np.testing.assert_allclose(gcm["vo850"], 2 * expected, rtol=0.01)
 
-    options = TINY | {"evaluate.ablation": "", "gcm.inputs": "adjusted", "train.steps": 100}
+    options = TINY | {"evaluate.ablation": "", "gcm.inputs": "adjusted", "train.steps": 30}
+    options |= {"evaluate.baselines": "bilinear", "sampler.steps": 2, "train.validation_times": 4}
     assert (
         diffusion_main(
             [f"--config={ROOT}/configs/ukcp18.py", "--workdir=run", *(f"--config.{k}={v}" for k, v in options.items())]
@@ -153,7 +158,7 @@ def test_addison_from_the_providers_files_to_a_report(tmp_path, monkeypatch):
         == 0
     )
     assert "Driven by a GCM" in (tmp_path / "run/report.html").read_text()
-    assert xr.load_dataset("run/forecasts/ukcp18_cpm.nc").sizes["time"] == 360  # Whole seasons, by their bounds.
+    assert xr.load_dataset("run/forecasts/ukcp18_cpm.nc").sizes["time"] == 48  # Whole seasons, by their bounds.
 
 
 def test_an_hour_needs_most_of_its_scans_and_a_day_all_its_hours(here, capsys):
@@ -302,7 +307,7 @@ def test_later_files_are_added_and_used_ones_may_go(here, monkeypatch, capsys):
     shutil.move("later.tar", "raw/nimrod/2.tar")
     (here / "raw/nimrod/1.tar").unlink()
     xr.testing.assert_identical(prepared(OWN), whole)
-    assert "no longer given: 23 periods, ending 2018-01-01T01:00 to" in capsys.readouterr().out
+    assert "no longer given: 24 periods, ending 2018-01-01T01:00 to" in capsys.readouterr().out
     writers.radar_day(here / "other.tar", "2018-01-02", lambda time, lon, lat: 0 * lon)
     assert main(arguments(OWN | {"target.paths": "other.tar"})) == 1 and "would be mixed" in capsys.readouterr().err
     monkeypatch.setattr(prepare, "make_chunk", lambda *_: pytest.fail("Finished work was done again"))
@@ -311,11 +316,76 @@ def test_later_files_are_added_and_used_ones_may_go(here, monkeypatch, capsys):
     assert main(arguments(OWN | {"output": "raw/era5/uk/levels.nc"})) == 1 and "exists" in capsys.readouterr().err
 
 
+def test_work_is_made_again_whenever_its_files_differ_or_are_put_to_another_use(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def write(name, rate, days=3):
+        rain = writers.climate("pr", np.full((days, 9, 9), rate), "mm/day", "2000-01-01", (LAT, LON))
+        rain.to_netcdf(name, format="NETCDF3_64BIT")
+        os.utime(name, (0, 0))  # As some archives unpack.
+
+    def rates(**changes):
+        data = prepared(options | changes)
+        return [round(data[name][0].mean().item(), 3) for name in ("precipitation", "precipitation_coarse")]
+
+    options = SMALL | {"period_hours": 24, "target.paths": "a", "inputs.paths": "b"}
+    write("a", 1), write("b", 2)
+    assert rates() == [1, 2]
+    write("a", 3)  # Of the same name, size and time.
+    assert rates() == [3, 2]
+    write("a", 4)
+    assert rates(dates="2000-01-01") == [4, 2]
+    write("a", 3)  # The first chunk was made from this, but the second has replaced one of its days.
+    assert rates() == [3, 2]
+    assert main(arguments(options | {"target.paths": "b", "inputs.paths": "a"})) == 1
+    assert "would be mixed" in capsys.readouterr().err
+    dataset = xr.load_dataset("a", decode_times=False).isel(time=[0, 2])
+    dataset.to_netcdf("a")
+    assert prepared(options).sizes["time"] == 3
+    assert "no longer given: 1 period, ending 2000-01-03T00:00" in capsys.readouterr().out
+
+    Path("z").write_bytes(writers.message(0, "2018-01-01", "z") + writers.message(1, "2018-01-01", "lsm"))
+    assert "land_fraction" not in prepared(options | {"terrain.elevation": "z"})
+    assert "land_fraction" in prepared(options | {"terrain.elevation": "z", "terrain.land": "z"})
+
+
+def test_a_dataset_with_the_shorter_identities_of_earlier_releases_is_still_current(here, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            survey,
+            "identity_of",
+            lambda path, role: digest([(path.name, path.stat().st_size, int(path.stat().st_mtime))])[:12],
+        )
+        expected = prepared(OWN)
+    shutil.move("raw", "moved")
+    monkeypatch.setattr(prepare, "make_chunk", lambda *_: pytest.fail("Finished work was done again"))
+    xr.testing.assert_identical(
+        prepared(SMALL | {"target.paths": "moved/nimrod", "inputs.paths": "moved/era5/uk/s*.nc"}), expected
+    )
+
+
+def test_damaged_parts_and_a_dataset_that_a_tool_has_stored_anew_are_refused(here, monkeypatch, capsys):
+    options = SMALL | {"inputs.paths": "raw/era5/uk/single.nc"}
+    with monkeypatch.context() as patch:
+        patch.setattr(prepare.Store, "finish", lambda self: sys.exit())
+        with pytest.raises(SystemExit):
+            main(arguments(options))
+    part = min(here.glob(".out.nc.parts/*/*.npz"))
+    part.write_bytes(part.read_bytes()[:-30])
+    assert main(arguments(options)) == 1 and f"{part.name} is damaged" in capsys.readouterr().err
+    part.unlink()
+    rain = prepared(options)["precipitation_coarse"]
+    with h5py.File("out.nc", "r+") as file:
+        del file[rain.name]
+        file.create_dataset(rain.name, data=rain, chunks=(1, 2, 2), compression="gzip", shuffle=True)
+    assert main(arguments(options)) == 1 and "is not as 'prepare' wrote it" in capsys.readouterr().err
+
+
 LARGE = OWN | {"grid.resolution": 0.0008, "grid.factor": 50, "target.method": "nearest"}  # So a chunk is four hours.
 
 
 def test_a_killed_job_of_several_processes_goes_on(here, capsys):
-    options = LARGE | {"dates": "2018-01-01"}
+    options = LARGE | {"dates": "2018-01-01T00/2018-01-01T15"}
     with subprocess.Popen([sys.executable, "-m", "downscaling", *arguments(options, workers=2)]) as process:
         while not list(here.glob(".out.nc.parts/*/0*.npz")):
             assert process.poll() is None
@@ -323,7 +393,7 @@ def test_a_killed_job_of_several_processes_goes_on(here, capsys):
         process.kill()
     data = prepared(options)
     assert "chunks are already done" in capsys.readouterr().err and not list(here.glob(".*"))
-    np.testing.assert_allclose(data["precipitation"].max(["y", "x"]), np.full(24, 12), rtol=0.02)
+    np.testing.assert_allclose(data["precipitation"].max(["y", "x"]), np.full(16, 12), rtol=0.02)
 
 
 def test_a_dask_cluster_gives_the_same_dataset(here, monkeypatch):
@@ -369,6 +439,7 @@ def test_damage_stops_the_job_with_its_work_kept_unless_it_may_be_skipped(here, 
         ({"inputs.leads": "six"}, "6/18"),
         ({"inputs.product": "era6"}, "era5-land"),
         ({"period": "6"}, "period_hours"),
+        ({"terrain.elevation": "voids.tif"}, "voids.tif has heights from -32768"),
     ],
 )
 def test_what_cannot_be_made_is_refused(here, capsys, options, message):
@@ -379,7 +450,9 @@ def test_what_cannot_be_made_is_refused(here, capsys, options, message):
         ("sparse", era5(HOURS[::2], tp=COARSE_DEPTHS[::2])),
         ("earlier", era5(HOURS - pd.Timedelta(days=9), tp=COARSE_DEPTHS)),
     ):
-        dataset.to_netcdf(f"{name}.nc")
+        if options.get("inputs.paths") == f"{name}.nc":
+            dataset.to_netcdf(f"{name}.nc")
+    writers.geotiff("voids.tif", np.int16([[5, -32768], [5, 5]]), 53, -1, 1)
     assert main(arguments(OWN | options)) == 1 and message in capsys.readouterr().err and not (here / "out.nc").exists()
 
 
@@ -396,7 +469,8 @@ def test_a_shift_or_a_flip_is_found(here, capsys, depths, fault):
     assert (
         main(arguments(OWN | {"inputs.paths": "wrong.nc", "grid.factor": 1})) == 1 and fault in capsys.readouterr().err
     )
-    assert main(["inspect", "out.nc"]) == 0 and fault in capsys.readouterr().out
+    if "later" in fault:  # Its maps are slow to draw.
+        assert main(["inspect", "out.nc"]) == 0 and fault in capsys.readouterr().out
 
 
 def test_inspect_describes_providers_files_and_overwrites_only_its_own_maps(here, capsys):

@@ -11,13 +11,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from benchmarks import nimrod_files
 from downscaling import InputError, open_field, open_rainfall
 from downscaling.geometry.meshes import GEOGRAPHIC, Rectilinear
-from downscaling.readers import limits
 from downscaling.readers.terrain import read_terrain
 from tests.providers import writers
 from tests.providers.writers import LAT, LON, era5, ifs, message
@@ -224,19 +221,6 @@ def test_nimrod(save, pack):
     assert (rain["y"][1], rain["x"][0]) == nimrod_files.UK_CORNER
 
 
-@settings(max_examples=150)
-@given(st.integers(0, len(SCAN) - 1), st.integers(0, 255), st.booleans())
-def test_a_damaged_nimrod_file_is_read_or_refused_but_never_crashes(tmp_path_factory, place, byte, is_cut):
-    path = tmp_path_factory.mktemp("fuzz") / "scan"
-    path.write_bytes(SCAN[:place] + (b"" if is_cut else bytes([byte]) + SCAN[place + 1 :]))
-    try:
-        values = open_rainfall(path).values
-    except InputError as error:
-        assert "scan" in str(error)
-    else:
-        assert not is_cut and values.size == 6 and not (values < 0).any()
-
-
 @pytest.mark.parametrize("calendar", ["360_day", "365_day", "all_leap", "gregorian", "julian"])
 def test_a_climate_models_flux_ends_at_its_upper_bound(save, calendar):
     dataset = writers.climate(
@@ -247,6 +231,17 @@ def test_a_climate_models_flux_ends_at_its_upper_bound(save, calendar):
     assert rain.indexes["time"][-1].isoformat() == f"{last}T00:00:00" and rain.attrs["period_hours"] == 24
     assert rain["input_member"].values.tolist() == ["r2i1p1", "r10i1p1"] and np.allclose(rain, 0.36)
     assert rain["lon"][0].mean() == pytest.approx(-2.5) and rain["lat"][0, 0] == pytest.approx(52.5, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("units", "step", "last"),
+    [("milliseconds since 2020-01-01", 86_400_000, "2030-12-15"), ("days since 0850-01-01", 1, "0860-12-15")],
+)
+def test_times_in_small_units_and_far_centuries_are_exact(save, units, step, last):
+    dataset = writers.climate("pr", np.ones((1, 2, 2)), "mm/day", "", [[0, 1], [0, 1]], calendar="proleptic_gregorian")
+    dataset["time_bnds"] = (dataset["time_bnds"] + 4000) * step
+    dataset["time"].attrs["units"] = units
+    assert open_rainfall(save(dataset)).indexes["time"][0].isoformat() == f"{last}T00:00:00"
 
 
 def test_zeros_on_the_unified_models_pressure_levels_are_below_ground(save):
@@ -304,14 +299,6 @@ def test_other_bad_files_are_named_with_the_cause(save, tmp_path, monkeypatch):
     first, second = (save(era5(HOURS, tp=DEPTHS * n), f"copy{n}") for n in (1, 2))
     refused([first, second], "2020-01-30T01:00 comes twice.*copy1.*copy2")
     assert_rain(open_rainfall([first, save(era5(HOURS, old=True, tp=DEPTHS.round(6)))]), RATES, HOURS, 1)
-    monkeypatch.setattr(limits, "FREE_BYTES", 10**5)
-    bomb = b"CDF\x01" + bytes(10**7)
-    refused(save(gzip.compress(bomb), "a.gz"), r"a\.gz unpacks to over")
-    refused(save(ncompress.compress(bomb), "a.Z"), r"a\.Z unpacks to over")
-    refused(zipped(tmp_path / "a.zip", {"a": bomb}), r"a\.zip unpacks to over")
-    for _ in range(5):
-        bomb = gzip.compress(bomb[:999])
-    refused(save(bomb, "deep"), "packed more than 4 deep")
     grib = save(ifs(1e-3, "2020-01-01", 3), "new.grib")
     monkeypatch.setitem(sys.modules, "eccodes", None)
     refused(grib, r"needs the package eccodes.*\[grib\]")

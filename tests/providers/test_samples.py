@@ -1,5 +1,7 @@
 """Real files as their providers ship them, against values from iris, pygrib, netCDF4, h5py and rasterio."""
 
+import zipfile
+
 import numpy as np
 import pytest
 
@@ -46,11 +48,12 @@ def test_observations(observations, pattern, shape, end, hours, valid, mean, mos
     rain = open_rainfall(observations / pattern)
     assert rain.shape[1:] == shape and stamps(rain)[-1] == end and rain.attrs["period_hours"] == hours
     values = rain.values
-    assert np.count_nonzero(~np.isnan(values)) == valid and rain.attrs["units"] == "mm/h"
-    np.testing.assert_allclose([np.nansum(values, dtype=float) / valid, np.nanmax(values)], [mean, most], rtol=1e-5)
+    observed = values[~np.isnan(values)]
+    assert len(observed) == valid and rain.attrs["units"] == "mm/h"
+    np.testing.assert_allclose([observed.mean(dtype=float), observed.max()], [mean, most], rtol=1e-5)
     if place:
-        peak = rain[np.unravel_index(np.nanargmax(values), values.shape)]
-        assert peak == np.nanmax(values)
+        peak = rain[np.unravel_index(np.argmax(values == observed.max()), values.shape)]
+        assert peak == observed.max()
         np.testing.assert_allclose([peak["lat"], peak["lon"]], place, atol=2e-4)
 
 
@@ -72,7 +75,6 @@ def test_observations(observations, pattern, shape, end, hours, valid, mean, mos
         ("era5-monthly/old*", "tp", (69, 21, 37), "2016-02-01T00", "2021-10-01T00", MONTH, 0.0774997, 0.410095),
         ("era5-monthly/moda*", "tp", (204, 13, 26), "2008-02-01T00", "2025-01-01T00", MONTH, 0.111095, 0.480375),
         ("era5-land/*.nc", "tp", (744, 11, 14), "2020-01-01T00", "2020-01-31T23", 1, 0.0401728, 2.61406),
-        ("era5-land/*.zip", "tp", (744, 11, 14), "2020-01-01T00", "2020-01-31T23", 1, 0.0401728, 2.61406),
         ("ifs/data_fc*", "tp", (7, 55, 76), "2011-12-15T06", "2011-12-16T18", 6, 0.12487, 10.3353),
         ("ifs/data_fc*", "u700", (8, 55, 76), "2011-12-15T00", "2011-12-16T18", 0, 2.37822, None),
         ("ifs/open_data*", "tp", (1, 721, 1440), "2026-07-17T12", "2026-07-17T12", 24, 0.106062, 14.6643),
@@ -98,6 +100,15 @@ def test_models(models, pattern, name, shape, first, last, hours, mean, most):
     assert field.attrs["period_hours"] == (pytest.approx(730.5, abs=1) if hours is MONTH else hours)
     values = field.values.astype(float)
     np.testing.assert_allclose([np.nanmean(values), np.nanmax(values)], [mean, most or np.nanmax(values)], rtol=1e-4)
+
+
+def test_era5_lands_grib_gives_what_its_netcdf_does(models, tmp_path):
+    with zipfile.ZipFile(models / "era5-land/ERA5L_2020_01.zip") as archive:
+        whole = archive.read(archive.namelist()[0])
+    (tmp_path / "days").write_bytes(whole[: whole.index(b"GRIB", len(whole) // 7)])  # The rest would take seconds.
+    rain = open_rainfall(tmp_path / "days")
+    assert len(rain) > 96 and rain.max() > 0.1
+    np.testing.assert_allclose(rain, open_rainfall(models / "era5-land/*.nc").sel(time=rain["time"]), atol=1e-3)
 
 
 @pytest.mark.parametrize(
