@@ -178,7 +178,9 @@ class Curvilinear(Mesh):
             here = self._place(*found)
             slopes = np.stack([self._place(*(found + nudge[:, None])) - here for nudge in np.eye(2) / 100], -1) * 100
             normal = slopes.swapaxes(1, 2)
-            found += np.linalg.solve(normal @ slopes, normal @ (points - here)[..., None])[..., 0].T
+            # Where centres coincide, as they may at a pole, the equations are singular without this.
+            ridge = np.eye(2) * (1e-12 * np.square(slopes).sum(axis=(1, 2), keepdims=True) + 1e-30)
+            found += np.linalg.solve(normal @ slopes + ridge, normal @ (points - here)[..., None])[..., 0].T
         sides = np.array(self.shape)[:, None]
         is_far = np.linalg.norm(self._place(*found) - points, axis=-1) > np.linalg.norm(slopes, axis=(1, 2)) / 2
         is_outside = (np.abs(found - (sides - 1) / 2) > sides / 2).any(axis=0) | is_far | np.isnan(x + y)

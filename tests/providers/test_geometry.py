@@ -74,6 +74,13 @@ def test_beyond_the_source_there_is_no_value(name, method):
     assert np.isnan(moved(np.ones(source.shape), source, Rectilinear(GEOGRAPHIC, -wide.y, wide.x + 180), method)).all()
 
 
+def test_a_curvilinear_grid_may_have_a_row_at_the_pole():
+    lon, lat = np.meshgrid(np.arange(0.0, 40, 2), np.arange(80.0, 91))
+    lon[-1] = 0
+    target = Rectilinear(GEOGRAPHIC, np.array([85.0, 90]), np.array([10.0, 20]))
+    np.testing.assert_allclose(moved(lat, Curvilinear(lat, lon), target, "bilinear")[0], 85, atol=1e-3)
+
+
 @given(st.integers(0, 1000))
 def test_bilinear_equals_scipys_on_uneven_axes(seed):
     rng = np.random.default_rng(seed)

@@ -229,6 +229,23 @@ def test_forecasts_by_lead_with_their_members_or_statistics(here, capsys):
     np.testing.assert_allclose(data["precipitation_coarse_spread"][0, :, 0, 0], [10, 1], rtol=1e-4)
 
 
+def test_an_earlier_forecast_serves_where_the_latest_lacks_a_field(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    earlier = [ifs(1, "2018-01-01T00", 12, name) for name in ("sp", "tcwv")]
+    Path("runs").write_bytes(b"".join([*earlier, ifs(2, "2018-01-01T06", 6, "sp")]))
+    data = prepared(SMALL | {"inputs.paths": "runs", "inputs.variables": "sp,tcwv", "inputs.leads": "6/12"})
+    assert data.sizes["time"] == 1 and np.allclose(data["sp"], 1)
+
+
+def test_a_finer_source_is_averaged_by_default_so_that_no_storm_is_skipped(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rain, axes = np.zeros((1, 20, 20)), (51.525 + 0.05 * np.arange(20), -0.475 + 0.05 * np.arange(20))
+    rain[0, 0, 0] = 100  # Far from any coarse centre.
+    writers.climate("pr", rain, "mm/day", "2000-01-01", axes).to_netcdf("fine.nc")
+    data = prepared(SMALL | {"inputs.paths": "fine.nc", "period_hours": 24})
+    np.testing.assert_allclose(data["precipitation_coarse"][0], [[1, 0], [0, 0]], atol=0.01)
+
+
 def test_each_member_of_a_climate_run_keeps_its_own_rain(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for number in 1, 4:

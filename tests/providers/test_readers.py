@@ -103,6 +103,9 @@ def test_final_data_comes_before_preliminary_data(save):
         save(era5(HOURS, tp=DEPTHS * n).assign_coords(expver=("valid_time", [f"000{n}"] * 72)), str(n)) for n in (5, 1)
     ]
     assert_rain(open_rainfall(files), RATES, HOURS, 1)
+    keys = {"marsClass": "ea", "stepType": "accum", "stepRange": "0-1"}
+    both = b"".join(message(1e-3 * n, "2020-01-01T06", **keys, expver=f"000{n}") for n in (5, 1))
+    assert_rain(open_rainfall(save(both, "grib")), 1, ["2020-01-01T07"], 1)
 
 
 @pytest.mark.parametrize(("name", "units"), [("level", "millibars"), ("pressure_level", "hPa"), ("plev", "Pa")])
