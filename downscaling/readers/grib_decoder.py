@@ -5,7 +5,6 @@
 
 import atexit
 import contextlib
-import faulthandler
 import functools
 import os
 import pickle
@@ -139,15 +138,16 @@ def _serve() -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_DATA, (MOST_MEMORY, MOST_MEMORY))
+    alarm = getattr(signal, "alarm", lambda seconds: 0)  # It ends this process, where the system has one.
     while requests.peek(1):
         name, place, arguments = pickle.load(requests)
         stretch = Stretch(*place)
-        faulthandler.dump_traceback_later(FREE_SECONDS + stretch.size / SLOWEST_RATE, exit=True)
+        alarm(FREE_SECONDS + stretch.size // SLOWEST_RATE)
         try:
             reply = "", globals()[name](stretch, *arguments)
         except Exception as error:
             reply = str(error) or type(error).__name__, None
-        faulthandler.cancel_dump_traceback_later()
+        alarm(0)
         pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
 

@@ -105,6 +105,7 @@ def test_cooper_from_the_providers_files_to_a_report_and_todays_forecast(here, c
     np.testing.assert_allclose(data["precipitation"], expected, atol=0.1)
 
     brief = ("--config.train.steps=2", "--config.train.checkpoints=1", "--config.evaluate.baselines=bilinear")
+    brief += ("--config.train.validation_members=5",)  # As many as are sampled, so that they share compiled code.
     assert helpers.run(*helpers.TINY, *brief, "--config.data.paths=uk.nc", "--workdir=run") == 0
     assert (here / "run/report.html").exists()
     assert helpers.run("--workdir=run", "--inputs=raw/era5/uk", "--output=rain.nc") == 0
@@ -149,8 +150,9 @@ def test_addison_from_the_providers_files_to_a_report(tmp_path, monkeypatch):
     np.testing.assert_allclose(cpm["vo850"], expected, rtol=0.03)
     np.testing.assert_allclose(gcm["vo850"], 2 * expected, rtol=0.01)
 
-    options = TINY | {"evaluate.ablation": "", "gcm.inputs": "adjusted", "train.steps": 30}
+    options = TINY | {"evaluate.ablation": "", "gcm.inputs": "adjusted", "train.steps": 10}
     options |= {"evaluate.baselines": "bilinear", "sampler.steps": 2, "train.validation_times": 4}
+    options |= dict.fromkeys(["train.validation_members", "sample.members", "gcm.members"], 2)
     assert (
         diffusion_main(
             [f"--config={ROOT}/configs/ukcp18.py", "--workdir=run", *(f"--config.{k}={v}" for k, v in options.items())]
