@@ -1,5 +1,6 @@
-"""`prepare` and `inspect`, from files in the providers' formats to each paper's report."""
+"""`prepare` and `inspect`, from files in the providers' formats to a report."""
 
+import contextlib
 import json
 import os
 import re
@@ -17,15 +18,15 @@ import pandas as pd
 import pytest
 import xarray as xr
 
-import cgan_jax
+import diffusion_jax
 from benchmarks import nimrod_files
 from diffusion_jax.main import main as diffusion_main
 from downscaling import config, open_rainfall, regrid
 from downscaling.__main__ import main
+from downscaling.data.region import open_regions
 from downscaling.files import digest
 from downscaling.geometry.meshes import EARTH_RADIUS, GEOGRAPHIC, rotated_pole, transform
 from downscaling.preparation import prepare, recipe, survey
-from tests import helpers
 from tests.diffusion.test_command import TINY
 from tests.helpers import ROOT
 from tests.providers import writers
@@ -92,7 +93,7 @@ def here(raw, tmp_path, monkeypatch):
 OWN = SMALL | {"target.paths": "raw/nimrod", "inputs.paths": "raw/era5/uk/s*.nc"}
 
 
-def test_cooper_from_the_providers_files_to_a_report_and_todays_forecast(here, capsys):
+def test_cooper_from_the_providers_files_to_a_paired_dataset(here, capsys):
     data = prepared(UK, "prepare_cooper.py:uk")
     assert "Used: 48 periods, ending 2018-01-01T01:00 to 2018-01-03T00:00" in capsys.readouterr().out
     np.testing.assert_array_equal(data["time"], HOURS)
@@ -103,17 +104,13 @@ def test_cooper_from_the_providers_files_to_a_report_and_todays_forecast(here, c
     np.testing.assert_allclose([peak["lon_coarse"], peak["lat_coarse"], hour["sp"].mean()], [-0.3, 52.2, 1e5 + 30])
     expected = [storm(n, data["lon"].values, data["lat"].values[:, None]) for n in range(48)]
     np.testing.assert_allclose(data["precipitation"], expected, atol=0.1)
-
-    brief = ("--config.train.steps=2", "--config.train.checkpoints=1", "--config.evaluate.baselines=bilinear")
-    brief += ("--config.train.validation_members=5",)  # As many as are sampled, so that they share compiled code.
-    assert helpers.run(*helpers.TINY, *brief, "--config.data.paths=uk.nc", "--workdir=run") == 0
-    assert (here / "run/report.html").exists()
-    assert helpers.run("--workdir=run", "--inputs=raw/era5/uk", "--output=rain.nc") == 0
-    xr.testing.assert_allclose(xr.load_dataset("rain.nc"), cgan_jax.load("run").sample(data, 5))
-    assert not list(here.glob(".*"))
+    (region,) = open_regions([here / "uk.nc"])
+    with contextlib.closing(region.first.dataset):
+        assert len(region.first.predictors) == 9 and set(region.first.static) == {"elevation", "land_fraction"}
+        assert region.first.period_hours == 1 and region.grid.factor == 2
 
 
-def test_addison_from_the_providers_files_to_a_report(tmp_path, monkeypatch):
+def test_addison_from_the_providers_files_to_a_report_and_todays_forecast(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     days, pole, pressure = 3 * 360, (37.5, 177.5), ((), 850.0, {"units": "hPa"})
     speeds = np.random.default_rng(0).uniform(5, 30, (days, 1, 1))  # Of a solid rotation about the true pole.
@@ -161,6 +158,13 @@ def test_addison_from_the_providers_files_to_a_report(tmp_path, monkeypatch):
     )
     assert "Driven by a GCM" in (tmp_path / "run/report.html").read_text()
     assert xr.load_dataset("run/forecasts/ukcp18_cpm.nc").sizes["time"] == 48  # Whole seasons, by their bounds.
+
+    Path("today").mkdir()
+    for path in Path("raw/ukcp18/cpm/wind").iterdir():
+        xr.load_dataset(path, decode_times=False).isel(time=[1, 2]).to_netcdf(f"today/{path.name}")
+    assert diffusion_main(["--workdir=run", "--inputs=today", "--output=rain.nc"]) == 0
+    xr.testing.assert_allclose(xr.load_dataset("rain.nc"), diffusion_jax.load("run").sample(cpm.isel(time=[1, 2]), 2))
+    assert not list(tmp_path.glob(".*"))
 
 
 def test_an_hour_needs_most_of_its_scans_and_a_day_all_its_hours(here, capsys):
