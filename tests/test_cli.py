@@ -99,7 +99,7 @@ def test_a_zarr_that_is_damaged_or_pickled_is_named(refusal, weather, tmp_path, 
     for metadata in tmp_path / "pickled.zarr/.zmetadata", tmp_path / "pickled.zarr/lat/.zarray":
         metadata.write_text(re.sub(r'"gzip",\s*"level"', '"pickle", "protocol"', metadata.read_text()))
     monkeypatch.setattr(numcodecs.Pickle, "decode", lambda *_: pytest.fail("It was unpickled"))
-    assert "pickle'" in refusal(*TINY, "--config.data.paths=pickled.zarr").replace("pickled,", "pickle'")
+    assert "'pickle'" in refusal(*TINY, "--config.data.paths=pickled.zarr")
     weather.to_zarr(tmp_path / "damaged.zarr", zarr_format=2, encoding={"sp": {"compressors": numcodecs.GZip()}})
     (tmp_path / "damaged.zarr/sp/0.0.0").write_bytes((tmp_path / "damaged.zarr/sp/0.0.0").read_bytes()[:99])
     assert re.search("'sp' from .*damaged.zarr", refusal(*TINY, "--config.data.paths=damaged.zarr"))

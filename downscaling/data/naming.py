@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 import pandas as pd
 import xarray as xr
 
-from downscaling.data.form import CASE_DIMS, COARSE, FINE, GEOGRAPHIC, TARGET, TERRAIN
+from downscaling.data.form import CASE_DIMS, COARSE, FINE, GEOGRAPHIC, MEMBER_DIMS, TARGET, TERRAIN
 from downscaling.errors import InputError
 
 AXIS_WORDS = {  # Any word of a name will do: "lat_2", "coarse_lat", "south_north", "projection_y_coordinate".
@@ -14,7 +14,6 @@ AXIS_WORDS = {  # Any word of a name will do: "lat_2", "coarse_lat", "south_nort
     "x": {"x", "lon", "longitude", "rlon", "east", "easting", "i", "ni", "nx", "xc", "col", "column"},
 }
 ANGLES = {"lat": ("latitude", r"degrees?_?(north|N)"), "lon": ("longitude", r"degrees?_?(east|E)")}
-MEMBER_DIMS = ("member", "number", "realization", "ensemble_member")
 Names = Mapping[Hashable, Hashable]
 
 

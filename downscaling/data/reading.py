@@ -1,7 +1,6 @@
 """What reading any file of rain takes: opening it, and making sure of its times, period and values."""
 
 import contextlib
-import gc
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -40,12 +39,10 @@ def open_dataset(path: Path) -> xr.Dataset:
         engine = "zarr" if path.is_dir() else "netcdf4"
         raw = xr.open_dataset(path, engine=engine, cache=False, decode_cf=False, create_default_indexes=False)
         for name, variable in raw.variables.items():
-            if "pickle" in str([variable.encoding.get(key) for key in ("compressors", "filters")]).lower():
-                raise InputError(f"{name!r} in {path} is pickled, and could run code. Write it with another codec.")
             if name in raw.dims and variable.size > MOST_LABELS:
                 raise InputError(f"{name!r} in {path} has {variable.size:,} entries. Keep at most {MOST_LABELS:,}.")
-        if is_cut_short(path):
-            raise ValueError("it is cut short")
+        if path.is_file():
+            require_whole(path)
         dataset = decoded(raw)
     dataset.set_close(raw.close)
     return dataset
@@ -70,25 +67,22 @@ def decoded(dataset: xr.Dataset) -> xr.Dataset:
         return xr.decode_cf(dataset, decode_timedelta=False)
 
 
-def is_cut_short(path: Path) -> bool:
-    """The NetCDF library reads zeros beyond the end of a classic file. SciPy's maps it, and notices."""
-    if path.is_dir():
-        return False
+def require_whole(path: Path) -> None:
+    """Raises `ValueError` for a classic file that is cut short, where the NetCDF library would read zeros."""
     with path.open("rb") as file:
         mark = file.read(4)
     if mark == b"CDF\x05":  # SciPy cannot read it, so a cut no longer than the header goes unseen.
-        with xr.open_dataset(path, engine="netcdf4", decode_cf=False) as raw:
-            return path.stat().st_size < raw.nbytes
+        with xr.open_dataset(path, engine="netcdf4", decode_cf=False, create_default_indexes=False) as raw:
+            if path.stat().st_size < raw.nbytes:
+                raise ValueError("it is cut short")
     if mark in (b"CDF\x01", b"CDF\x02"):
         from scipy.io import netcdf_file
 
-        with warnings.catch_warnings(action="ignore"):
-            with contextlib.suppress(ValueError, TypeError, IndexError):
-                netcdf_file(path, mmap=True).close()
-                return False
-            gc.collect()  # What it left half made warns as it goes.
-            return True
-    return False
+        # The error's traceback holds the half-open file, which warns when it goes.
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
+            return netcdf_file(path, mmap=True).close()
+        raise ValueError("it is cut short, or its header is impossible")
+    return None
 
 
 def trace_of(rain: xr.DataArray) -> float:

@@ -18,7 +18,7 @@ MOST_SERIES = 4  # Of members, for annual maxima: each is a field to hold.
 # A bin is a range of float32 bit patterns, 64 to an octave. The first takes all that is below it too.
 _SHIFT = 17
 _FIRST, _LAST = (int(np.float32(depth).view(np.int32)) >> _SHIFT for depth in (2**-7, 2**13))
-EDGES = np.append(0, (np.arange(_FIRST + 1, _LAST + 1, dtype=np.int32) << _SHIFT).view(np.float32))
+EDGES = np.pad((np.arange(_FIRST + 1, _LAST + 1, dtype=np.int32) << _SHIFT).view(np.float32), (1, 0)).astype(float)
 _TERMS = 3 + len(WET)  # 1, the depth, its square, and whether it is wet.
 
 

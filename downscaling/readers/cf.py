@@ -16,7 +16,8 @@ import numpy as np
 import xarray as xr
 
 from downscaling.data import units
-from downscaling.data.reading import require_declared_gaps
+from downscaling.data.form import MEMBER_DIMS
+from downscaling.data.reading import require_declared_gaps, require_whole
 from downscaling.errors import InputError
 from downscaling.geometry.meshes import Mesh
 from downscaling.geometry.regridding import WHOLE, Window
@@ -36,7 +37,6 @@ RAIN_STANDARD_NAMES = (
     "precipitation_amount",
 )
 ALONG_GRID = ("x_wind", "y_wind", "grid_eastward_wind", "grid_northward_wind")
-MEMBER_DIMS = ("ensemble_member", "number", "realization", "member", "input_member")
 MEMBER_ATTRIBUTES = ("variant_label", "driving_variant_label", "driving_model_ensemble_member")
 MOST_SERIES = 10**5  # Of one variable: its levels times its members.
 
@@ -103,7 +103,7 @@ def _open(blob: Blob, kind: str) -> tuple[xr.Dataset, Any]:
     """With the file that must live as long as it does."""
     local = _from_pp(blob) if kind == "pp" else on_disk(blob)
     if kind == "netcdf3":
-        _require_whole(local.name)
+        require_whole(Path(local.name))
     options, lengths = _look_into_zarr(local.name) if kind == "zarr" else _look_into_netcdf(local.name)
     # xarray reads every dimension's coordinate at once.
     limits.require_at_most(sum(lengths), limits.LONGEST_AXIS, "entries along its dimensions", blob.name)
@@ -141,21 +141,6 @@ def _from_pp(blob: Blob) -> Any:
             raise
         iris.save(cubes, file.name)
     return file
-
-
-def _require_whole(path: str) -> None:
-    """The NetCDF library reads zeros beyond the end of a classic file. SciPy's maps it, and notices."""
-    from scipy.io import netcdf_file
-
-    with Path(path).open("rb") as file:
-        if file.read(4) not in (b"CDF\x01", b"CDF\x02"):
-            return None
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            return netcdf_file(path, mmap=True).close()
-        except Exception as error:  # Its traceback holds the half-open file, which warns when it goes.
-            cause = str(error) or "its header is impossible"
-    raise ValueError(cause)
 
 
 @functools.lru_cache(16)  # A month's file serves many days.
@@ -222,7 +207,7 @@ def _levels(field: xr.DataArray) -> dict[str, dict[Hashable, int]]:
 
 
 def _members(dataset: xr.Dataset, field: xr.DataArray) -> dict[str, dict[Hashable, int]]:
-    for key in MEMBER_DIMS:
+    for key in (*MEMBER_DIMS, "input_member"):
         if key in field.dims or (key in field.coords and not field[key].dims):
             labels = (f"{n:g}" if isinstance(n, float) else str(n) for n in np.atleast_1d(field[key].values).tolist())
             return {label: dict.fromkeys(field[key].dims, n) for n, label in enumerate(labels)}

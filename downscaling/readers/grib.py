@@ -188,7 +188,8 @@ def _regular(keys: Keys, uneven_latitudes: np.ndarray | None) -> Rectilinear:
 def _load(blob: Blob, message: Stretch, shape: tuple[int, int], is_mrms: bool, window: Window) -> np.ndarray:
     with blob.reading():
         local = on_disk(blob)  # A packed file's copy may have been made again since.
-        values = call(grib_decoder.values, message._replace(path=local.name), shape, window)
+        ends = [part.indices(side) for part, side in zip(window, shape, strict=True)]
+        values = call(grib_decoder.values, message._replace(path=local.name), shape, ends)
     if is_mrms:
         values[values < 0] = np.nan
     return values

@@ -6,8 +6,8 @@
 import atexit
 import contextlib
 import functools
+import json
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -38,12 +38,11 @@ def call(function: Callable[..., Any], stretch: Stretch, *arguments: Any) -> Any
         for _ in range(2):  # An earlier file may have harmed it, so only a new process's crash is this one's fault.
             process = _process(os.getpid())  # A forked child must not share its parent's.
             try:
-                pickle.dump((function.__name__, tuple(stretch), arguments), process.stdin)
-                process.stdin.flush()
-                complaint, result = pickle.load(process.stdout)
+                _send(process.stdin, [function.__name__, stretch], arguments)
+                complaint, result = _receive(process.stdout)
             except BaseException as error:
                 _process.cache_clear()
-                _end(process, is_dead := isinstance(error, EOFError | OSError | pickle.UnpicklingError))
+                _end(process, is_dead := isinstance(error, EOFError | OSError))
                 if not is_dead:
                     raise
             else:
@@ -86,14 +85,14 @@ def gaussian_latitudes(stretch: Stretch) -> np.ndarray:
     return np.array(list(eccodes.codes_get_gaussian_latitudes(eccodes.codes_get(_handle(stretch), "N"))))
 
 
-def values(stretch: Stretch, shape: tuple[int, int], window: tuple[slice, slice]) -> np.ndarray:
-    """With NaN for gaps."""
+def values(stretch: Stretch, shape: tuple[int, int], window: list[tuple[int, int, int]]) -> np.ndarray:
+    """With NaN for gaps. `window` has the start, stop and step along each axis."""
     import eccodes
 
     if eccodes.codes_get_size(handle := _handle(stretch), "values") != shape[0] * shape[1]:
         raise ValueError("the number of its values contradicts its grid")
     eccodes.codes_set(handle, "missingValue", _GAP)
-    found = eccodes.codes_get_values(handle).reshape(shape)[window]
+    found = eccodes.codes_get_values(handle).reshape(shape)[*(slice(*part) for part in window)]
     found[found == _GAP] = np.nan
     return found
 
@@ -129,6 +128,23 @@ def _end(process: Any, is_dead: bool) -> None:
             process.kill()
 
 
+def _send(pipe: Any, label: Any, content: Any) -> None:
+    """A line of JSON. An array's bytes follow it."""
+    is_array = isinstance(content, np.ndarray)
+    line = json.dumps([label, is_array, [content.dtype.str, content.shape] if is_array else content])
+    pipe.writelines([line.encode(), b"\n", np.ascontiguousarray(content).data if is_array else b""])
+    pipe.flush()
+
+
+def _receive(pipe: Any) -> tuple[Any, Any]:
+    if not (line := pipe.readline()).endswith(b"\n"):
+        raise EOFError
+    label, is_array, content = json.loads(line)
+    if is_array and pipe.readinto(content := np.empty(content[1], content[0])) < content.nbytes:
+        raise EOFError
+    return label, content
+
+
 def _serve() -> None:
     """Until the pipe closes, as it does when the parent ends in any way."""
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
@@ -140,7 +156,7 @@ def _serve() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (MOST_MEMORY, MOST_MEMORY))
     alarm = getattr(signal, "alarm", lambda seconds: 0)  # It ends this process, where the system has one.
     while requests.peek(1):
-        name, place, arguments = pickle.load(requests)
+        (name, place), arguments = _receive(requests)
         stretch = Stretch(*place)
         alarm(FREE_SECONDS + stretch.size // SLOWEST_RATE)
         try:
@@ -148,8 +164,7 @@ def _serve() -> None:
         except Exception as error:
             reply = str(error) or type(error).__name__, None
         alarm(0)
-        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
-        replies.flush()
+        _send(replies, *reply)
 
 
 if __name__ == "__main__":

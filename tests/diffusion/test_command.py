@@ -29,7 +29,6 @@ TINY = {
     "model.head_convolutions": 1,
     "model.dropout": 0,
     "data.scaling": "standard",
-    "data.predictors": "vo850,still",
     "optimizer.rate": 0.01,
     "optimizer.warmup_steps": 10,
     "train.steps": 300,
@@ -59,7 +58,11 @@ def start(folder):
     paired.to_netcdf(folder / "uplands.nc")
     gcm = with_a_constant(synthetic_climate.make_gcm(360).isel(CORNER)).convert_calendar("noleap", align_on="date")
     gcm.to_netcdf(folder / "gcm.nc")
-    options = TINY | {"data.paths": folder / "uplands.nc", "gcm.paths": folder / "gcm.nc"}
+    options = TINY | {
+        "data.predictors": "vo850,still",
+        "data.paths": folder / "uplands.nc",
+        "gcm.paths": folder / "gcm.nc",
+    }
     flags = [f"--config.{name}={value}" for name, value in options.items()]
     return run(f"--config={ROOT}/configs/ukcp18.py", f"--workdir={folder}/run", *flags)
 
