@@ -4,35 +4,15 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from downscaling.layers.filters import stored
+from downscaling.layers.filters import Edges
 
-Edges = Literal["reflect", "constant"]  # As in `np.pad`: `b | a b c` or `0 | a b c`.
 TILE = 4  # Cells along each side.
-
-
-def pad(x: jax.Array, edges: Edges) -> jax.Array:
-    """By one cell on each side of y and x."""
-    return jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), mode=edges)
-
-
-def unpad(padded: jax.Array, edges: Edges) -> jax.Array:
-    """The transpose of `pad`, in one pass: each cell gets the gradient of its reflections."""
-
-    def inside(x: jax.Array, axis: int) -> jax.Array:
-        length = x.shape[axis] - 2
-        total = jax.lax.slice_in_dim(x, 1, length + 1, axis=axis)
-        for outer, inner in ((0, 1), (length + 1, -2)) if edges == "reflect" else ():
-            is_source = jax.lax.broadcasted_iota(np.int32, total.shape, axis) == inner % length
-            total += jnp.where(is_source, jax.lax.index_in_dim(x, outer, axis), 0)
-        return total
-
-    return inside(inside(stored(padded), 1), 2)
 
 
 @dataclasses.dataclass(frozen=True)

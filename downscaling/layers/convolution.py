@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from downscaling.layers import direct, library, winograd
-from downscaling.layers.bands import Edges, pad
+from downscaling.layers.filters import Edges, pad
 
 Bilinear = Callable[[jax.Array, jax.Array, Edges], jax.Array]
 Activation = Callable[[jax.Array], jax.Array]

@@ -6,8 +6,7 @@ XLA's own convolution serves, but not its gradients: they take other layouts, fo
 import jax
 import jax.numpy as jnp
 
-from downscaling.layers.bands import Edges, pad, unpad
-from downscaling.layers.filters import stored, windows
+from downscaling.layers.filters import Edges, pad, stored, unpad, windows
 from downscaling.layers.library import convolve
 
 __all__ = ["convolve", "input_gradient", "kernel_gradient"]

@@ -1,4 +1,4 @@
-"""Short linear filters along one axis, as stacks of sums of slices. XLA makes each into one vectorised pass."""
+"""Padding and short linear filters, as stacks of sums of slices. XLA makes each into one vectorised pass."""
 
 import functools
 from collections.abc import Sequence
@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from downscaling.layers.precision import target_platform
+
+Edges = Literal["reflect", "constant"]  # As in `np.pad`: `b | a b c` or `0 | a b c`.
 
 
 def upsample(x: jax.Array, factor: int) -> jax.Array:
@@ -27,6 +29,25 @@ def resample(x: jax.Array, taps: np.ndarray, stride: int, edges: Literal["edge",
     for axis in 2, 1:
         x = stored_on_cpu(interleave(weighted_sums(taps, windows(x, taps.shape[1], stride, axis)), axis))
     return x
+
+
+def pad(x: jax.Array, edges: Edges) -> jax.Array:
+    """By one cell on each side of y and x."""
+    return jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), mode=edges)
+
+
+def unpad(padded: jax.Array, edges: Edges) -> jax.Array:
+    """The transpose of `pad`, in one pass: each cell gets the gradient of its reflections."""
+
+    def inside(x: jax.Array, axis: int) -> jax.Array:
+        length = x.shape[axis] - 2
+        total = jax.lax.slice_in_dim(x, 1, length + 1, axis=axis)
+        for outer, inner in ((0, 1), (length + 1, -2)) if edges == "reflect" else ():
+            is_source = jax.lax.broadcasted_iota(np.int32, total.shape, axis) == inner % length
+            total += jnp.where(is_source, jax.lax.index_in_dim(x, outer, axis), 0)
+        return total
+
+    return inside(inside(stored(padded), 1), 2)
 
 
 def windows(x: jax.Array, length: int, stride: int, axis: int) -> list[jax.Array]:

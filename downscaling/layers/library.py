@@ -2,7 +2,7 @@
 
 import jax
 
-from downscaling.layers.bands import Edges, pad
+from downscaling.layers.filters import Edges, pad
 
 
 def convolve(x: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Array:

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from downscaling.layers.bands import Bands, Edges, unpad
-from downscaling.layers.filters import interleave, stored, weighted_sums, windows
+from downscaling.layers.bands import Bands
+from downscaling.layers.filters import Edges, interleave, stored, unpad, weighted_sums, windows
 
 _INPUT = np.array(
     [
