@@ -1,10 +1,10 @@
-"""Tries forecasts on a region's times beside its baselines, holding two ensembles at a time."""
+"""Tries forecasts on a region's times beside its baselines, one ensemble at a time."""
 
 import dataclasses
+import functools
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from downscaling.data.fingerprint import file_status
 from downscaling.data.paired import Fields
 from downscaling.data.region import Region
 from downscaling.errors import InputError
-from downscaling.evaluation.baselines import fit_baselines
+from downscaling.evaluation.baselines import Baselines, Case, fit_baselines
 from downscaling.evaluation.case_scores import TRACE, Criteria, score_case
 from downscaling.evaluation.climate import ratio
 from downscaling.evaluation.outside import Outside, common_size, open_outside, shared_times
@@ -27,6 +27,8 @@ from downscaling.settings import EvaluateSettings, comma_separated
 
 SAVE_SECONDS = 60
 UNFINISHED = ".scoring"  # The usual name of the folder for its sums.
+
+Ensembles = Iterator[tuple[str, np.ndarray]]  # Of one case, by forecast. Each is read or drawn when it is asked for.
 
 
 class Forecast(NamedTuple):
@@ -53,7 +55,7 @@ class Trial:
     members: int
     settings: EvaluateSettings
 
-    @property
+    @functools.cached_property
     def criteria(self) -> Criteria:
         return Criteria.of(self.region, self.settings)
 
@@ -89,56 +91,59 @@ class Trial:
         return files.digest(forecasts, data, self.predictors, self.members, self.settings)
 
     def _sums(self, models: Mapping[str, Forecast], times: np.ndarray, path: Path) -> Sums:
-        """Any gap in an outside forecast is left out for all."""
-        region, criteria, members = self.region[times], self.criteria, self.members
+        """Of some times. They are saved to `path` only if another run or process may need them."""
+        region, criteria = self.region[times], self.criteria
         baselines = fit_baselines(self.training, self.predictors, comma_separated(self.settings.baselines))
-        scale, cases = np.float32(1 / criteria.to_rate), len(region.first.case_labels)
-        heavy = np.float32(max(baselines.heavy_rain, TRACE / criteria.hours) * scale)
-        streams = {name: iter(one.ensembles(region, members)) for name, one in self._given(models).items()}
-        sums, clock, is_long = Sums.nothing(len(self.region)), time.monotonic(), False
-        pairs = zip(region.observations(), baselines.cases(region, members), strict=True)
-        under_way: list[tuple[str, int, Future[Any]]] = []
-
-        def settle() -> None:
-            for name, row, scores in under_way:
-                sums.add_scores(name, row, scores.result())
-            under_way.clear()
-
-        # One ensemble is scored while the next is read or drawn.
-        with stopping.deferred(), ThreadPoolExecutor(1) as scorer:
-            for number, (obs, case) in enumerate(progress(pairs, f"Scoring {region.name}", total=len(times) * cases)):
-                row, given = times[number // cases], {name: next(streams[name]) for name in self.outside}
-                obs = np.where(
-                    np.any([np.isnan(one).any(axis=0) for one in given.values()], axis=0), np.nan, obs * scale
-                )
-                sums.add("cases", 1, row)
-                sums.add("observed", [np.nan_to_num(obs), ~np.isnan(obs)])
-                example, sizes = {"rain": np.nansum(obs), "case": row * cases + number % cases, "obs": obs}, {}
-                is_wettest = example["rain"] > sums.arrays[f"{EXAMPLE}rain"]
-                for name in (*streams, *baselines.forecasters):
-                    if name in models:
-                        rain = next(streams[name])
-                        if is_wettest:
-                            example[f"of/{name}"] = np.concatenate([rain.mean(axis=0)[None], rain[:EXAMPLE_MEMBERS]])
-                    else:
-                        rain = given.pop(name) if name in given else baselines.forecasters[name](case)
-                        rain = rain if scale == 1 else rain * scale
-                    settle()
-                    under_way.append((name, row, scorer.submit(score_case, rain, obs, heavy, criteria=criteria)))
-                    sizes[name] = len(rain)
-                if is_wettest:
-                    example |= {"heavy": heavy, "names": list(sizes), "members": list(sizes.values())}
-                    sums.arrays |= {EXAMPLE + name: np.asarray(values) for name, values in example.items()}
-                if number % cases == cases - 1 and (stopping.is_asked() or time.monotonic() > clock + SAVE_SECONDS):
-                    settle()
+        heavy = np.float32(max(baselines.heavy_rain, TRACE / criteria.hours) * np.float32(1 / criteria.to_rate))
+        cases, count = self._cases(region, models, baselines), len(region.first.case_labels)
+        sums, total, clock, is_long = Sums.nothing(len(self.region)), len(times) * count, time.monotonic(), False
+        with stopping.deferred():
+            for number, (obs, ensembles) in enumerate(progress(cases, f"Scoring {region.name}", total=total)):
+                row, case = times[number // count], number % count
+                self._add_case(sums, row, case, obs, ensembles, models, heavy)
+                if case == count - 1 and (stopping.is_asked() or time.monotonic() > clock + SAVE_SECONDS):
                     sums.save(path)
                     clock, is_long = time.monotonic(), True
                     if stopping.is_asked():
                         break
-            settle()
             if is_long or cluster.process_count() > 1:
                 sums.save(path)
         return sums
+
+    def _cases(
+        self, region: Region, models: Mapping[str, Forecast], baselines: Baselines
+    ) -> Iterator[tuple[np.ndarray, Ensembles]]:
+        """Observations and forecasts, in the target's units. Any gap in an outside forecast is left out for all."""
+        streams = {name: iter(one.ensembles(region, self.members)) for name, one in self._given(models).items()}
+        scale = np.float32(1 / self.criteria.to_rate)
+
+        def ensembles(outside: dict[str, np.ndarray], case: Case) -> Ensembles:
+            yield from ((name, next(streams[name])) for name in models)
+            for name in (*self.outside, *baselines.forecasters):
+                rain = outside.pop(name) if name in outside else baselines.forecasters[name](case)
+                yield name, rain if scale == 1 else rain * scale
+
+        for obs, case in zip(region.observations(), baselines.cases(region, self.members), strict=True):
+            outside = {name: next(streams[name]) for name in self.outside}
+            gaps = np.any([np.isnan(rain).any(axis=0) for rain in outside.values()], axis=0)
+            yield np.where(gaps, np.nan, obs * scale), ensembles(outside, case)
+
+    def _add_case(
+        self, sums: Sums, row: int, case: int, obs: np.ndarray, ensembles: Ensembles, models: Container[str], heavy: Any
+    ) -> None:
+        """Scores it, and keeps it as the example if it is the wettest so far."""
+        sums.add("cases", 1, row)
+        sums.add("observed", [np.nan_to_num(obs), ~np.isnan(obs)])
+        example = {"rain": np.nansum(obs), "case": row * len(self.region.first.case_labels) + case, "obs": obs}
+        is_wettest, sizes = example["rain"] > sums.arrays[f"{EXAMPLE}rain"], {}
+        for name, rain in ensembles:
+            sums.add_scores(name, row, score_case(rain, obs, heavy, criteria=self.criteria))
+            sizes[name] = len(rain)
+            if is_wettest and name in models:
+                example[f"of/{name}"] = np.concatenate([rain.mean(axis=0)[None], rain[:EXAMPLE_MEMBERS]])
+        if is_wettest:
+            example |= {"heavy": heavy, "names": list(sizes), "members": list(sizes.values())}
+            sums.arrays |= {EXAMPLE + name: np.asarray(values) for name, values in example.items()}
 
     def _scorecard(self, sums: Sums, models: tuple[str, ...]) -> Scorecard:
         example = {name.removeprefix(EXAMPLE): a for name, a in sums.arrays.items() if name.startswith(EXAMPLE)}
