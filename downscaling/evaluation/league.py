@@ -1,8 +1,6 @@
 """Tables that set forecasts beside one another, with the paired interval of each difference."""
 
-import csv
 import dataclasses
-import io
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +9,7 @@ import numpy as np
 
 from downscaling.evaluation.case_scores import LOG_SCORES, SCORES
 from downscaling.evaluation.scorecard import Scorecard
+from downscaling.evaluation.tables import rows_to_csv
 from verification import Interval, bootstrap
 
 Published = Mapping[tuple[str, str, str], float]  # By region, forecast and metric.
@@ -35,13 +34,14 @@ class Table:
 
     def to_csv(self) -> str:
         parts = ("", "_low", "_high", "_difference", "_difference_low", "_difference_high", "_best", "_published")
-        text = io.StringIO()
-        writer = csv.writer(text, lineterminator="\n")
-        writer.writerow([*self.keys, *(column + part for column in self.columns for part in parts)])
-        for labels, cells in self.rows.items():
-            values = (_values(cells[column]) if column in cells else [None] * len(parts) for column in self.columns)
-            writer.writerow([*labels, *("" if n is None else f"{n:.6g}" for numbers in values for n in numbers)])
-        return text.getvalue()
+
+        def values(cell: Cell | None) -> list[Any]:
+            if cell is None:
+                return [None] * len(parts)
+            return [*cell.score, *(cell.difference or [None] * 3), cell.is_best, cell.published]
+
+        rows = ([*key, *(n for c in self.columns for n in values(cells.get(c)))] for key, cells in self.rows.items())
+        return rows_to_csv([*self.keys, *(column + part for column in self.columns for part in parts)], rows)
 
 
 def region_table(card: Scorecard, published: Published, reference: str | None = None) -> Table:
@@ -88,15 +88,14 @@ def repeats_table(groups: Sequence[Group], published: Published) -> Table:
 
 def differences_to_csv(cards: Sequence[Scorecard]) -> str:
     """Each model's scores less those of every forecast after it."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(("model", "other", "region", "metric", "value", "low", "high"))
-    for card in cards:
-        for index, name in enumerate(card.models):
-            for other in list(card.members)[index + 1 :]:
-                for metric, interval in card.difference(name, other).items():
-                    writer.writerow([name, other, card.region.name, metric, *(f"{n:.6g}" for n in interval)])
-    return text.getvalue()
+    rows = (
+        (name, other, card.region.name, metric, *interval)
+        for card in cards
+        for index, name in enumerate(card.models)
+        for other in list(card.members)[index + 1 :]
+        for metric, interval in card.difference(name, other).items()
+    )
+    return rows_to_csv(("model", "other", "region", "metric", "value", "low", "high"), rows)
 
 
 def _grouped(groups: Sequence[Group], published: Published) -> dict[tuple[str, ...], dict[str, Cell]]:
@@ -122,7 +121,3 @@ def _column(
         return Cell(score, difference, is_best, published.get((card.region.name, name, metric)))
 
     return {name: cell(name) for name in names}
-
-
-def _values(cell: Cell) -> list[float | None]:
-    return [*cell.score, *(cell.difference or [None] * 3), cell.is_best, cell.published]

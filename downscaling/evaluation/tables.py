@@ -2,7 +2,8 @@
 
 import csv
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from downscaling.evaluation.case_scores import SCORES
 from downscaling.evaluation.scorecard import Scorecard
@@ -13,12 +14,20 @@ COLUMNS = ("model", "region", "metric", "value", "low", "high")
 
 
 def to_csv(regions: Mapping[str, Scores]) -> str:
+    rows = (
+        (model, region, metric, *score)
+        for region, forecasts in regions.items()
+        for model, scores in forecasts.items()
+        for metric, score in scores.items()
+    )
+    return rows_to_csv(COLUMNS, rows)
+
+
+def rows_to_csv(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
+    """Numbers get six digits, and None an empty cell."""
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(COLUMNS)
-    for region, forecasts in regions.items():
-        for model, scores in forecasts.items():
-            writer.writerows([model, region, m, *(f"{n:.6g}" for n in score)] for m, score in scores.items())
+    cells = ([cell if cell is None or isinstance(cell, str) else f"{cell:.6g}" for cell in row] for row in rows)
+    csv.writer(text, lineterminator="\n").writerows([header, *cells])
     return text.getvalue()
 
 
