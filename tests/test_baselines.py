@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
@@ -30,6 +31,15 @@ def test_quantile_mapping_undoes_a_monotone_bias_in_each_cell(weather, monkeypat
     region = as_region(weather)
     (mapped,) = forecasts(region, region, ["quantile_mapping"]).values()
     assert np.abs(mapped[:, 0] / truth - 1).mean() < tolerance
+
+
+def test_the_order_in_which_times_are_stored_changes_no_baseline(weather):
+    coarse = weather[["precipitation_coarse", "sp"]]
+    leads = xr.concat([coarse, coarse.roll(time=7)], xr.Variable("lead_time", [6, 12], {"units": "hours"}))
+    dataset = leads.assign(precipitation=weather["precipitation"]).assign_attrs(weather.attrs)
+    regions = as_region(dataset), as_region(dataset.isel(time=slice(None, None, -1)))
+    np.testing.assert_equal(*(forecasts(region[:30], region[30:32], BASELINES, 3) for region in regions))
+    assert 10 < past.one_case_each(regions[0], np.tile([0, 1], (40, 1))).sum() < 30  # Both leads are learnt from.
 
 
 def test_climatology_takes_each_cell_from_the_times_at_which_it_was_observed(weather):

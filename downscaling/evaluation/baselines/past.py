@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -60,17 +61,18 @@ def fit_quantile_map(training: Region) -> QuantileMap:
     return QuantileMap(forecast, observed)
 
 
-def case_in_turn(region: Region, cases: np.ndarray) -> np.ndarray:
-    """One entry of `[time, case or run, ...]` for each time. A time has the same one in any part of its region."""
-    return cases[np.arange(len(region)), region.places[:, 1] % len(region.first.case_labels) % cases.shape[1]]
+def one_case_each(region: Region, cases: np.ndarray) -> np.ndarray:
+    """One entry of `[time, case or run, ...]` for each time, chosen by its date and not by where it is stored."""
+    lots = np.array([zlib.crc32(stamp.encode()) for stamp in region.stamps])
+    return cases[np.arange(len(region)), lots % len(region.first.case_labels) % cases.shape[1]]
 
 
 def observed_in_turn(region: Region) -> Iterator[np.ndarray]:
-    return (rain for chunk in region.chunks() for rain in case_in_turn(chunk, chunk.targets()))
+    return (rain for chunk in region.chunks() for rain in one_case_each(chunk, chunk.targets()))
 
 
 def interpolated_in_turn(region: Region) -> Iterator[np.ndarray]:
-    fields = (rain for chunk in region.chunks() for rain in case_in_turn(chunk, coarse_rain(chunk)))
+    fields = (rain for chunk in region.chunks() for rain in one_case_each(chunk, coarse_rain(chunk)))
     return (bilinear(rain, region.grid.factor) for rain in fields)
 
 

@@ -9,7 +9,7 @@ from downscaling.data import units
 from downscaling.data.form import RAIN_FIELDS
 from downscaling.data.paired import Fields
 from downscaling.data.region import Region
-from downscaling.evaluation.baselines.past import case_in_turn
+from downscaling.evaluation.baselines.past import one_case_each
 
 LONGEST = 1024  # A larger grid is averaged over blocks until its pattern is about this long.
 MOST_TIMES = 20_000
@@ -30,7 +30,7 @@ class Patterns:
 
 def fit_patterns(training: Region, predictors: Fields) -> Patterns:
     times = training.at_most(MOST_TIMES)
-    values = np.concatenate([case_in_turn(chunk, _block_means(chunk, predictors)) for chunk in times.chunks()])
+    values = np.concatenate([one_case_each(chunk, _block_means(chunk, predictors)) for chunk in times.chunks()])
     known = np.ma.masked_invalid(values, copy=False)
     mean, spread = known.mean(axis=0, dtype=float).filled(0), known.std(axis=0, dtype=float).filled(0)
     # A cell that was all but dry in training would make any rain there look like the strangest weather.
