@@ -66,8 +66,8 @@ def open_entry(name: str, root: Path, overrides: Mapping[str, str]) -> Entry:
             f"its new --config.data.paths; or compare {workdir.model} alone."
         ) from error
     workdir.check_data(study.identity)
-    experiment = Experiment(config, workdir, study)
-    return Entry(name, experiment.load(), experiment)
+    model = dataclasses.replace(model, sampling=config.sections.get("sampler"))  # It may have changed since training.
+    return Entry(name, model, Experiment(config, workdir, study))
 
 
 def name_workdirs(roots: Sequence[Path]) -> dict[str, Path]:
