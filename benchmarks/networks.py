@@ -33,13 +33,11 @@ class Case:
     prepare: Callable[[], Work]
     gflop: float  # Of one unit as published, whatever is really computed.
     units: int = 1  # In one call of the work.
-    trains: bool = False
 
 
 def measure(name: str) -> list[dict[str, Any]]:
     case = CASES[name]
-    if case.trains:
-        cpu.make_devices()
+    cpu.make_devices()
     rate = matmul_gflops()
     with compilations() as compiling:
         work = case.prepare()
@@ -51,7 +49,7 @@ def measure(name: str) -> list[dict[str, Any]]:
 
 
 def _mesh(batch_size: int) -> jax.sharding.Mesh:
-    """A CPU's cores as a command would use them, or one accelerator."""
+    """A CPU's cores as a command would use them, or one accelerator. `choose_mesh` would need the data stack."""
     count = cpu.fewest_for(batch_size, jax.device_count()) if jax.default_backend() == "cpu" else 1
     return make_mesh(jax.local_devices()[:count])
 
@@ -96,8 +94,9 @@ def _cell_numbers(side: int = 64) -> np.ndarray:
 
 
 def _members(trainer: Any, sampler: Any, predictors: list[np.ndarray], static: np.ndarray, members: int) -> Work:
-    weights = compile_initializer(lambda key: trainer.weights(trainer.initialize(key)), trainer.mesh)(jax.random.key(0))
-    program = MemberProgram(sampler, jax.local_devices()[:1])
+    devices = jax.local_devices()[:1]
+    initialize = compile_initializer(lambda key: trainer.weights(trainer.initialize(key)), make_mesh(devices))
+    weights, program = initialize(jax.random.key(0)), MemberProgram(sampler, devices)
     cases = [(fields, case_key(number)) for number, fields in enumerate(predictors)]
     return lambda: list(program.blocks(weights, cases, static, members))
 
@@ -131,9 +130,9 @@ def _step(trainer: Any, batches: Batch) -> Work:
 CASES = {
     "cgan_member": Case(_cgan_members, 2918.5, MEMBERS),
     "tapered_member": Case(_tapered_members, 2918.5, MEMBERS),
-    "cgan_step": Case(_cgan_step, 15_930, trains=True),
+    "cgan_step": Case(_cgan_step, 15_930),
     "ncsnpp_call": Case(functools.partial(_diffusion_fields, 5), NCSNPP_GFLOP, 2 * NCSNPP_BATCH * 5),
-    "ncsnpp_step": Case(_diffusion_step, 3 * NCSNPP_GFLOP, NCSNPP_BATCH, trains=True),
+    "ncsnpp_step": Case(_diffusion_step, 3 * NCSNPP_GFLOP, NCSNPP_BATCH),
     "diffusion_field": Case(functools.partial(_diffusion_fields, 0), 1000 * NCSNPP_GFLOP, 2 * NCSNPP_BATCH),
 }
 NAMES = tuple(CASES)
