@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -14,6 +15,7 @@ Result = TypeVar("Result")
 
 _ALIGNMENT = 64  # In bytes. On a CPU, JAX uses an array in place if it starts at a multiple of this.
 _LARGE = 2**22  # In bytes. From this size on, NumPy asks for huge pages.
+_BY_NAME = "Align them, or score them by name with verification.xarray, or give their .values to go by position."
 
 
 def compiled(score: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -30,6 +32,7 @@ def compiled(score: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @functools.wraps(score)
     def call(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
+        require_same_labels(*(value for name, value in given.items() if name in arrays))
         values = {name: as_array(value) for name, value in given.items() if name in arrays and value is not None}
         is_from_host = any(isinstance(value, np.ndarray) for value in values.values())
         require_weights(values.get("weights"))
@@ -59,6 +62,19 @@ def _on_any_sharding(score: Callable[..., Any], values: dict[str, Any]) -> Any:
     layouts = jax.tree.map(layout, jax.eval_shape(score, **unsharded))
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(lambda values: score(**values), out_sharding=layouts)(values)
+
+
+def require_same_labels(*arrays: Any) -> None:
+    """Points are paired by position, so any `DataArray`s among the arrays must be laid out alike."""
+    for first, other in itertools.combinations([array for array in arrays if hasattr(array, "indexes")], 2):
+        orders = [[dim for dim in a.dims if dim in b.dims] for a, b in ((first, other), (other, first))]
+        if orders[0] != orders[1]:
+            raise ValueError(f"Expected dimensions in one order: got {first.dims} and {other.dims}. {_BY_NAME}")
+        for dim in set(orders[0]) & set(first.indexes) & set(other.indexes):
+            a, b = first.indexes[dim], other.indexes[dim]
+            may_round = len(a) == len(b) and a.dtype.kind == b.dtype.kind == "f"
+            if not (np.allclose(a, b, rtol=1e-6, atol=1e-6, equal_nan=True) if may_round else a.equals(b)):
+                raise ValueError(f"Expected the same {dim!r} labels in the same order in both arrays. {_BY_NAME}")
 
 
 def require_weights(weights: Any) -> None:

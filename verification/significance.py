@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from verification.calls import require_same_labels
 from verification.inputs import require_count
 from verification.tally import Tally
 
@@ -167,8 +168,10 @@ def _sums_of_tallies(series: list[Any]) -> Sums:
 
 
 def _paired(series: list[Any]) -> np.ndarray:
-    """The series in float64, each NaN wherever one is. A `DataArray` has its dates along `time`."""
-    series = [one.transpose("time", ...) if "time" in getattr(one, "dims", ()) else one for one in series]
+    """The series in float64, each NaN wherever one is. A `DataArray` has its dates along `time` or `valid_time`."""
+    for name in "valid_time", "time":
+        series = [one.transpose(name, ...) if name in getattr(one, "dims", ()) else one for one in series]
+    require_same_labels(*series)
     arrays: list[np.ndarray] = [np.ma.asarray(one, float).filled(np.nan) for one in series]
     if len({array.shape for array in arrays}) > 1 or not arrays[0].ndim or not len(arrays[0]):
         raise ValueError(f"Expected scores for the same dates, [T, ...]: got shapes {[a.shape for a in arrays]}.")

@@ -11,7 +11,7 @@ The arrays are loaded whole. For more than fits in memory, add up a score's `tal
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -124,32 +124,43 @@ class _Named:
         **options: Any,
     ) -> tuple[Any, xr.DataArray]:
         """The score's result, and an array with the dimensions and coordinates that are left."""
-        if not all(isinstance(array, xr.DataArray) for array in (ensemble, obs, weights) if array is not None):
-            raise TypeError("Expected DataArrays. Select one variable of a Dataset; for arrays, use `verification`.")
-        if by_position := options.keys() & {"axis", "over"}:
-            raise TypeError(f"{by_position.pop()} is for plain arrays. Use member_dim and keep.")
+        _require_labelled(options, ensemble, obs, weights)
         members = [find_member_dim(ensemble, member_dim)] if self.has_members else []
-        points = ensemble.isel(dict.fromkeys(members, 0), drop=True)
+        points, keep = ensemble.isel(dict.fromkeys(members, 0), drop=True), [keep] if isinstance(keep, str) else keep
         grid = find_grid_dims(points, grid_dims) if self.spatial and options.get("spatial", True) else ()
-        others, keep = [dim for dim in points.dims if dim not in grid], [keep] if isinstance(keep, str) else list(keep)
-        if not set(keep) <= set(others):
-            raise ValueError(f"Expected keep to be among {others}: got {keep}.")
-        dims = [*keep, *(dim for dim in others if dim not in keep), *grid]
-
-        arrays = [ensemble.transpose(*keep, *members, *dims[len(keep) :]).values]
-        if obs is not None:
-            arrays.append(_as_observed(points, obs).transpose(*dims).values)
-        named = {}
-        if weights is not None:
-            sizes = {dim: points.sizes[dim] if dim in keep else weights.sizes.get(dim, 1) for dim in dims}
-            named["weights"] = align(points, weights, "weights").variable.set_dims(sizes).values
-            require_weights(named["weights"])
+        dims = _in_order(points, keep, grid)
+        arrays = [ensemble.transpose(*keep, *members, *dims[len(keep) :])]
+        arrays += [] if obs is None else [_as_observed(points, obs).transpose(*dims)]
+        named = {} if weights is None else {"weights": _as_weights(points.transpose(*dims), weights, keep)}
         score = functools.partial(score, **options)
         for _ in keep:
             score = jax.vmap(score)
-        result = jax.block_until_ready(score(*map(as_array, arrays), **{k: as_array(v) for k, v in named.items()}))
+        result = jax.block_until_ready(score(*(as_array(array.values) for array in arrays), **named))
         left = dims if self.pointwise else dims[:-2] if self.by_field else keep
         return result, points.isel({dim: 0 for dim in dims if dim not in left}, drop=True).transpose(*left)
+
+
+def _require_labelled(options: Mapping[str, Any], *arrays: Any) -> None:
+    if not all(array is None or isinstance(array, xr.DataArray) for array in arrays):
+        raise TypeError("Expected DataArrays. Select one variable of a Dataset; for arrays, use `verification`.")
+    if by_position := options.keys() & {"axis", "over"}:
+        raise TypeError(f"{by_position.pop()} is for plain arrays. Use member_dim and keep.")
+
+
+def _in_order(points: xr.DataArray, keep: Sequence[Hashable], grid: Sequence[Hashable]) -> list[Hashable]:
+    """The dimensions as a score takes them: those to map over first, and the grid's last."""
+    others = [dim for dim in points.dims if dim not in grid]
+    if not set(keep) <= set(others):
+        raise ValueError(f"Expected keep to be among {others}: got {list(keep)}.")
+    return [*keep, *(dim for dim in others if dim not in keep), *grid]
+
+
+def _as_weights(points: xr.DataArray, weights: xr.DataArray, keep: Sequence[Hashable]) -> Any:
+    """With all the axes of `points`. Those that are mapped over need their full length."""
+    sizes = {dim: size if dim in keep else weights.sizes.get(dim, 1) for dim, size in points.sizes.items()}
+    values = as_array(align(points, weights, "weights").variable.set_dims(sizes).values)
+    require_weights(values)  # Under `vmap` the score cannot see them.
+    return values
 
 
 def _as_observed(points: xr.DataArray, obs: xr.DataArray) -> xr.DataArray:

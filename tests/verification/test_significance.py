@@ -71,7 +71,8 @@ def test_dates_with_no_score_count_for_nothing():
     scores = persistent(20, 0.5)[:, 0]
     assert v.bootstrap(np.r_[scores, np.full(380, np.nan)]) == v.bootstrap(scores)
     assert_same(v.bootstrap([np.nan] * 30 + [3.0]), (3, np.nan, np.nan))
-    assert_same(v.bootstrap(xr.DataArray([scores], dims=("lat", "time"))), v.bootstrap(scores[:, None]))
+    for dates in "time", "valid_time":
+        assert_same(v.bootstrap(xr.DataArray([scores], dims=("lat", dates))), v.bootstrap(scores[:, None]))
 
 
 def test_tallies_are_compared_on_the_same_dates_and_points():

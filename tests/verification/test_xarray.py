@@ -38,6 +38,18 @@ def test_scores_of_single_fields():
     assert_same(vx.quantiles(OBSERVED, levels=[0.9]).sel(level=0.9).values, np.nanquantile(OBS, 0.9))
 
 
+def test_the_plain_functions_refuse_labelled_arrays_that_they_would_pair_wrongly():
+    ensemble, obs = FORECAST.transpose("number", *COORDS), OBSERVED.transpose(*COORDS)
+    assert_same(v.crps(ensemble, obs.assign_coords(lat=obs.lat.astype("f4"))), v.crps(ENSEMBLE, OBS))
+    for other in obs.transpose("time", "lon", "lat"), obs.sortby("lat", ascending=False):
+        with pytest.raises(ValueError, match=r"verification\.xarray"):
+            v.crps(ensemble, other)
+    series = obs.sum(["lat", "lon"])
+    for compare in v.bootstrap, v.diebold_mariano:
+        with pytest.raises(ValueError, match="same 'time' labels"):
+            compare(series[1:], series[:-1])
+
+
 def test_kept_dimensions_and_weights_go_by_name():
     weights = xr.DataArray([4.0, 3, 2, 1], {"lat": COORDS["lat"][::-1]})
     error = FORECAST.mean("number", skipna=False) - OBSERVED
