@@ -87,8 +87,8 @@ def test_options(score):
         assert table["value"][metric] == pytest.approx(float(expected[metric]), rel=2e-5)
 
 
-def test_each_lead_is_scored_at_its_own_valid_times(score):
-    leads = xr.concat([OBSERVED, OBSERVED.shift(time=-1) + 1], pd.Index([0, 24], name="step"))
+def test_each_lead_is_scored_at_its_own_valid_times_if_any_is_observed(score):
+    leads = xr.concat([OBSERVED, OBSERVED.shift(time=-1) + 1, OBSERVED], pd.Index([0, 24, 240], name="step"))
     leads = in_units(leads.assign_coords(valid_time=leads.time + leads.step.astype("m8[h]")), "mm/day")
     table = score(leads, OBSERVED).loc["crps"]
     assert table.set_index("model")["value"].to_dict() == {"model step=0": 0, "model step=24": 1}
@@ -134,12 +134,49 @@ def test_packed_values_stay_on_the_threshold_and_wind_is_no_rain(score):
         (FORECAST.fillna(-999), OBSERVED, "_FillValue"),
         (FORECAST, OBSERVED.fillna(-1), "_FillValue"),
         (FORECAST, OBSERVED.where(False), "no point with values in both"),
+        (OBSERVED, FORECAST, "Give the forecast first"),
+        (FORECAST > 1, OBSERVED, "no numeric variable"),
+        (FORECAST.isel(member=slice(0)), OBSERVED, "nothing along 'member'"),
+        (FORECAST.expand_dims(step=np.zeros(0)), OBSERVED, "nothing along 'step'"),
+        (FORECAST.expand_dims(input_member=[1, 1]), OBSERVED, "label of 'input_member' comes twice"),
+        (with_bounds(FORECAST, start=True).isel(side=0), OBSERVED, "a start and an end"),
+        (
+            with_bounds(FORECAST, start=True).pipe(lambda d: d.assign(bounds=d["bounds"].variable[0])),
+            OBSERVED,
+            "an end",
+        ),
     ],
 )
 def test_ambiguous_files_get_one_paragraph_that_names_them(score, forecast, observed, message, capsys):
     assert score(forecast, observed) is None
     error = capsys.readouterr().err.splitlines()[-1]
     assert error.startswith("Error:") and message in error and ".nc" in error
+
+
+def test_options_that_do_not_suit_the_file_are_refused(score, capsys):
+    for lat in list("abcd"), 1000.0 * np.arange(4):
+        assert score(FORECAST.assign_coords(lat=lat), OBSERVED.assign_coords(lat=lat), "--area-weights") is None
+        assert "no latitude-longitude grid" in capsys.readouterr().err
+    assert score(FORECAST.expand_dims(run=2), OBSERVED, "--member-dim=run") is None
+    assert "beside 'run'" in capsys.readouterr().err
+
+
+WHOLE = FORECAST.fillna(0)
+
+
+@pytest.mark.parametrize(
+    ("forecast", "observed", "warning"),
+    [
+        (with_bounds(WHOLE, start=False), OBSERVED, None),
+        (with_bounds(WHOLE, start=True), OBSERVED.reindex(time=OBSERVED.time - DAY), "stamped in the same way"),
+        (WHOLE.drop_vars("lat"), OBSERVED, "no labels along ['lat']"),
+        (WHOLE.where((WHOLE.member > 0) | (WHOLE.lat > 40)), OBSERVED.fillna(0), "25% of the observed points"),
+    ],
+)
+def test_what_is_guessed_or_left_out_is_said(score, forecast, observed, warning, capsys):
+    assert score(forecast, observed) is not None
+    warnings = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Warning")]
+    assert [warning in line for line in warnings] == [True] * bool(warning)
 
 
 def test_an_existing_output_is_left_alone(tmp_path, capsys):

@@ -15,6 +15,7 @@ from verification.xarray import LEAD_NAMES, MEMBER_DIMS
 
 ALIASES = {"latitude": "lat", "longitude": "lon"}
 PERIOD_END = "period_end"  # The coordinate that is made from time bounds.
+_BAD_BOUNDS = "The time bounds of {} need a start and an end for each time. Correct them."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Variable:
 
     def cases(self, dims: list[Hashable]) -> Iterator[tuple[dict[Hashable, str], "Variable"]]:
         """Each combination of labels along `dims`, such as a lead time, with `time` as the valid time."""
+        if repeated := [dim for dim in dims if not self.array[dim].to_index().is_unique]:
+            raise InputError(f"A label of {repeated[0]!r} comes twice in {self.source}. Keep one of the two.")
         for place in np.ndindex(*(self.array.sizes[dim] for dim in dims)):
             labels = {dim: str(self.array[dim].values[index]) for dim, index in zip(dims, place, strict=True)}
             array = _at_valid_times(self.array.isel(dict(zip(dims, place, strict=True))), self.source)
@@ -61,6 +64,8 @@ def find_forecast(dataset: xr.Dataset, path: Path, name: str | None, member_dim:
     found = [dim for dim in variable.array.dims if dim in member_dims]
     if len(found) > 1:
         raise InputError(f"{variable.source} has the dimensions {found}. Say which has the members with --member-dim.")
+    if "member" in variable.array.dims and found != ["member"]:
+        raise InputError(f"{variable.source} has a dimension 'member' beside {member_dim!r}. Select one label of it.")
     array = variable.array.drop_vars([*found, "member"], errors="ignore")
     return dataclasses.replace(
         variable, array=array.rename({found[0]: "member"}) if found else array.expand_dims("member")
@@ -69,6 +74,8 @@ def find_forecast(dataset: xr.Dataset, path: Path, name: str | None, member_dim:
 
 def find_observations(dataset: xr.Dataset, path: Path, name: str | None, forecast_name: Hashable) -> Variable:
     fields = [field for field in _fields(dataset) if all(dataset[field].sizes.get(dim, 1) == 1 for dim in MEMBER_DIMS)]
+    if not (name or fields):
+        raise InputError(f"{path} has no numeric variable without members. Give the forecast first, then observations.")
     namesakes = [field for field in fields if field == forecast_name]
     variable = _variable(dataset, path, name or _only(namesakes or fields, path, "--observed-variable"))
     return dataclasses.replace(variable, array=_at_valid_times(variable.array, variable.source))
@@ -119,7 +126,9 @@ def _fields(dataset: xr.Dataset) -> list[Hashable]:
 
 
 def _only(names: list[Hashable], path: Path, flag: str) -> Hashable:
-    if TARGET not in names and len(names) != 1:
+    if not names:
+        raise InputError(f"{path} has no numeric variable to score. Check that it is the right file.")
+    if TARGET not in names and len(names) > 1:
         raise InputError(f"Cannot tell which variable of {path} to score, among {names}. Name one with {flag}.")
     return TARGET if TARGET in names else names[0]
 
@@ -127,18 +136,10 @@ def _only(names: list[Hashable], path: Path, flag: str) -> Hashable:
 def _variable(dataset: xr.Dataset, path: Path, name: Hashable) -> Variable:
     if name not in dataset.data_vars or dataset[name].dtype.kind not in "iuf":
         raise InputError(f"{path} has no numeric variable {name!r}; it has {list(dataset)}. Name one of those.")
-    dataset = dataset.rename({old: new for old, new in ALIASES.items() if old in dataset and new not in dataset})
-    projection = dataset[name].attrs.get("grid_mapping")
-    array = dataset.set_coords([c for c in ("lat", "lon", "valid_time", projection) if c in dataset])[name]
-    if (bounds := reading.time_bounds(dataset)) is not None:
-        array = array.assign_coords({PERIOD_END: bounds[-1]})
-    if "time" in array.coords and "valid_time" not in array.coords and array["time"].dims not in ((), ("time",)):
-        array = array.rename(time="valid_time")  # As iris has it, along the starts and the leads.
-    own_dims = {array[c].dims[0]: c for c in ("lat", "lon") if c in array.coords and array[c].ndim == 1}
-    if len(own_dims) == 2:  # A grid, whatever its dimensions are called. Stations have both along one.
-        array = array.swap_dims(own_dims).drop_vars(own_dims.keys() - {"lat", "lon"}, errors="ignore")
-    array = array.squeeze([dim for dim, size in array.sizes.items() if size == 1 and dim not in ("time", "valid_time")])
     source = f"{name!r} in {path}"
+    if empty := [dim for dim, size in dataset[name].sizes.items() if not size]:
+        raise InputError(f"{source} has nothing along {empty[0]!r}. Check the selection that it was written from.")
+    array = _in_usual_names(dataset, name, source)
     if not is_rain(array):
         return Variable(array, source, None)
     period = reading.accumulation_period(dataset, [str(name)], str(path))
@@ -148,6 +149,23 @@ def _variable(dataset: xr.Dataset, path: Path, name: Hashable) -> Variable:
             "then give it the attribute period_hours."
         )
     return Variable(array, source, period)
+
+
+def _in_usual_names(dataset: xr.Dataset, name: Hashable, source: str) -> xr.DataArray:
+    """With its places, projection and periods as coordinates, and no dimension of length 1 but its times."""
+    dataset = dataset.rename({old: new for old, new in ALIASES.items() if old in dataset and new not in dataset})
+    projection = str(dataset[name].attrs.get("grid_mapping"))
+    array = dataset.set_coords([c for c in ("lat", "lon", "valid_time", projection) if c in dataset])[name]
+    if (bounds := reading.time_bounds(dataset)) is not None:
+        if bounds.shape[:1] != (2,) or bounds.dims[0] in array.dims or not set(bounds.dims[1:]) <= set(array.dims):
+            raise InputError(_BAD_BOUNDS.format(source))
+        array = array.assign_coords({PERIOD_END: bounds[-1]})
+    if "time" in array.coords and "valid_time" not in array.coords and array["time"].dims not in ((), ("time",)):
+        array = array.rename(time="valid_time")  # As iris has it, along the starts and the leads.
+    own_dims = {array[c].dims[0]: c for c in ("lat", "lon") if c in array.coords and array[c].ndim == 1}
+    if len(own_dims) == 2:  # A grid, whatever its dimensions are called. Stations have both along one.
+        array = array.swap_dims(own_dims).drop_vars(own_dims.keys() - {"lat", "lon"}, errors="ignore")
+    return array.squeeze([dim for dim, size in array.sizes.items() if size == 1 and dim not in ("time", "valid_time")])
 
 
 def _at_valid_times(array: xr.DataArray, source: str) -> xr.DataArray:
@@ -171,6 +189,8 @@ def _at_valid_times(array: xr.DataArray, source: str) -> xr.DataArray:
     array = array.rename({times.dims[0]: "time"}) if times.dims else array.expand_dims("time")
     array = array.assign_coords(time=np.atleast_1d(times.values))
     if PERIOD_END in array.coords:
+        if array[PERIOD_END].size != array.sizes["time"]:
+            raise InputError(_BAD_BOUNDS.format(source))
         array = array.assign_coords({PERIOD_END: ("time", np.atleast_1d(array[PERIOD_END].values))})
     reading.require_dates(array, source)
     stamps, counts = np.unique(reading.as_stamps(array.indexes["time"]), return_counts=True)

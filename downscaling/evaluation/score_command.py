@@ -46,15 +46,47 @@ def score_files(forecast_path: Path, observed_path: Path, options: ScoreOptions,
             datasets[1] = datasets[1].drop_vars([forecast.array.name])
         observed = foreign.find_observations(datasets[1], observed_path, options.observed_variable, forecast.array.name)
         results = {}
-        for labels, case in forecast.cases(_case_dims(forecast, observed)):
-            name = files.safe_name(forecast_path.stem) + "".join(
-                f" {files.safe_name(str(dim))}={label}" for dim, label in labels.items()
-            )
+        for name, case in _observed_cases(files.safe_name(forecast_path.stem), forecast, observed).items():
             results[name] = _score(case, observed, options)
             title = f"{name} ({observed.units})" if observed.units else name
             print(tables.intervals_to_text(title, results[name]), end="\n\n", flush=True)
         if output:
             partial.write_text(tables.to_csv({files.safe_name(observed_path.stem): results}), encoding="utf-8")
+
+
+def _observed_cases(name: str, forecast: Variable, observed: Variable) -> dict[str, Variable]:
+    """The parts that are scored apart, by their names in the results. A late lead may have no observation yet."""
+    cases = {
+        " ".join([name, *(f"{files.safe_name(str(dim))}={label}" for dim, label in labels.items())]): case
+        for labels, case in forecast.cases(_case_dims(forecast, observed))
+    }
+    stamps = {name: _stamps(case, observed) for name, case in cases.items()}
+    unobserved = [name for name, pair in stamps.items() if not np.isin(*pair).any()]
+    if len(unobserved) == len(cases):
+        spans = [f"{min(found)} to {max(found)}" for found in stamps[unobserved[0]]]
+        raise InputError(
+            f"{forecast.source} ({spans[0]}) and {observed.source} ({spans[1]}) have no time in common. "
+            "Check that both are stamped at the same end of their period, in the same time zone."
+        )
+    if unobserved:
+        log.info("No observations were found for %s.", ", ".join(unobserved))
+    _warn_of_guesses(next(iter(cases.values())), observed)
+    return {name: case for name, case in cases.items() if name not in unobserved}
+
+
+def _warn_of_guesses(forecast: Variable, observed: Variable) -> None:
+    """Where only one of the files says what its points or periods are, they may be paired wrongly."""
+    for one, other in (forecast, observed), (observed, forecast):
+        labelled = [{dim for c in v.array.coords.values() for dim in c.dims} for v in (one, other)]
+        if dims := [dim for dim in other.array.dims if dim in labelled[0] - labelled[1]]:
+            log.warning("Warning: %s has no labels along %s, so points are paired by position.", other.source, dims)
+        has_bounds = [foreign.PERIOD_END in v.array.coords for v in (one, other)]
+        if has_bounds == [True, False] and not np.array_equal(one.array[foreign.PERIOD_END], one.array["time"]):
+            log.warning(
+                "Warning: %s is not stamped at the end of its periods. %s has no time bounds, and is taken to be "
+                "stamped in the same way.",
+                *(one.source, other.source),
+            )
 
 
 def _case_dims(forecast: Variable, observed: Variable) -> list[Any]:
@@ -72,13 +104,15 @@ def _case_dims(forecast: Variable, observed: Variable) -> list[Any]:
 
 def _score(forecast: Variable, observed: Variable, options: ScoreOptions) -> dict[str, Interval]:
     scale, offset = foreign.conversion(forecast, observed)
-    rows, observed_rows = _shared_times(forecast, observed)
+    _, rows, observed_rows = np.intersect1d(*_stamps(forecast, observed), return_indices=True)
+    counts = forecast.array.sizes["member"], len(rows), forecast.array.sizes["time"]
+    log.info("Members: %d. Observations were found for %d of the forecast's %d times.", *counts)
     settings = _scorecard_settings(forecast, options)
     at_once = max(CHUNK_VALUES * forecast.array.sizes["time"] // forecast.array.size, 1)
     is_rain = foreign.is_rain(observed.array)
     # A depth of no period is taken for daily.
     hours = observed.period_hours or (24.0 if units.rain_kind(observed.units) == "depth" else None)
-    stacks = []
+    stacks, observed_points = [], 0
     for start in progress(range(0, len(rows), at_once), "Scoring"):
         ensemble, obs = forecast.read(rows[start : start + at_once]), observed.read(observed_rows[start:][:at_once])
         if is_rain:  # Not the forecast, which may well be negative.
@@ -89,11 +123,14 @@ def _score(forecast: Variable, observed: Variable, options: ScoreOptions) -> dic
         except ValueError as error:
             raise InputError(f"Cannot score {forecast.source} against {observed.source}. {error}") from error
         stacks.append(jax.device_get(tally))
+        observed_points += int(obs.count())
     by_time: Tally = jax.tree.map(lambda *leaves: np.concatenate(leaves), *stacks)
     if not by_time.points.any():
         raise InputError(
             f"{forecast.source} and {observed.source} have no point with values in both. Check their gaps."
         )
+    if (lost := 1 - by_time.points.sum(dtype=float) / observed_points) > 1e-6:
+        log.warning("Warning: %.3g%% of the observed points are left out, since a member has a gap there.", 100 * lost)
     scores = verification.bootstrap(by_time)
     return {metric: interval for metric, interval in scores.items() if not np.ndim(interval.value)}
 
@@ -103,8 +140,8 @@ def _bare(array: xr.DataArray) -> xr.DataArray:
     return array.drop_vars(["time", foreign.PERIOD_END], errors="ignore").drop_attrs(deep=False)
 
 
-def _shared_times(forecast: Variable, observed: Variable) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of each, in the order of time."""
+def _stamps(forecast: Variable, observed: Variable) -> tuple[np.ndarray, np.ndarray]:
+    """The times of each, in a form that pairs them."""
     calendars = [str(variable.array["time"].dt.calendar) for variable in (forecast, observed)]
     if len({"standard" if "gregorian" in calendar else calendar for calendar in calendars}) > 1:
         raise InputError(
@@ -112,19 +149,8 @@ def _shared_times(forecast: Variable, observed: Variable) -> tuple[np.ndarray, n
             "so their dates do not pair up. Convert one."
         )
     # One file may be stamped at the start of its periods, and the other at their end.
-    arrays = forecast.array, observed.array
-    key = foreign.PERIOD_END if all(foreign.PERIOD_END in array.coords for array in arrays) else "time"
-    stamps = [reading.as_stamps(array[key].to_index()) for array in arrays]
-    shared, rows, observed_rows = np.intersect1d(stamps[0], stamps[1], return_indices=True)
-    if not len(shared):
-        spans = [f"{min(found)} to {max(found)}" for found in stamps]
-        raise InputError(
-            f"{forecast.source} ({spans[0]}) and {observed.source} ({spans[1]}) have no time in common. "
-            "Check that both are stamped at the same end of their period, in the same time zone."
-        )
-    counts = forecast.array.sizes["member"], len(shared), len(stamps[0])
-    log.info("Members: %d. Observations were found for %d of the forecast's %d times.", *counts)
-    return rows, observed_rows
+    key = foreign.PERIOD_END if all(foreign.PERIOD_END in v.array.coords for v in (forecast, observed)) else "time"
+    return reading.as_stamps(forecast.array[key].to_index()), reading.as_stamps(observed.array[key].to_index())
 
 
 def _scorecard_settings(forecast: Variable, options: ScoreOptions) -> dict[str, Any]:
@@ -139,8 +165,9 @@ def _scorecard_settings(forecast: Variable, options: ScoreOptions) -> dict[str, 
         log.info("The spatial scores are left out. To get them, name the grid's dimensions y and x.")
     weights = None
     if options.area_weights:
-        if not (latitudes := [name for name in ("lat", "rlat", "grid_latitude") if name in array.indexes]):
+        found = (array[name] for name in ("lat", "rlat", "grid_latitude") if name in array.indexes)
+        if not (latitudes := [lat for lat in found if lat.dtype.kind in "iuf" and abs(lat).max() < 90.001]):
             raise InputError(f"{forecast.source} is on no latitude-longitude grid. Leave out --area-weights.")
-        weights = np.cos(np.deg2rad(array[latitudes[0]].reset_coords(drop=True).astype(float)))
+        weights = np.cos(np.deg2rad(latitudes[0].reset_coords(drop=True).astype(float)))
     chosen = {name: getattr(options, name) for name in ("thresholds", "windows", "block", "fair")}
     return chosen | {"member_dim": "member", "keep": "time", "spatial": spatial, "weights": weights}
