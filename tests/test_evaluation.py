@@ -96,6 +96,15 @@ def test_scores_time_by_time_equal_those_of_the_whole_period_in_the_targets_unit
     np.testing.assert_array_equal(card.showcase.fields["model"][1], ensembles[card.showcase.time, 0])
 
 
+def test_scores_that_mean_nothing_come_with_a_warning(weather, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(trials.log, "warning", lambda text, *_: warnings.append(text))
+    trial(weather, variogram_block=11), trial(weather, variogram_block=12)
+    weather["precipitation"][30:] = np.nan
+    score(trial(weather), {"model": np.ones((10, 4, 10, 12), np.float32)})
+    assert len(warnings) == 2 and "one block" in warnings[0] and "Nothing is observed" in warnings[1]
+
+
 def test_only_a_lead_beyond_chance_is_marked_and_faults_are_named(weather):
     weather["precipitation"][:] = np.exp(normal(40, 10, 12))
     truth, noise = weather["precipitation"].values[30:, None], np.exp(0.1 * normal(2, 10, 4, 10, 12))

@@ -159,6 +159,7 @@ def test_options_that_do_not_suit_the_file_are_refused(score, capsys):
         assert "no latitude-longitude grid" in capsys.readouterr().err
     assert score(FORECAST.expand_dims(run=2), OBSERVED, "--member-dim=run") is None
     assert "beside 'run'" in capsys.readouterr().err
+    assert score(FORECAST, OBSERVED, "--block=5") is None and "one block" in capsys.readouterr().err
 
 
 WHOLE = FORECAST.fillna(0)

@@ -21,6 +21,8 @@ RECORD = "comparison.json"
 
 def compare(roots: Sequence[Path], folder: Path | None, overrides: Mapping[str, str]) -> None:
     """`overrides` are for `sample.*` and `evaluate.*`, whose other values are those of the first work directory."""
+    if "evaluate.ablation" in overrides:
+        raise InputError("A comparison trains no ablation. Give an experiment's folder ablation/ as one more model.")
     workdirs = name_workdirs(roots)
     folder = folder or Path("runs", f"compare-{_joined(list(workdirs))}")
     with contextlib.ExitStack() as stack:
@@ -35,8 +37,7 @@ def compare(roots: Sequence[Path], folder: Path | None, overrides: Mapping[str, 
         settings = experiments[0].settings.evaluate
         stack.enter_context(cluster.held_by_leader(lambda: _claim(folder, workdirs)))
         contests = cluster.leader_first(lambda: plan_contests(entries, members, settings, folder))
-        for results in folder, folder / "figures":  # Earlier ones must not pass for these, if this run is stopped.
-            cluster.by_leader(functools.partial(files.replace_listed, results, {}))
+        cluster.by_leader(lambda: _begin(folder, workdirs))
         forecasts = [{name: contest.forecast(name) for name in contest.runners} for contest in contests]
         cards = [c.trial.score(models, folder / UNFINISHED) for c, models in zip(contests, forecasts, strict=True)]
         cluster.by_leader(lambda: _write(entries, contests, [card for card in cards if card], folder, settings.figures))
@@ -45,13 +46,23 @@ def compare(roots: Sequence[Path], folder: Path | None, overrides: Mapping[str, 
 @contextlib.contextmanager
 def _claim(folder: Path, workdirs: Mapping[str, Path]) -> Iterator[None]:
     """The folder must be new, or hold a comparison of some of the same models."""
-    paths, record = [os.path.relpath(path, folder.resolve()) for path in workdirs.values()], folder / RECORD
-    is_ours = record.exists() and set(files.read_json(record)["workdirs"]) & set(paths)
+    record = folder / RECORD
+    is_ours = record.exists() and set(files.read_json(record).get("workdirs", ())) & set(_relative(workdirs, folder))
     if not is_ours and folder.exists() and any(path.name != ".lock" for path in folder.iterdir()):
         raise InputError(f"{folder} holds other files, or a comparison of other models. Choose another --output.")
     with files.lock(folder / ".lock", f"Another job is using {folder}. Wait for it, or choose another --output."):
-        files.write_json(record, {"workdirs": paths})
         yield
+
+
+def _begin(folder: Path, workdirs: Mapping[str, Path]) -> None:
+    """Earlier results go before the record changes, so that they cannot pass for these if this run is stopped."""
+    for results in folder, folder / "figures":
+        files.replace_listed(results, {})
+    files.write_json(folder / RECORD, {"workdirs": _relative(workdirs, folder)})
+
+
+def _relative(workdirs: Mapping[str, Path], folder: Path) -> list[str]:
+    return [os.path.relpath(path, folder.resolve()) for path in workdirs.values()]
 
 
 def _write(

@@ -65,7 +65,13 @@ def open_entry(name: str, root: Path, overrides: Mapping[str, str]) -> Entry:
             f"Cannot open the data of {root}. {error} If it has moved, run that experiment with --mode=sample and "
             f"its new --config.data.paths; or compare {workdir.model} alone."
         ) from error
-    workdir.check_data(study.identity)
+    identity = study.identity
+    try:
+        workdir.check_data(identity)
+    except InputError as error:  # Its advice is for training.
+        raise InputError(
+            f"The data of {root} has changed since it was trained. Restore it, or compare {workdir.model} alone."
+        ) from error
     model = dataclasses.replace(model, sampling=config.sections.get("sampler"))  # It may have changed since training.
     return Entry(name, model, Experiment(config, workdir, study))
 

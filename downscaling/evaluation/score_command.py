@@ -163,6 +163,8 @@ def _scorecard_settings(forecast: Variable, options: ScoreOptions) -> dict[str, 
         )
     if not spatial and array.ndim > 3:
         log.info("The spatial scores are left out. To get them, name the grid's dimensions y and x.")
+    if options.block > 1 and options.block >= max(array.sizes[dim] for dim in named.find_grid_dims(array)):
+        raise InputError(f"{forecast.source} would be one block, with no pair for the variogram score. Lower --block.")
     weights = None
     if options.area_weights:
         found = (array[name] for name in ("lat", "rlat", "grid_latitude") if name in array.indexes)

@@ -14,6 +14,7 @@ from downscaling import files
 from downscaling.evaluation.case_scores import Criteria, Details, score_case
 from verification import Tally
 
+VERSION = 2  # Raise it when a score, its place in `score_case` or a baseline changes: saved sums are then not taken up.
 EXAMPLE = "example/"  # Starts the names of the arrays that are not sums, but those of the wettest case.
 
 

@@ -20,7 +20,7 @@ from downscaling.evaluation.case_scores import TRACE, Criteria, score_case
 from downscaling.evaluation.climate import ratio
 from downscaling.evaluation.outside import Outside, common_size, open_outside, shared_times
 from downscaling.evaluation.scorecard import EXAMPLE_MEMBERS, Scorecard, Showcase
-from downscaling.evaluation.sums import EXAMPLE, Sums, saved_sums
+from downscaling.evaluation.sums import EXAMPLE, VERSION, Sums, saved_sums
 from downscaling.forecasting import output
 from downscaling.progress import log, progress
 from downscaling.settings import EvaluateSettings, comma_separated
@@ -88,7 +88,7 @@ class Trial:
     def _request(self, models: Mapping[str, Forecast]) -> str:
         forecasts = [(name, one.request) for name, one in self._given(models).items()]
         data = [(region.stamps.tolist(), file_status(region)) for region in (self.region, self.training)]
-        return files.digest(forecasts, data, self.predictors, self.members, self.settings)
+        return files.digest(forecasts, data, self.predictors, self.members, self.settings, VERSION)
 
     def _sums(self, models: Mapping[str, Forecast], times: np.ndarray, path: Path) -> Sums:
         """Of some times. They are saved to `path` only if another run or process may need them."""
@@ -149,6 +149,8 @@ class Trial:
         example = {name.removeprefix(EXAMPLE): a for name, a in sums.arrays.items() if name.startswith(EXAMPLE)}
         members = dict(zip(example["names"].tolist(), example["members"].tolist(), strict=True))
         scores = {name: sums.scores(name, size, self.criteria) for name, size in members.items()}
+        if not sums.arrays["observed"][1].any():
+            log.warning("Warning: Nothing is observed at these times of %s, so it has no scores.", self.region.name)
         when, case = divmod(int(example["case"]), len(self.region.first.case_labels))
         return Scorecard(
             self.region,
@@ -173,6 +175,11 @@ def plan_trial(
     models: Sequence[str],
 ) -> Trial:
     """Outside forecasts are opened and checked now. They may leave fewer times, or fewer members."""
+    if settings.variogram_block >= max(region.grid.shape):
+        log.warning(
+            "Warning: %s is one block, so its variogram scores are all 0. Lower config.evaluate.variogram_block.",
+            region.name,
+        )
     outside = open_outside(region, settings, models)
     times = region[shared_times(region, outside)]
     return Trial(times, training, predictors, outside, common_size(members, outside), settings)
