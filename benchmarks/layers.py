@@ -18,7 +18,6 @@ from downscaling.family import Layout
 from downscaling.layers import conv3x3
 
 COLUMNS = ("milliseconds", "plain_milliseconds", "speed_up")
-LAYOUT = Layout(predictors=9, static=2, factor=10)
 
 
 class Pair(NamedTuple):
@@ -71,25 +70,26 @@ def _convolution() -> Pair:
     return Pair(lambda both: conv3x3(*both), lambda both: plain_cgan.conv3x3(*both), both, ())
 
 
-def _cgan_inputs(batch: int, rows: int, columns: int) -> tuple[Any, Any]:
-    return random_fields(batch, rows, columns, 9), random_fields(batch, 10 * rows, 10 * columns, 2)
+def _cgan_inputs(factor: int, batch: int, rows: int, columns: int) -> tuple[Any, Any]:
+    return random_fields(batch, rows, columns, 9), random_fields(batch, factor * rows, factor * columns, 2)
 
 
-def generator(features: int, *coarse: int) -> Pair:
-    network, inputs = Generator(LAYOUT, features, 4), (*_cgan_inputs(*coarse), random_fields(*coarse, 4))
-    plain = functools.partial(plain_cgan.generator, steps=upsampling_steps(10))
+def generator(features: int, *coarse: int, factor: int = 10) -> Pair:
+    network = Generator(Layout(9, 2, factor), features, 4)
+    inputs = *_cgan_inputs(factor, *coarse), random_fields(*coarse, 4)
+    plain = functools.partial(plain_cgan.generator, steps=upsampling_steps(factor))
     return Pair(network.apply, plain, _params(network.init, *inputs), inputs)  # type: ignore[arg-type]
 
 
-def penalty(features: int, *coarse: int) -> Pair:
+def penalty(features: int, *coarse: int, factor: int = 10) -> Pair:
     """The critic's gradient penalty, whose own gradient is of second order."""
-    network, (predictors, static) = Critic(LAYOUT, features), _cgan_inputs(*coarse)
+    network, (predictors, static) = Critic(Layout(9, 2, factor), features), _cgan_inputs(factor, *coarse)
     inputs = predictors, static, static[..., :1]
 
     def norms(critic: Any, params: Any, *inputs: jax.Array) -> jax.Array:
         return gradient_norms(functools.partial(critic, params, *inputs[:2]), inputs[2])
 
-    critics = network.apply, functools.partial(plain_cgan.critic, steps=upsampling_steps(10))
+    critics = network.apply, functools.partial(plain_cgan.critic, steps=upsampling_steps(factor))
     fast, plain = (functools.partial(norms, critic) for critic in critics)
     return Pair(fast, plain, _params(network.init, *inputs), inputs)
 

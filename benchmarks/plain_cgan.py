@@ -33,10 +33,12 @@ def coarse_inputs(p: Any, predictors: Array, static: Array, steps: Sequence[int]
     return jnp.concatenate([predictors, static], -1)
 
 
-def generator(params: Any, predictors: Array, static: Array, noise: Array, steps: Sequence[int]) -> Array:
+def generator(
+    params: Any, predictors: Array, static: Array, noise: Array, steps: Sequence[int], coarse_blocks: int = 3
+) -> Array:
     p = params["params"]
     x = jnp.concatenate([coarse_inputs(p, predictors, static, steps), noise], -1)
-    for n in range(3):
+    for n in range(coarse_blocks):
         x = block(p[f"coarse_{n}"], x)
     for n, step in enumerate(steps):
         x = jax.image.resize(x, (len(x), x.shape[1] * step, x.shape[2] * step, x.shape[3]), "bilinear")

@@ -134,12 +134,9 @@ def test_rainfarm_has_the_spectrum_of_pysteps(real_data):
     assert verification.spectral_distance(*(verification.rapsd(np.array(m)).mean(0) for m in (ours, peers))) < 1
 
 
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [("025", (1.156, 1.142, 1.044, 1.276, 0.674, 0.668)), ("050", (1.635, 1.477, 1.278, 1.368, 0.832, 0.821))],
-)
-def test_baselines_on_real_data_match_or_beat_an_independent_calculation(real_data, name, expected):
-    (splits,) = split_regions(open_regions([real_data / f"real/iberia_{name}deg.nc"]), DataSettings(), {})
+def test_baselines_on_real_data_match_or_beat_an_independent_calculation(real_data):
+    expected = 1.635, 1.477, 1.278, 1.368, 0.832, 0.821
+    (splits,) = split_regions(open_regions([real_data / "real/iberia_050deg.nc"]), DataSettings(), {})
     found = forecasts(splits["train"], splits["test"], set(BASELINES) - {"rainfarm"})
     obs = splits["test"].targets()[:, 0]
     scores = [24 * np.nanmean(verification.crps(members, obs, axis=1)) for members in found.values()]

@@ -58,13 +58,9 @@ def study(_weather, tmp_path_factory):
     for name, dataset in datasets.items():
         dataset.to_netcdf(folder / f"{name}.nc")
     (folder / "study.py").write_text(STUDY.format(folder=folder, names=list(datasets)))
-    options = *TINY[1:], "--config.train.steps=2"
+    options = *TINY[1:], "--config.train.steps=1", "--config.evaluate.baselines=zeros,glm"
     assert main(["study", f"--config={folder}/study.py", f"--workdir={folder}", *options]) == 0
     return folder
-
-
-def workdirs(study):
-    return [str(study / name) for name in ("uk", "portland", "uk_hres", "uk_gmted2010", "again")]
 
 
 def table(study, name, keys="model"):
@@ -112,8 +108,8 @@ def test_the_report_opens_in_a_browser_with_names_as_text_and_nothing_drawn_agai
     output = shutil.copytree(study / "comparison", study / "comparison-again")
     stranger = shutil.copytree(ROOT / "tests/fixtures/format-1/model", tmp_path / f"={MARKUP}")
     (output / "figures").mkdir(), (output / "figures/mine.pdf").touch()
-    command = ["compare", *workdirs(study), str(stranger), f"--output={output}", "--config.evaluate.baselines=glm"]
-    assert main([*command, "--config.evaluate.figures=pdf", "--config.sample.members=5"]) == 0
+    command = ["compare", *(str(path) for path in (study / "uk", study / "portland", stranger)), f"--output={output}"]
+    assert main([*command, *(f"--config.evaluate.{o}" for o in ("figures=pdf", "baselines=glm", "thresholds=1"))]) == 0
     figures = {path.name: path.read_bytes() for path in (output / "figures").glob("[!.]*")}
     assert figures.pop("mine.pdf") == b"" and all(content.startswith(b"%PDF") for content in figures.values())
     assert len(figures) == 2 + 2 * 8
@@ -157,6 +153,7 @@ def test_a_comparison_overwrites_nothing_else(study, capsys):
         ),
         ([study / "uk", f"--output={study}/portland"], "holds other files"),
         ([study / "uk", "--config.train.steps=3"], "has no effect"),
+        ([study / "uk", "--config.evaluate.ablation=seed=1"], "trains no ablation"),
         ([study / "uk/model"], "bare model"),
         ([study / "nothing"], "no folder"),
     ]:

@@ -17,7 +17,6 @@ from downscaling.layers.precision import planning_for
 from tests.helpers import assert_close, normal
 
 WINOGRAD_ERROR = 1e-4  # Of the largest value, in float32.
-EDGES = st.sampled_from(["reflect", "constant"])
 
 
 def derivatives(convolve, x, kernel):
@@ -30,23 +29,19 @@ def derivatives(convolve, x, kernel):
     return jax.jit(lambda *a: (convolve(*a), gradients(*a), second(*a)))(x, kernel / 6)
 
 
-@pytest.fixture(params=["direct", "winograd"])
-def each_method(request, monkeypatch):
-    monkeypatch.setattr(convolution, "_is_large", lambda *_: request.param == "winograd")
-
-
-@pytest.mark.usefixtures("each_method")
-@pytest.mark.parametrize("features", [1, 4])
+@pytest.mark.parametrize(("is_large", "features"), [(False, 1), (False, 4), (True, 4)])
 @pytest.mark.parametrize(("edges", "oracle"), [("reflect", plain.conv3x3), ("constant", plain_diffusion.convolve)])
-def test_convolution_equals_the_plain_one_to_second_order(edges, oracle, features):
+def test_convolution_equals_the_plain_one_to_second_order(edges, oracle, is_large, features, monkeypatch):
+    monkeypatch.setattr(convolution, "_is_large", lambda *_: is_large)
     arguments = normal(2, 7, 9, 3), normal(3, 3, 3, features)
     ours = derivatives(lambda x, kernel: layers.conv3x3(x, kernel, edges), *arguments)
     assert_close(ours, derivatives(oracle, *arguments), WINOGRAD_ERROR)
 
 
-@pytest.mark.usefixtures("each_method")
-@pytest.mark.parametrize("has_skip", [True, False])
-def test_a_fused_layer_equals_its_steps_to_second_order(has_skip):
+@pytest.mark.parametrize(("is_large", "has_skip"), [(False, True), (True, True), (True, False)])
+def test_a_fused_layer_equals_its_steps_to_second_order(is_large, has_skip, monkeypatch):
+    monkeypatch.setattr(convolution, "_is_large", lambda *_: is_large)
+
     def terms(x, kernel):
         return *([x[..., :1] * jnp.ones(80)] * has_skip), kernel[:1, :1, :1]
 
@@ -57,8 +52,17 @@ def test_a_fused_layer_equals_its_steps_to_second_order(has_skip):
     assert_close(ours, expected, WINOGRAD_ERROR)
 
 
-@settings(max_examples=16)
-@given(st.tuples(st.integers(1, 5), st.integers(1, 23), st.integers(1, 23)), st.integers(1, 40), EDGES)
+@pytest.mark.parametrize(
+    ("grid", "most_tiles", "edges"),
+    [
+        ((1, 1, 1), 1, "reflect"),
+        ((3, 2, 9), 1, "reflect"),  # Bands of one tile, in rows shorter than that.
+        ((5, 3, 1), 2, "constant"),  # The last band shares an image with its neighbour,
+        ((2, 22, 19), 6, "reflect"),  # and here rows and columns.
+        ((1, 13, 23), 6, "constant"),
+        ((2, 8, 12), 40, "constant"),  # One band of whole tiles.
+    ],
+)
 def test_the_cpus_operations_equal_the_librarys_in_any_bands(grid, most_tiles, edges):
     x, kernel, cotangent = normal(*grid, 3), normal(3, 3, 3, 4), normal(*grid, 4)
 
@@ -122,7 +126,7 @@ def test_upsampling_and_its_gradient_equal_jax_resize(factor):
     assert_close(jax.jit(lambda: with_gradient(lambda x: layers.upsample(x, factor)))(), expected, 1e-5)
 
 
-@given(st.integers(2, 30), st.integers(2, 30), st.integers(1, 12))
+@pytest.mark.parametrize(("height", "width", "tile"), [(2, 2, 1), (9, 30, 1), (13, 7, 7), (29, 24, 12), (5, 17, 3)])
 def test_tiles_give_the_result_of_the_whole(height, width, tile):
     def network(x):
         return plain.conv3x3(plain.conv3x3(x, normal(3, 3, 1, 2)), normal(3, 3, 2, 1))

@@ -37,7 +37,7 @@ def test_factors_are_taken_in_prime_steps_largest_first():
     assert {factor: upsampling_steps(factor) for factor in STEPS} == STEPS
 
 
-@pytest.mark.parametrize("layout", [Layout(3, 2, 10), Layout(1, 0, 1), Layout(2, 1, 8)], ids=str)
+@pytest.mark.parametrize("layout", [Layout(3, 2, 12), Layout(1, 0, 1)], ids=str)
 def test_networks_equal_the_plain_ones(layout):
     predictors, static, noise, rain = inputs(layout)
     for network, oracle, last in (

@@ -48,7 +48,7 @@ def test_microbatches_trade_memory_for_one_more_forward_pass():
     )
 
 
-def test_the_papers_steps_lower_for_8_and_32_devices_and_gather_no_activations():
+def test_the_papers_steps_lower_for_many_gpus_in_bfloat16_and_gather_no_activations():
     command = [sys.executable, "-c", f"import {__name__} as tests; tests.read_steps()"]
     subprocess.run(
         command, check=True, cwd=ROOT, env=os.environ | {"JAX_NUM_CPU_DEVICES": "32", "JAX_PLATFORMS": "cpu"}
@@ -57,12 +57,14 @@ def test_the_papers_steps_lower_for_8_and_32_devices_and_gather_no_activations()
 
 def read_steps():
     convolution.MANY_PRODUCTS, convolution.direct = math.inf, library  # As on a GPU, which also compiles far sooner.
-    steps = {key: trace(*key, {}) for key in [("cgan", 8), ("cgan", 32), ("diffusion", 32)]}
-    for step in steps.values():
-        assert "stablehlo.convolution" in step.lower(lowering_platforms=("cuda",)).as_text()
     # The whole U-Net takes minutes to compile, and its further blocks are more of the same.
-    shallow = trace("diffusion", 8, {"model.blocks": "1", "model.multipliers": "1"})
-    for step, side in (steps["cgan", 32], 200), (shallow, 64):
+    steps = {200: trace("cgan", 32, {}), 64: trace("diffusion", 8, {"model.blocks": "1", "model.multipliers": "1"})}
+    for side, step in steps.items():
+        for_gpu = step.lower(lowering_platforms=("cuda",)).as_text()
+        convolutions = [line for line in for_gpu.splitlines() if "stablehlo.convolution" in line]
+        in_bfloat16 = [line.split(" loc(")[0].endswith("xbf16>") for line in convolutions]
+        assert any(in_bfloat16) and (all(in_bfloat16) or side == 64)  # The U-Net's head stays in float32.
+        assert "bfloat16" not in {leaf.dtype.name for leaf in jax.tree.leaves(step.out_info)}
         weights = {math.prod(leaf.shape) for leaf in jax.tree.leaves(step.out_info[0])}
         program = step.lower().compile().as_text()
         moves = re.findall(r"= (.*?) (all-gather|all-to-all|collective-permute|all-reduce)(?:-start)?\(", program)

@@ -33,20 +33,25 @@ def as_a_user(*arguments, **variables):
 
 
 def test_a_command_trains_on_each_core_resumes_exactly_and_compiles_only_once(finished, weather_file, tmp_path):
-    variables = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "XLA_FLAGS": os.environ["XLA_FLAGS"]}
-    variables |= {"JAX_PLATFORMS": "cpu", "JAX_EXPLAIN_CACHE_MISSES": "1"}
+    variables = {
+        "XDG_CACHE_HOME": str(tmp_path / "cache"),
+        "XLA_FLAGS": os.environ["XLA_FLAGS"],
+        "JAX_PLATFORMS": "cpu",
+    }
 
-    def compiled_by(name, *more):
-        flags = *TINY, f"--config.data.paths={weather_file}", f"--workdir={tmp_path / name}", *more
-        printed = as_a_user("-m", "cgan_jax.main", *flags, **variables)
-        assert f"Devices: {min(cpu.cores(), 2)} cpu" in printed
-        return printed.count("PERSISTENT COMPILATION CACHE MISS")
+    def flags(name, *more):
+        where = f"--config.data.paths={weather_file}", f"--workdir={tmp_path / name}"
+        return [*TINY, *where, "--mode=train", "--config.evaluate.baselines=zeros", *more]
 
     def losses(workdir):
         return [row["generator_loss"] for row in read_log(workdir / "metrics.jsonl")]
 
-    assert compiled_by("whole") > 0 and compiled_by("resumed", "--config.train.steps=12") == 0
-    compiled_by("resumed", "--config.train.checkpoints=2")
+    printed = as_a_user("-m", "cgan_jax.main", *flags("whole"), **variables)
+    compiled = set((tmp_path / "cache").rglob("*-cache"))
+    halves = flags("resumed", "--config.train.steps=12"), flags("resumed", "--config.train.checkpoints=2")
+    printed += as_a_user("-c", f"from cgan_jax.main import main; assert not any(map(main, {halves}))", **variables)
+    assert printed.count(f"Devices: {min(cpu.cores(), 2)} cpu") == 3 and "from step 12" in printed
+    assert compiled and set((tmp_path / "cache").rglob("*-cache")) == compiled
     assert losses(tmp_path / "resumed") == losses(tmp_path / "whole")
     np.testing.assert_allclose(losses(tmp_path / "whole"), losses(finished), rtol=1e-3)
 
@@ -56,11 +61,18 @@ def test_fast_networks_equal_the_plain_ones_when_compiled_as_for_users():
 
 
 def compare_with_plain_networks():
-    convolution.MANY_PRODUCTS = 2**19  # So that the finer layers take Winograd's method.
-    for pair in layer_benchmarks.generator(8, 1, 3, 4), layer_benchmarks.penalty(24, 2, 6, 5):
-        fast, plain = (jax.value_and_grad(lambda *a, f=f: (f(*a) ** 2).sum()) for f in (pair.fast, pair.plain))
-        ours = jax.jit(fast, compiler_options=cpu.compiler_options("cpu"))(pair.params, *pair.inputs)
-        assert_close(ours, jax.jit(plain)(pair.params, *pair.inputs), 1e-3)
+    convolution.MANY_PRODUCTS = 2**18  # So that some layers of each take Winograd's method, and some the direct one.
+    generator = layer_benchmarks.generator(8, 1, 5, 6, factor=5)
+    penalty = layer_benchmarks.penalty(8, 1, 16, 17, factor=2)
+
+    def with_gradient(function):
+        return jax.value_and_grad(lambda *arguments: (function(*arguments) ** 2).sum())
+
+    # The penalty's gradient has every transpose of a convolution, so the generator runs as it does to forecast.
+    for pair, transform in (generator, lambda function: function), (penalty, with_gradient):
+        ours = jax.jit(transform(pair.fast), compiler_options=cpu.compiler_options("cpu"))
+        plain = jax.jit(transform(pair.plain), compiler_options={"xla_backend_optimization_level": 0})
+        assert_close(ours(pair.params, *pair.inputs), plain(pair.params, *pair.inputs), 1e-3)
 
 
 @dataclasses.dataclass(frozen=True)

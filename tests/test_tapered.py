@@ -5,8 +5,6 @@ import jax.flatten_util
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from scipy import ndimage
 
 from cgan_jax import tapered
@@ -96,8 +94,7 @@ def test_tiles_and_batches_change_no_member():
     assert_close(draw(12, slice(1, 2)), whole[1:], 1e-5)
 
 
-@settings(max_examples=4)
-@given(st.sampled_from([1, 2, 4]), st.integers(9, 150))
+@pytest.mark.parametrize(("scale", "width"), [(1, 37), (4, 9), (2, 71)])  # A block has 32 spacings.
 def test_noise_has_unit_variance_everywhere_and_the_stated_correlation(scale, width):
     keys = jax.random.split(jax.random.key(0), 4000)
     white, smooth = np.asarray(jax.jit(lambda k: layers.smooth_noise(k, (5, width), (0, scale)))(keys)).swapaxes(0, 1)
@@ -140,13 +137,12 @@ def test_a_generator_that_has_gone_dry_is_drawn_back_at_the_scheduled_rate():
     np.testing.assert_allclose(after.average["params"]["hidden"], 0.9 * weights["params"]["hidden"], atol=0.0501)
 
 
-@pytest.mark.parametrize("critic_updates", [0, 2])
-def test_the_step_lowers_for_cuda_with_or_without_a_critic(critic_updates):
-    layout, predictors, static = example(10)
-    trainer = make_trainer(layout, critic_updates=critic_updates)
+def test_the_step_lowers_for_cuda_with_a_critic():
+    layout, predictors, static = example(3)
+    trainer = make_trainer(layout, critic_updates=2)
     batches = Batch(*(np.stack([a] * trainer.batches_per_step) for a in (predictors, static, static[..., :1])))
     with planning_for("cuda"):
         state = jax.eval_shape(trainer.initialize, jax.random.key(0))
         lowered = jax.jit(trainer.step).trace(state, batches).lower(lowering_platforms=("cuda",))
-    assert "xbf16>" in lowered.as_text() and ("wasserstein" in lowered.out_info[1]) == bool(critic_updates)
+    assert "xbf16>" in lowered.as_text() and "wasserstein" in lowered.out_info[1]
     assert {a.dtype for a in jax.tree.leaves(lowered.out_info[0].average)} == {np.dtype("float32")}

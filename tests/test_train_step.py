@@ -21,10 +21,11 @@ from downscaling import mesh as meshes
 from downscaling.data import synthetic
 from downscaling.family import Batch, Layout
 from downscaling.forecasting.members import MemberProgram, case_key
+from downscaling.layers.precision import planning_for
 from downscaling.mesh import Feed, compile_step, make_mesh
 from tests.helpers import ROOT, assert_close, normal
 
-LAYOUT, STEPS, MODEL = Layout(2, 1, 2), (2,), ModelSettings(features=3, critic_features=3)
+LAYOUT, STEPS, MODEL = Layout(2, 1, 2), (2,), ModelSettings(features=3, critic_features=3, coarse_blocks=1)
 BATCHES = Batch(normal(3, 2, 3, 4, 2), normal(3, 2, 6, 8, 1), np.abs(normal(3, 2, 6, 8, 1, seed=1)))
 
 
@@ -40,23 +41,36 @@ def moments(state):
 
 @functools.cache
 def initial_state():
-    return meshes.compile_initializer(make_trainer().initialize, make_mesh(jax.devices()[:1]))(jax.random.key(0))
+    """Its weights are drawn here, since the initialisers take longer to compile than a step."""
+    shapes = jax.eval_shape(make_trainer().initialize, jax.random.key(0))
+    state = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes._replace(key=None))
+    generator, critic = (one._replace(params=random_like(one.params)) for one in (state.generator, state.critic))
+    return state._replace(key=jax.random.key(0), generator=generator, critic=critic, average=generator.params)
+
+
+def random_like(params):
+    return jax.tree.map(lambda a: normal(*a.shape) * np.float32(np.prod(a.shape[:-1]) ** -0.5 / 2), params)
 
 
 def plain_step(state, batches):
     """The paper's update. Only the order of the random draws is taken from the project."""
     fake_key, mix_key, member_key = jax.random.split(jax.random.fold_in(state.key, state.step), 3)
     fake_noise, mixes = jax.random.normal(fake_key, (2, 2, 3, 4, 4)), jax.random.uniform(mix_key, (2, 2, 1, 1, 1))
-    critic, critic_optimizer = state.critic
-    for predictors, static, real, noise, mix in zip(*batches, fake_noise, mixes, strict=False):
-        fake = plain.generator(state.generator.params, predictors, static, noise, STEPS)
+    generator = functools.partial(plain.generator, steps=STEPS, coarse_blocks=1)
+
+    def teach(learner, inputs):
+        (critic, optimizer), ((predictors, static, real), noise, mix) = learner, inputs
+        fake = generator(state.generator.params, predictors, static, noise)
         gradients = jax.grad(plain.critic_loss)(critic, predictors, static, real, fake, mix, STEPS)
-        updates, critic_optimizer = optax.scale_by_adam(0.5, 0.9, 1e-7).update(gradients, critic_optimizer)
-        critic = jax.tree.map(lambda p, u: p - 1e-3 * u, critic, updates)
+        updates, optimizer = optax.scale_by_adam(0.5, 0.9, 1e-7).update(gradients, optimizer)
+        return (jax.tree.map(lambda p, u: p - 1e-3 * u, critic, updates), optimizer), None
+
+    for_critic = [a[:2] for a in batches], fake_noise, mixes
+    (critic, critic_optimizer), _ = jax.lax.scan(teach, tuple(state.critic), for_critic)
 
     def loss(params, predictors, static, real):
         noise = jax.random.normal(member_key, (2, 9, 3, 4, 4))
-        members = jax.vmap(lambda z: plain.generator(params, predictors, static, z, STEPS), 1)(noise)
+        members = jax.vmap(lambda z: generator(params, predictors, static, z), 1)(noise)
         return (
             3 * ((members[1:].mean(0) - real) ** 2).mean()
             - plain.critic(critic, predictors, static, members[0], STEPS).mean()
@@ -75,7 +89,7 @@ def test_a_step_equals_the_plain_wgan_gp_update_and_donates_its_state(monkeypatc
     monkeypatch.setattr(meshes, "CPU_TURN_SIZE", 500)  # So that members go in turns, as they do at full size.
     trainer = make_trainer()
     expected, expected_loss = jax.jit(plain_step)(initial_state(), BATCHES)
-    donated = jax.device_put(jax.tree.map(jnp.copy, initial_state()), meshes.replicated(trainer.mesh))
+    donated = jax.device_put(initial_state()._replace(key=jax.random.key(0)), meshes.replicated(trainer.mesh))
     state, metrics = compile_step(trainer.step, Feed(trainer.mesh, (3, 2)))(donated, BATCHES)
     assert_close(moments(state), moments(expected), 1e-3)
     assert metrics["generator_loss"] == pytest.approx(float(expected_loss), rel=1e-4)
@@ -86,9 +100,9 @@ def test_a_step_equals_the_plain_wgan_gp_update_and_donates_its_state(monkeypatc
 
 
 def test_rates_warm_up_and_the_model_is_the_running_mean():
-    optimizer = OptimizerSettings(generator_rate=1e-2, critic_updates=2, warmup_steps=399, average_steps=3)
+    optimizer = OptimizerSettings(generator_rate=1e-2, critic_updates=0, warmup_steps=399, average_steps=3)
     trainer = dataclasses.replace(make_trainer(), optimizer=optimizer)
-    start = initial_state()._replace(step=jnp.int32(99))
+    start = initial_state()._replace(step=jnp.int32(99), critic=None)
     state, _ = jax.jit(trainer.step)(start, BATCHES)
     before, after, mean = (
         p["params"]["output"]["kernel"] for p in (start.average, state.generator.params, trainer.weights(state))
@@ -129,18 +143,13 @@ def test_content_losses_are_means_over_observed_cells(name, expected):
     assert np.isnan(loss(members.at[0, 0].set(np.nan), target))
 
 
-@pytest.mark.parametrize(("precision", "dtype"), [("bfloat16", "bf16"), ("tf32", "f32")])
-def test_the_papers_step_lowers_for_cuda_in_the_chosen_type(monkeypatch, precision, dtype):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    trainer = Trainer(Layout(9, 2, 10), make_mesh(), precision, ModelSettings(), LossSettings(), OptimizerSettings())
-    state = jax.eval_shape(trainer.initialize, jax.random.key(0))
-    batches = Batch(
-        *(jax.ShapeDtypeStruct((6, 2, side, side, n), np.float32) for side, n in [(20, 9), (200, 2), (200, 1)])
-    )
-    lowered = jax.jit(trainer.step).trace(state, batches).lower(lowering_platforms=("cuda",))
-    convolutions = [line for line in lowered.as_text().splitlines() if "stablehlo.convolution" in line]
-    assert convolutions and all(line.split(" loc(")[0].endswith(f"x{dtype}>") for line in convolutions)
-    assert {a.dtype for a in jax.tree.leaves(lowered.out_info[0].critic.params)} == {np.dtype("float32")}
+def test_with_tf32_the_step_lowers_for_cuda_in_float32():
+    """`test_sharding` has the paper's step in bfloat16."""
+    trainer = dataclasses.replace(make_trainer(), precision="tf32", optimizer=OptimizerSettings(critic_updates=0))
+    with planning_for("cuda"):
+        traced = jax.jit(trainer.step).trace(initial_state()._replace(critic=None), BATCHES)
+    program = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "stablehlo.convolution" in program and "bf16" not in program
 
 
 def test_four_devices_give_the_update_and_the_members_of_one():
@@ -156,18 +165,18 @@ def compare_one_device_with_four():
     for devices in jax.devices()[:1], jax.devices():
         trainer = dataclasses.replace(make_trainer(devices), loss=LossSettings(content="fair_crps"))
         trainer = dataclasses.replace(trainer, microbatches=2 if len(devices) == 1 else 1)
-        start = jax.device_put(jax.tree.map(jnp.copy, initial_state()), meshes.replicated(trainer.mesh))
+        start = jax.device_put(initial_state()._replace(key=jax.random.key(0)), meshes.replicated(trainer.mesh))
         feed = Feed(trainer.mesh, (3, 2))
         fed = feed.put(jax.tree.map(lambda a, feed=feed: a.reshape(6, *a.shape[2:])[feed.slots], gappy))
-        step = compile_step(trainer.step, feed).lower(start, fed).compile()
-        state, metrics = step(start, fed)
+        traced = compile_step(trainer.step, feed).trace(start, fed)
+        state, metrics = traced.lower().compile()(start, fed)
         program = MemberProgram(Sampler(LAYOUT, "float32", MODEL), devices)
         blocks = program.blocks(initial_state().generator.params, cases, BATCHES.static[0, 0], 11)
         results.append((moments(state), metrics, np.concatenate([block.values for block in blocks], axis=1)))
-        alone = dataclasses.replace(trainer, microbatches=1).step
-        flops.append(costs.flops(costs.live_part(jax.make_jaxpr(alone)(initial_state(), gappy)), "cuda"))
+        flops.append(costs.flops(costs.live_part(traced.jaxpr), "cuda"))
     assert_close(*results, 1e-4)
-    assert flops[1] < 0.4 * flops[0]  # Splitting the batch of 2 alone would leave each device a half.
+    # Microbatches cost a third more. Splitting the batch of 2 alone would leave each device a half, and so 0.37.
+    assert flops[1] < 0.3 * flops[0]
 
 
 def test_the_rain_loss_is_in_millimetres_over_observed_cells():

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,7 @@ def trainer(layout=LAYOUT, model=TINY, precision="float32", **optimizer):
     return Trainer(layout, make_mesh(), precision, model, LossSettings(), OptimizerSettings(**optimizer))
 
 
+@functools.cache
 def shapes(layout, model):
     return jax.eval_shape(trainer(layout, model).initialize, jax.random.key(0)).params
 
@@ -49,9 +51,10 @@ def test_the_papers_network_has_the_references_parameters(predictors, location_c
     assert sum(leaf.size for leaf in jax.tree.leaves(params)) == count
 
 
-def test_the_network_and_its_gradients_equal_the_plain_one():
-    layout = Layout(2, 0, 1, cells=8 * 12)
-    model = ModelSettings(features=8, multipliers=(1, 2, 2), blocks=1, attention_level=1, location_channels=3)
+@pytest.mark.parametrize("levels", [3, 1], ids=["values", "gradients"])
+def test_the_network_equals_the_plain_one(levels):
+    layout, sizes = Layout(2, 0, 1, cells=8 * 12), {"blocks": 1, "attention_level": levels // 2}
+    model = ModelSettings(features=8, multipliers=(1, 2, 2)[:levels], location_channels=3, **sizes)
     x, tau, predictors = normal(2, 8, 12), np.array([3.0, 70.0], np.float32), normal(2, 8, 12, 2)
     network, cells = NCSNpp(layout, model), np.arange(96, dtype=np.float32).reshape(1, 8, 12, 1)
 
@@ -59,14 +62,15 @@ def test_the_network_and_its_gradients_equal_the_plain_one():
         return network.apply(weights, x, tau, network.apply(weights, predictors, cells, method="condition"))
 
     def plain(weights):
-        return plain_diffusion.ncsnpp(weights["params"], x, tau, predictors, levels=3, blocks=1, attention_level=1)
+        return plain_diffusion.ncsnpp(weights["params"], x, tau, predictors, levels=levels, **sizes)
 
-    def with_gradients(function):
+    def results(function, weights):
+        if levels > 1:  # Gradients take three times as long to compile, and one level has all that has its own.
+            return function(weights)
         value, pullback = jax.vjp(function, weights)
         return value, jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(pullback(x))])
 
-    weights, quickly = random_weights(layout, model), {"xla_backend_optimization_level": 0}
-    assert_close(*jax.jit(lambda: (with_gradients(ours), with_gradients(plain)), compiler_options=quickly)(), 1e-4)
+    assert_close(*jax.jit(lambda w: (results(ours, w), results(plain, w)))(random_weights(layout, model)), 1e-4)
 
 
 def test_the_filter_keeps_a_constant_but_at_the_edges():
@@ -80,12 +84,10 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
     assert np.mean(kept == 0) == pytest.approx(0.1, abs=0.004) and kept.mean() == pytest.approx(1, abs=0.003)
 
 
-@pytest.mark.parametrize(
-    ("coarse", "factor", "fold"), [((1, 1), 1, 1), ((5, 7), 10, 1), ((7, 3), 3, 2), ((30, 9), 5, 3)]
-)
+@pytest.mark.parametrize(("coarse", "factor", "fold"), [((1, 1), 1, 1), ((7, 3), 10, 2), ((30, 9), 5, 3)])
 def test_any_grid_is_sampled(coarse, factor, fold):
     layout = Layout(3, 2, factor, patch=(10 * factor, 10 * factor), cells=1)
-    model = ModelSettings(features=44, blocks=1, fold=fold)
+    model = ModelSettings(features=44, multipliers=(1, 2, 2), blocks=1, fold=fold)
     sampler, fine = Sampler(layout, "float32", model, SamplerSettings()), (coarse[0] * factor, coarse[1] * factor)
     condition, keys = (jnp.zeros((2, *coarse, 3)), jnp.zeros((1, *fine, 3))), jax.random.split(jax.random.key(0))
     assert jax.eval_shape(sampler.draw, shapes(layout, model), condition, keys).shape == (2, *fine)
@@ -119,8 +121,13 @@ def test_the_loss_starts_at_one_and_gaps_have_no_part_in_it(kind):
 
 def test_a_step_warms_up_clips_and_averages_as_published():
     learner = trainer(rate=0.1, warmup_steps=4, clip_norm=1e-3)
-    state = compile_initializer(learner.initialize, learner.mesh)(jax.random.key(0))
-    assert not state.params["params"]["location_map"].any()
+
+    def start(key, weights):  # The initialisers that are not used need no compiling.
+        state = learner.initialize(key)
+        return learner.with_weights(state, weights), state.params["params"]["location_map"]
+
+    state, location_map = compile_initializer(start, learner.mesh)(jax.random.key(0), random_weights(LAYOUT, TINY))
+    assert not location_map.any()
     step, batches = compile_step(learner.step, Feed(learner.mesh, (1, 2))), jax.tree.map(lambda a: a[None], batch(2))
     batches.target[0, 0, 1:] = np.nan
     history = [jax.tree.map(np.array, (state.params, state.average))]

@@ -44,7 +44,10 @@ OPTIONS = {
     "scorecard": {"thresholds": [1.0], "windows": [3], "block": 2},
 }
 SCORES = {name: functools.partial(getattr(v, name), **options) for name, options in OPTIONS.items()}
-POOLED = [name for name in OPTIONS if hasattr(getattr(v, name), "tally")]
+# A test that compiles each score anew can leave out those that the scorecard is made of.
+IN_THE_CARD = {"crps", "rmseem", "bias", "spread_skill_ratio", "rank_histogram", "brier", "ralsd", "ensemble_fss"}
+DISTINCT = [name for name in OPTIONS if name not in IN_THE_CARD | {"variogram_score"}]
+POOLED = [name for name in DISTINCT if hasattr(getattr(v, name), "tally")]
 
 
 def assert_same(actual, expected, rtol=1e-5, atol=1e-6):

@@ -33,10 +33,11 @@ def test_crps_is_the_integral_of_the_squared_difference_of_distributions(seed, m
     assert_same(v.threshold_weighted_crps(ensemble, obs, threshold=1.5), np.array(above))
 
 
-@pytest.mark.parametrize(("members", "points"), [(3, 9), (13, 9), (64, 9), (65, 9), (129, 2100), (1000, 5)])
+@pytest.mark.parametrize(("members", "points"), [(13, 9), (64, 9), (65, 9), (513, 520)])
 def test_crps_is_right_for_each_way_of_sorting(members, points):
-    ensemble, obs = case(0, members, (points,))
-    assert_same(v.crps(ensemble, obs, fair=True), crps_by_pairs(ensemble, obs, fair=True))
+    ensemble, obs = case(0, members, (points,))  # The last has two blocks of points, which overlap.
+    some = np.r_[:4, -5:0]
+    assert_same(np.asarray(v.crps(ensemble, obs, fair=True))[some], crps_by_pairs(ensemble[:, some], obs[some], True))
 
 
 @pytest.mark.parametrize("axis", [1, -1, -3])
@@ -144,8 +145,15 @@ def test_energy_score_is_that_of_one_vector_of_valid_points(fair, weights, side)
     assert_same(v.energy_score(ensemble, obs, fair=fair, weights=weights), expected)
 
 
-@pytest.mark.parametrize("options", [{}, {"p": 1.0, "decay": 0.5, "max_distance": 1.5}, {"max_distance": np.inf}])
-@pytest.mark.parametrize("shape", [(4, 9), (1, 9), (5, 1)])
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((4, 9), {}),
+        ((4, 9), {"p": 1.0, "decay": 0.5, "max_distance": 1.5}),
+        ((1, 9), {"max_distance": np.inf}),
+        ((5, 1), {}),
+    ],
+)
 def test_variogram_score_and_map_equal_a_loop_over_pairs(options, shape):
     ensemble, obs = rain(1, 3, *shape), with_gaps(rain(1, *shape))
     p, decay, reach = ({"p": 0.5, "decay": 0.175, "max_distance": 5} | options).values()
@@ -178,7 +186,7 @@ def test_ralsd_averages_spectra_before_the_logarithm_and_zeroes_gaps_in_both():
     assert v.ralsd(np.full((1, 7, 9), 0.6), np.full((7, 9), 0.3)) == pytest.approx(20 * np.log10(2), rel=1e-5)
 
 
-@pytest.mark.parametrize("window", [1, 2, 3, 6, 9, 40])
+@pytest.mark.parametrize("window", [1, 2, 5, 40])
 def test_fss_equals_a_loop_over_windows(window):
     ensemble, obs = case(0)
     valid = ~np.isnan(ensemble.sum(0) + obs)

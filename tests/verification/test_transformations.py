@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.test_util import check_grads
 
 import verification as v
 from tests.helpers import ROOT
-from tests.verification.samples import SCORES, assert_same, case, rain
+from tests.verification.samples import DISTINCT, SCORES, assert_same, case, rain
 
 LOSSES = [
     *(name for name in SCORES if "crps" in name),
@@ -24,7 +23,7 @@ def loss(name, obs):
     return lambda ensemble: v.mean(SCORES[name](ensemble, obs))
 
 
-@pytest.mark.parametrize("name", SCORES)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_vmap_under_jit_equals_a_loop_and_never_reaches_the_host(name):
     cases = [case(seed) for seed in range(2)]
     stacks = jax.device_put(tuple(map(np.stack, zip(*cases, strict=True))))
@@ -57,8 +56,11 @@ def test_gradients_equal_finite_differences_away_from_ties(name, members):
     rng = np.random.default_rng(0)
     ensemble, obs = rng.gamma(2, 2, (members, 4, 5)), rng.gamma(2, 2, (4, 5))
     obs[0, 0] = np.nan
+    nudge = 1e-7 * rng.normal(size=ensemble.shape)
     with jax.enable_x64():
-        check_grads(jax.jit(loss(name, obs)), (ensemble,), order=1, modes=["rev"], eps=1e-7, rtol=1e-5)
+        both = jax.jit(jax.value_and_grad(loss(name, obs)))
+        above, slopes, below = both(ensemble + nudge)[0], both(ensemble)[1], both(ensemble - nudge)[0]
+        assert float(above - below) == pytest.approx(2 * np.vdot(slopes, nudge), rel=1e-5, abs=0)
 
 
 def test_an_accelerators_way_gives_the_same_and_lowers_for_cuda(monkeypatch):
@@ -79,13 +81,18 @@ def test_an_accelerators_way_gives_the_same_and_lowers_for_cuda(monkeypatch):
 
 def on_four_devices():
     ensemble, obs = case(0, 4, (4, 8, 7))
-    for kind, layout in ("Explicit", (None, "devices")), ("Explicit", ("devices",)), ("Auto", (None, None, "devices")):
+    for kind, layout, names in [
+        ("Explicit", (None, "devices"), ["scorecard", "roc"]),
+        ("Explicit", ("devices",), ["crps", "energy_score", "ralsd"]),
+        ("Auto", (None, None, "devices"), ["variogram_score", "roc"]),
+    ]:
         mesh = jax.make_mesh((4,), ("devices",), (jax.sharding.AxisType[kind],))
         shardings = tuple(jax.NamedSharding(mesh, jax.P(*spec)) for spec in (layout, layout[1:]))
         sharded = jax.device_put((ensemble, obs), shardings)
-        for name in ("crps", "scorecard", "energy_score", "roc"):
+        for name in names:
             assert_same(SCORES[name](*sharded), SCORES[name](ensemble, obs))
-        assert_same(v.quantiles(sharded[0]), v.quantiles(ensemble))
+        if "scorecard" in names:
+            assert_same(v.quantiles(sharded[0]), np.nanquantile(ensemble, v.CENTILES), atol=1e-4)
         assert v.crps(*sharded).sharding.is_equivalent_to(shardings[1], 3)
         with jax.set_mesh(mesh):
             slopes = jax.jit(jax.grad(lambda x, y: v.mean(v.crps(x, y))))(*sharded)
