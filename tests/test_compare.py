@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -54,11 +55,13 @@ def study(_weather, tmp_path_factory):
     portland = placed(_weather, "portland").copy(deep=True)
     portland["precipitation"][:] = portland["precipitation"].values[::-1] * 2
     datasets = {"uk": uk, "portland": portland, "uk_hres": uk.assign(cp=uk["cp"].copy(data=uk["cp"] * 2))}
-    datasets["uk_gmted2010"] = uk.assign(elevation=uk["elevation"][::-1].variable)
+    in_metres = (uk["precipitation"] / 1000).assign_attrs(units="m")  # Its own forecast must then be converted.
+    datasets["uk_gmted2010"] = uk.assign(elevation=uk["elevation"][::-1].variable, precipitation=in_metres)
     for name, dataset in datasets.items():
         dataset.to_netcdf(folder / f"{name}.nc")
     (folder / "study.py").write_text(STUDY.format(folder=folder, names=list(datasets)))
-    options = *TINY[1:], "--config.train.steps=1", "--config.evaluate.baselines=zeros,glm"
+    options = *TINY[1:], "--config.train.steps=1", "--config.train.calibration_fields=0"
+    options += ("--config.evaluate.baselines=zeros,glm",)
     assert main(["study", f"--config={folder}/study.py", f"--workdir={folder}", *options]) == 0
     return folder
 
@@ -81,6 +84,7 @@ def test_each_entry_is_the_score_of_that_model_from_the_right_inputs(study, row,
     period = xr.load_dataset(study / f"{inputs}.nc").isel(time=slice(32, None))
     members = cgan_jax.load(study / row.removesuffix("_own_inputs")).sample(period, 5, 0)["precipitation"].values
     expected = np.nanmean(verification.crps(members, period["precipitation"].values, axis=1))
+    expected *= 1000 if period["precipitation"].units == "m" else 1
     assert table(study, "table2_crps").loc[row, region] == pytest.approx(expected, rel=1e-5)
 
 
@@ -145,13 +149,36 @@ def test_times_that_a_model_has_seen_are_left_out_for_all(study, tmp_path):
     assert Entry("peeker", cgan_jax.load(model), None).has_seen(far_away) == [True] + [False] * 7
 
 
-def test_a_comparison_overwrites_nothing_else(study, capsys):
+def test_what_an_earlier_model_left_never_passes_for_that_of_its_successor(study, tmp_path):
+    model, output = shutil.copytree(study / "again/model", tmp_path / "latest"), tmp_path / "out"
+    command = ["compare", str(study / "uk"), str(model), f"--output={output}"]
+
+    def crps():
+        assert main(command) == 0
+        return pd.read_csv(output / "table2_crps.csv", index_col="model")["uk"]
+
+    first, record = crps(), (output / "comparison.json").read_text()
+    assert main([*command[:2], command[3], "--config.evaluate.forecasts=a=nowhere.nc"]) == 1
+    assert (output / "comparison.json").read_text() == record  # It still names the models of the results.
+    shutil.copytree(study / "uk/model", model, dirs_exist_ok=True)
+    with mock.patch.object(MemberProgram, "blocks", side_effect=KeyboardInterrupt):
+        assert main(command) == 130
+    assert not [*output.glob("*.csv"), *output.glob("*.html")]
+    assert first["latest"] != first["uk"] == crps()["latest"]
+
+
+def test_a_comparison_overwrites_nothing_else(study, tmp_path, capsys):
+    (tmp_path / "comparison.json").write_text('{"format_version": 1}')
+    record = shutil.copytree(study / "uk", study / "changed") / "config.json"
+    record.write_text(re.sub(r'"train": "\w{20}"', '"train": "other"', record.read_text()))
     for arguments, words in [
         (
             [shutil.copytree(study / "uk", study / "new"), f"--output={study}/comparison"],
             "a comparison of other models",
         ),
         ([study / "uk", f"--output={study}/portland"], "holds other files"),
+        ([study / "uk", f"--output={tmp_path}"], "holds other files"),
+        ([study / "changed"], "has changed since it was trained"),
         ([study / "uk", "--config.train.steps=3"], "has no effect"),
         ([study / "uk", "--config.evaluate.ablation=seed=1"], "trains no ablation"),
         ([study / "uk/model"], "bare model"),

@@ -24,9 +24,9 @@ def trial(dataset, members=4, **settings):
     return plan_trial(region[30:], region[:30], region.first.predictors, members, settings, ["model"])
 
 
-def score(plan, models, folder=Path("nowhere")):
+def score(plan, models, folder=Path("nowhere"), request=""):
     def forecast(rain):
-        return Forecast(lambda times, members: rain[np.isin(plan.region.stamps, times.stamps), :members], "")
+        return Forecast(lambda times, members: rain[np.isin(plan.region.stamps, times.stamps), :members], request)
 
     return plan.score({name: forecast(rain) for name, rain in models.items()}, folder)
 
@@ -48,6 +48,20 @@ def test_scoring_that_is_stopped_goes_on_to_the_same_result(weather, tmp_path, m
     again = score(plan, models, tmp_path)
     assert len(calls) == 20 and again.showcase.time == whole.showcase.time
     np.testing.assert_array_equal(*map(jax.tree.leaves, (again.scores, whole.scores)))
+
+
+def test_saved_sums_serve_only_the_same_forecasts_settings_and_code(weather, tmp_path, monkeypatch):
+    monkeypatch.setattr(trials, "SAVE_SECONDS", -1)
+
+    def bias(rain, request="first", **settings):
+        models = {"model": np.full((10, 4, 10, 12), rain, np.float32)}
+        return score(trial(weather, **settings), models, tmp_path, request).scores["model"]["bias"].value
+
+    dry = bias(0)
+    assert bias(1) == dry  # The same request, so it is not read again.
+    assert bias(2, "second") == pytest.approx(dry + 2) and bias(3, baselines="bilinear") == pytest.approx(dry + 3)
+    monkeypatch.setattr(trials, "VERSION", "next")
+    assert bias(4) == pytest.approx(dry + 4)
 
 
 def test_scores_time_by_time_equal_those_of_the_whole_period_in_the_targets_units(weather):

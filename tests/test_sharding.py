@@ -1,10 +1,7 @@
 """What the papers' steps become on many devices."""
 
 import math
-import os
 import re
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +17,7 @@ from downscaling.layers import convolution, library
 from downscaling.layers.precision import planning_for
 from downscaling.mesh import Feed, compile_step, make_mesh
 from downscaling.training.setup import make_trainer
-from tests.helpers import ROOT
+from tests.verification.processes import on_devices
 
 PAPERS = {
     "cgan": (CGAN, "configs/all_regions.py", Layout(9, 2, 10, (200, 200))),
@@ -49,16 +46,14 @@ def test_microbatches_trade_memory_for_one_more_forward_pass():
 
 
 def test_the_papers_steps_lower_for_many_gpus_in_bfloat16_and_gather_no_activations():
-    command = [sys.executable, "-c", f"import {__name__} as tests; tests.read_steps()"]
-    subprocess.run(
-        command, check=True, cwd=ROOT, env=os.environ | {"JAX_NUM_CPU_DEVICES": "32", "JAX_PLATFORMS": "cpu"}
-    )
+    on_devices(32, read_steps)
 
 
 def read_steps():
     convolution.MANY_PRODUCTS, convolution.direct = math.inf, library  # As on a GPU, which also compiles far sooner.
-    # The whole U-Net takes minutes to compile, and its further blocks are more of the same.
-    steps = {200: trace("cgan", 32, {}), 64: trace("diffusion", 8, {"model.blocks": "1", "model.multipliers": "1"})}
+    # The further blocks of each are more of the same, and the whole U-Net takes minutes to compile.
+    cgan = trace("cgan", 32, {"model.coarse_blocks": "1"})
+    steps = {200: cgan, 64: trace("diffusion", 8, {"model.blocks": "1", "model.multipliers": "1"})}
     for side, step in steps.items():
         for_gpu = step.lower(lowering_platforms=("cuda",)).as_text()
         convolutions = [line for line in for_gpu.splitlines() if "stablehlo.convolution" in line]

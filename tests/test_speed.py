@@ -21,6 +21,7 @@ from downscaling.layers import convolution
 from downscaling.training import setup
 from downscaling.training.metrics import read_log
 from tests.helpers import ROOT, TINY, assert_close
+from tests.verification.processes import QUICK, code_to_call
 
 
 def as_a_user(*arguments, **variables):
@@ -33,15 +34,12 @@ def as_a_user(*arguments, **variables):
 
 
 def test_a_command_trains_on_each_core_resumes_exactly_and_compiles_only_once(finished, weather_file, tmp_path):
-    variables = {
-        "XDG_CACHE_HOME": str(tmp_path / "cache"),
-        "XLA_FLAGS": os.environ["XLA_FLAGS"],
-        "JAX_PLATFORMS": "cpu",
-    }
+    variables = QUICK | {"XDG_CACHE_HOME": str(tmp_path / "cache"), "XLA_FLAGS": os.environ["XLA_FLAGS"]}
+    quick = "--mode=train", "--config.evaluate.baselines=zeros", "--config.train.calibration_fields=0"
 
     def flags(name, *more):
         where = f"--config.data.paths={weather_file}", f"--workdir={tmp_path / name}"
-        return [*TINY, *where, "--mode=train", "--config.evaluate.baselines=zeros", *more]
+        return [*TINY, *where, *quick, *more]
 
     def losses(workdir):
         return [row["generator_loss"] for row in read_log(workdir / "metrics.jsonl")]
@@ -57,7 +55,7 @@ def test_a_command_trains_on_each_core_resumes_exactly_and_compiles_only_once(fi
 
 
 def test_fast_networks_equal_the_plain_ones_when_compiled_as_for_users():
-    as_a_user("-c", f"import {__name__} as tests; tests.compare_with_plain_networks()", JAX_PLATFORMS="cpu")
+    as_a_user("-c", code_to_call(compare_with_plain_networks), **QUICK)
 
 
 def compare_with_plain_networks():

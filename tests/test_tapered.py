@@ -15,7 +15,7 @@ from configs import own_region
 from downscaling import costs, layers
 from downscaling.family import Batch, Layout
 from downscaling.layers.precision import planning_for
-from downscaling.mesh import compile_initializer, make_mesh
+from downscaling.mesh import make_mesh
 from tests.helpers import assert_close, normal, random_params
 
 MODEL = ModelSettings(features=6, generator="tapered", coarse_blocks=1, fine_features=4, location_channels=2, experts=3)
@@ -125,11 +125,15 @@ def make_trainer(layout, **optimizer):
 def test_a_generator_that_has_gone_dry_is_drawn_back_at_the_scheduled_rate():
     layout, predictors, static = example(2)
     trainer = make_trainer(layout, generator_rate=0.1, decay_steps=10, weight_decay=2.0, clip_norm=1e-3)
-    state = compile_initializer(trainer.initialize, trainer.mesh)(jax.random.key(0))
-    weights = {"params": state.average["params"] | {"level": jnp.float32(-50), "location_map": jnp.ones((80, 2))}}
+    state = jax.eval_shape(trainer.initialize, jax.random.key(0))  # The initialisers are slow to compile.
+    params = jax.tree.map(lambda a: normal(*a.shape) / 10, state.average["params"])
+    weights = {
+        "params": params
+        | {"level": jnp.float32(-50), "location_map": jnp.ones((80, 2)), "hidden": 9 * params["hidden"]}
+    }
     target = np.ones((1, 2, 8, 10, 1), np.float32)
     target[..., -1, :, :] = np.nan
-    start = trainer.with_weights(state, weights)._replace(step=jnp.int32(30))
+    start = trainer.with_weights(state, weights)._replace(step=jnp.int32(30), key=jax.random.key(0))
     after, metrics = jax.jit(trainer.step)(start, Batch(predictors[None], static[None], target))
     assert state.critic is None and "adversarial_loss" not in metrics and metrics["rain_loss"] == pytest.approx(9, 1e-5)
     assert after.average["params"]["level"] == pytest.approx(-50 + 0.05, abs=1e-3)  # Adam's first step is its rate.

@@ -1,8 +1,5 @@
 import dataclasses
 import functools
-import os
-import subprocess
-import sys
 
 import jax
 import jax.flatten_util
@@ -23,7 +20,8 @@ from downscaling.family import Batch, Layout
 from downscaling.forecasting.members import MemberProgram, case_key
 from downscaling.layers.precision import planning_for
 from downscaling.mesh import Feed, compile_step, make_mesh
-from tests.helpers import ROOT, assert_close, normal
+from tests.helpers import assert_close, normal
+from tests.verification.processes import on_devices
 
 LAYOUT, STEPS, MODEL = Layout(2, 1, 2), (2,), ModelSettings(features=3, critic_features=3, coarse_blocks=1)
 BATCHES = Batch(normal(3, 2, 3, 4, 2), normal(3, 2, 6, 8, 1), np.abs(normal(3, 2, 6, 8, 1, seed=1)))
@@ -153,8 +151,7 @@ def test_with_tf32_the_step_lowers_for_cuda_in_float32():
 
 
 def test_four_devices_give_the_update_and_the_members_of_one():
-    command = [sys.executable, "-c", f"import {__name__} as tests; tests.compare_one_device_with_four()"]
-    subprocess.run(command, check=True, cwd=ROOT, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"})
+    on_devices(4, compare_one_device_with_four)
 
 
 def compare_one_device_with_four():

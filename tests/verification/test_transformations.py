@@ -1,16 +1,12 @@
 """The scores under `jit`, `vmap` and `grad`, on several devices, and as an accelerator computes them."""
 
-import os
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import verification as v
-from tests.helpers import ROOT
+from tests.verification.processes import on_devices
 from tests.verification.samples import DISTINCT, SCORES, assert_same, case, rain
 
 LOSSES = [
@@ -107,5 +103,4 @@ def on_four_devices():
 
 
 def test_sharded_arrays_and_tallies_summed_across_devices():
-    command = [sys.executable, "-c", f"import {__name__} as tests; tests.on_four_devices()"]
-    subprocess.run(command, check=True, cwd=ROOT, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"})
+    on_devices(4, on_four_devices)
