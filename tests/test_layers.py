@@ -38,9 +38,9 @@ def test_convolution_equals_the_plain_one_to_second_order(edges, oracle, is_larg
     assert_close(ours, derivatives(oracle, *arguments), WINOGRAD_ERROR)
 
 
-@pytest.mark.parametrize(("is_large", "has_skip"), [(False, True), (True, True), (True, False)])
-def test_a_fused_layer_equals_its_steps_to_second_order(is_large, has_skip, monkeypatch):
-    monkeypatch.setattr(convolution, "_is_large", lambda *_: is_large)
+@pytest.mark.parametrize("has_skip", [True, False])
+def test_a_fused_layer_equals_its_steps_to_second_order(has_skip, monkeypatch):
+    monkeypatch.setattr(convolution, "_is_large", lambda *_: True)  # A small one is taken in steps.
 
     def terms(x, kernel):
         return *([x[..., :1] * jnp.ones(80)] * has_skip), kernel[:1, :1, :1]

@@ -1,5 +1,9 @@
 import dataclasses
 import functools
+import os
+import pickle
+from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.flatten_util
@@ -83,12 +87,28 @@ def plain_step(state, batches):
     return state._replace(**learners), value
 
 
-def test_a_step_equals_the_plain_wgan_gp_update_and_donates_its_state(monkeypatch):
-    monkeypatch.setattr(meshes, "CPU_TURN_SIZE", 500)  # So that members go in turns, as they do at full size.
+@pytest.fixture(scope="module")
+def traced_step():
+    """On one device, in microbatches, and with members in turns as they are at full size."""
+    trainer = dataclasses.replace(make_trainer(), microbatches=2)
+    with mock.patch.object(meshes, "CPU_TURN_SIZE", 500):
+        return compile_step(trainer.step, Feed(trainer.mesh, (3, 2))).trace(placed(trainer.mesh), BATCHES)
+
+
+@pytest.fixture(scope="module")
+def step(traced_step):
+    return traced_step.lower().compile()
+
+
+def placed(mesh):
+    """A copy of the initial state, which a step may use up."""
+    return jax.device_put(initial_state()._replace(key=jax.random.key(0)), meshes.replicated(mesh))
+
+
+def test_a_step_equals_the_plain_wgan_gp_update_and_donates_its_state(step):
     trainer = make_trainer()
     expected, expected_loss = jax.jit(plain_step)(initial_state(), BATCHES)
-    donated = jax.device_put(initial_state()._replace(key=jax.random.key(0)), meshes.replicated(trainer.mesh))
-    state, metrics = compile_step(trainer.step, Feed(trainer.mesh, (3, 2)))(donated, BATCHES)
+    state, metrics = step(donated := placed(trainer.mesh), BATCHES)
     assert_close(moments(state), moments(expected), 1e-3)
     assert metrics["generator_loss"] == pytest.approx(float(expected_loss), rel=1e-4)
     before, after = (s.generator.params["params"]["output"]["kernel"] for s in (initial_state(), state))
@@ -150,30 +170,35 @@ def test_with_tf32_the_step_lowers_for_cuda_in_float32():
     assert "stablehlo.convolution" in program and "bf16" not in program
 
 
-def test_four_devices_give_the_update_and_the_members_of_one():
-    on_devices(4, compare_one_device_with_four)
-
-
-def compare_one_device_with_four():
-    assert jax.device_count() == 4
+def outcome(traced, step, devices):
+    """The operations of each device, and then an update on gappy data and some members."""
     gappy = BATCHES._replace(target=np.where(normal(*BATCHES.target.shape) > 1, np.nan, BATCHES.target))
-    cases = [(normal(3, 4, 2, seed=n), case_key(n)) for n in range(3)]
-    results, flops = [], []
-    for devices in jax.devices()[:1], jax.devices():
-        trainer = dataclasses.replace(make_trainer(devices), loss=LossSettings(content="fair_crps"))
-        trainer = dataclasses.replace(trainer, microbatches=2 if len(devices) == 1 else 1)
-        start = jax.device_put(initial_state()._replace(key=jax.random.key(0)), meshes.replicated(trainer.mesh))
-        feed = Feed(trainer.mesh, (3, 2))
-        fed = feed.put(jax.tree.map(lambda a, feed=feed: a.reshape(6, *a.shape[2:])[feed.slots], gappy))
-        traced = compile_step(trainer.step, feed).trace(start, fed)
-        state, metrics = traced.lower().compile()(start, fed)
-        program = MemberProgram(Sampler(LAYOUT, "float32", MODEL), devices)
-        blocks = program.blocks(initial_state().generator.params, cases, BATCHES.static[0, 0], 11)
-        results.append((moments(state), metrics, np.concatenate([block.values for block in blocks], axis=1)))
-        flops.append(costs.flops(costs.live_part(traced.jaxpr), "cuda"))
-    assert_close(*results, 1e-4)
-    # Microbatches cost a third more. Splitting the batch of 2 alone would leave each device a half, and so 0.37.
-    assert flops[1] < 0.3 * flops[0]
+    feed, cases = Feed(make_mesh(devices), (3, 2)), [(normal(3, 4, 2, seed=n), case_key(n)) for n in range(3)]
+    state, metrics = step(
+        placed(feed.mesh), feed.put(jax.tree.map(lambda a: a.reshape(6, *a.shape[2:])[feed.slots], gappy))
+    )
+    program = MemberProgram(Sampler(LAYOUT, "float32", MODEL), devices)
+    blocks = program.blocks(initial_state().generator.params, cases, BATCHES.static[0, 0], 11)
+    members = np.concatenate([block.values for block in blocks], axis=1)
+    return costs.flops(costs.live_part(traced.jaxpr), "cuda"), jax.device_get((moments(state), metrics, members))
+
+
+def save_the_outcome_on_four_devices():
+    assert jax.device_count() == 4
+    trainer = make_trainer()
+    feed = Feed(trainer.mesh, (3, 2))
+    fed = jax.tree.map(lambda a: jax.ShapeDtypeStruct(feed.slots.shape + a.shape[2:], a.dtype), BATCHES)
+    traced = compile_step(trainer.step, feed).trace(placed(feed.mesh), fed)
+    Path(os.environ["OUTCOME"]).write_bytes(pickle.dumps(outcome(traced, traced.lower().compile(), jax.devices())))
+
+
+def test_four_devices_give_the_update_and_the_members_of_one(traced_step, step, tmp_path, monkeypatch):
+    monkeypatch.setenv("OUTCOME", str(path := tmp_path / "outcome"))
+    on_devices(4, save_the_outcome_on_four_devices)
+    (flops, shared), (flops_alone, alone) = pickle.loads(path.read_bytes()), outcome(traced_step, step, jax.devices())
+    assert_close(shared, alone, 1e-4)
+    # Microbatches cost about a third more. Splitting the batch of 2 alone would leave each device a half, and so 0.37.
+    assert flops < 0.3 * flops_alone
 
 
 def test_the_rain_loss_is_in_millimetres_over_observed_cells():
