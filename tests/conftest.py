@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 from pathlib import Path
@@ -10,11 +11,15 @@ from downscaling.data import synthetic
 from tests.helpers import TINY, run
 
 # The tests spend most of their time compiling tiny programs, and so do the processes that they start.
-# XLA aborts on a flag that it does not know, and the second may not last.
-QUICK = "--xla_backend_optimization_level=0" + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+# XLA aborts on a flag that it does not know, and the last has gone.
+QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+QUICK += " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", QUICK)
 os.environ["JAX_NUM_CPU_DEVICES"] = "1"  # Or a command would round otherwise in its own process than in this one.
 jax.config.update("jax_num_cpu_devices", 1)
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # Noting them, and collecting garbage, slow tracing down.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 hypothesis.settings.load_profile("seeded")
 

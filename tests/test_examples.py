@@ -8,6 +8,7 @@ import shutil
 
 import numpy as np
 import pytest
+import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -158,3 +159,16 @@ def test_true_members_are_exchangeable_with_the_target_and_beat_the_coarse_forec
     assert np.nanmean(against_a_member) == pytest.approx(best, rel=0.15)  # The sampling error of 120 hours.
     coarse = np.stack([bilinear(rain, 6) for rain in data["precipitation_coarse"].values])
     assert best < 0.6 * np.nanmean(np.abs(coarse - obs))
+
+
+def test_every_lead_is_trained_on(weather, tmp_path):
+    weather["cape"] = xr.ones_like(weather["cape"]) * xr.DataArray([1.0, 2.0, 3.0], dims="lead_time")
+    weather["cape"].attrs["units"] = "J/kg"
+    weather.to_netcdf(tmp_path / "leads.nc")
+    batch = first_batch(prepare([tmp_path / "leads.nc"], tmp_path, predictors="cape"), 40)
+    np.testing.assert_allclose(np.unique(batch.predictors), [1 / 3, 2 / 3, 1], rtol=1e-6)
+
+
+def test_a_gap_in_a_predictor_is_taken_for_its_training_mean():
+    pressure = Channel("sp", "Pa", mean=99_000, low=9e4, high=1.1e5, offset=1e5, scale=500)
+    np.testing.assert_array_equal(pressure.forward(np.array([np.nan, 100_500]), RainTransform(1)), [-2, 1])

@@ -17,8 +17,8 @@ from downscaling.errors import Diverged
 from downscaling.forecasting.journal import Journal
 from downscaling.forecasting.members import MemberProgram
 from downscaling.forecasting.output import Chunk
-from downscaling.forecasting.writing import write_forecast
-from tests.helpers import ROOT, run
+from downscaling.forecasting.writing import Share, write_forecast
+from tests.helpers import ROOT, as_region, run
 
 STORED = ROOT / "tests/fixtures/format-1"
 BACKWARDS = slice(None, None, -1)
@@ -178,3 +178,20 @@ def test_only_whole_times_of_the_same_request_are_taken_up_again_and_each_once(t
     journal.append([*chunks[:2], *chunks[3:6]])
     assert journal.missing_times().tolist() == [1, 3] and sorted(journal.chunks()) == chunks[:2] + chunks[4:6]
     assert dataclasses.replace(journal, request="other").missing_times().tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("name", ["elevation", "tclw"])
+def test_times_that_were_drawn_from_other_inputs_are_not_taken_up(model, inputs, name, tmp_path):
+    write_forecast(tmp_path / "rain.nc", model, as_region(inputs), 2, 0, "mm/h", {}, Share(0, 2))
+    inputs[name].values *= 2
+    write_forecast(tmp_path / "rain.nc", model, as_region(inputs), 2, 0, "mm/h", {})
+    xr.testing.assert_equal(xr.load_dataset(tmp_path / "rain.nc"), model.sample(inputs, 2, 0))
+
+
+def test_a_location_map_knows_its_grid_by_the_coordinates_of_either_cells():
+    stored = ROOT / "tests/fixtures/format-1-tapered"
+    grid = cgan_jax.load(stored).sites["coast"].grid
+    fine_only = dataclasses.replace(grid, coords=grid.coords.drop_vars(["lat_coarse", "lon_coarse"]))
+    coarse = xr.load_dataset(stored / "inputs.nc").drop_dims(["y", "x"])
+    moved = (coarse.assign_coords(lon_coarse=coarse["lon_coarse"] + cells * 0.02) for cells in (0, 1))
+    assert [fine_only.matches(as_paired(one, "inputs", 2).grid) for one in moved] == [True, False]

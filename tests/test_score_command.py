@@ -79,6 +79,13 @@ def test_files_as_people_write_them_give_the_same_scores(score, forecast, observ
     assert set(table["model"]) == {"model"} and set(table["region"]) == {"radar"}
 
 
+def test_the_trace_that_packing_leaves_is_no_rain(score):
+    dry = [in_units(xr.where(d > 1, d.round(), 0), "mm/day") for d in (FORECAST, OBSERVED)]
+    expected, (observed,) = score(*dry, "--thresholds=0.001")["value"]["brier_0.001"], dry[1].values()
+    observed.encoding = {"dtype": "i2", "scale_factor": 0.01, "add_offset": 100.004, "_FillValue": -32767}
+    assert score(*dry, "--thresholds=0.001")["value"]["brier_0.001"] == expected
+
+
 def test_options(score):
     forecast = FORECAST.rename(member="run").assign(other=FORECAST.rain.rename(member="run") * 2)
     table = score(forecast, OBSERVED, "--member-dim=run", "--variable=rain", "--fair", "--area-weights", "--block=2")

@@ -17,7 +17,7 @@ from downscaling.layers import convolution, library
 from downscaling.layers.precision import planning_for
 from downscaling.mesh import Feed, compile_step, make_mesh
 from downscaling.training.setup import make_trainer
-from tests.verification.processes import on_devices
+from tests.processes import on_devices
 
 PAPERS = {
     "cgan": (CGAN, "configs/all_regions.py", Layout(9, 2, 10, (200, 200))),

@@ -21,12 +21,13 @@ from downscaling.layers import convolution
 from downscaling.training import setup
 from downscaling.training.metrics import read_log
 from tests.helpers import ROOT, TINY, assert_close
-from tests.verification.processes import QUICK, code_to_call
+from tests.processes import code_to_call
 
 
 def as_a_user(*arguments, **variables):
-    """Runs Python with none of the settings that the tests give JAX, and gives all that it prints."""
+    """Runs Python with none of the compiler's settings that the tests have, and gives all that it prints."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_"))}
+    environment |= {"JAX_TRACEBACK_IN_LOCATIONS_LIMIT": "0", "JAX_PLATFORMS": "cpu"}  # They only save time.
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, cwd=ROOT, env=environment | variables, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
@@ -34,7 +35,7 @@ def as_a_user(*arguments, **variables):
 
 
 def test_a_command_trains_on_each_core_resumes_exactly_and_compiles_only_once(finished, weather_file, tmp_path):
-    variables = QUICK | {"XDG_CACHE_HOME": str(tmp_path / "cache"), "XLA_FLAGS": os.environ["XLA_FLAGS"]}
+    variables = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "XLA_FLAGS": os.environ["XLA_FLAGS"]}
     quick = "--mode=train", "--config.evaluate.baselines=zeros", "--config.train.calibration_fields=0"
 
     def flags(name, *more):
@@ -55,7 +56,7 @@ def test_a_command_trains_on_each_core_resumes_exactly_and_compiles_only_once(fi
 
 
 def test_fast_networks_equal_the_plain_ones_when_compiled_as_for_users():
-    as_a_user("-c", code_to_call(compare_with_plain_networks), **QUICK)
+    as_a_user("-c", code_to_call(compare_with_plain_networks))
 
 
 def compare_with_plain_networks():

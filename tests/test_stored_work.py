@@ -53,6 +53,7 @@ def edit_description(folder, **changes):
         (lambda folder: edit_description(folder, family="other"), "other model"),
         (lambda folder: edit_description(folder, architecture={"features": 10**9}), "model.features"),
         (lambda folder: edit_description(folder, architecture={"features": 9}), "do not fit its architecture"),
+        (lambda folder: edit_description(folder, history={"recipes": ["a"]}), "damaged"),
         (lambda folder: (folder / "model.json").write_text("[" * 10**5), "damaged"),
         (lambda folder: (folder / "weights.npz").write_bytes((folder / "weights.npz").read_bytes()[:999]), "damaged"),
         (lambda folder: np.savez(folder / "weights.npz", other=np.zeros(3)), "damaged"),

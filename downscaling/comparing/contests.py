@@ -9,7 +9,6 @@ import numpy as np
 
 from downscaling import files
 from downscaling.comparing.entries import OWN_INPUTS, Entry, groups
-from downscaling.data import units
 from downscaling.data.fingerprint import fingerprint, inputs_digest
 from downscaling.data.reading import same_period
 from downscaling.data.region import Region, join, same_place
@@ -50,7 +49,7 @@ class Contest:
             and (path := entry.experiment.current_forecast(entry.model, own, members))
         ):
             log.info("Using %s.", path)
-            return Forecast.in_file(path, own, _to_rate(own) / _to_rate(region))
+            return Forecast.in_file(path, own, own.first.rain_scale / region.first.rain_scale)
         model, path = entry.model, self.folder / "forecasts" / name / f"{region.name}.nc"
         static = {key: unit for key, unit in fields_of(model.transforms.static).items() if key in inputs.first.static}
         data = fingerprint(inputs, fields_of(model.transforms.predictors), static, self.folder / "cache")
@@ -129,10 +128,7 @@ def _runners(entry: Entry, times: Region) -> tuple[dict[str, Runner], str]:
         raise InputError("It has seen all the test times.")
     if model.factor != times.grid.factor:
         raise InputError(f"Its factor is {model.factor}, and the region's {times.grid.factor}.")
-    periods = [
-        units.implied_period(model.rain_units, model.period_hours),
-        units.implied_period(times.rain_units, times.first.period_hours),
-    ]
+    periods = model.implied_period, times.first.implied_period
     if not same_period(*periods):
         raise InputError(f"Its rain is over {periods[0]:g} hours, and the region's over {periods[1]:g}.")
     is_at_home = any(site.grid.matches(times.grid) for site in model.sites.values())
@@ -167,7 +163,3 @@ def _at(dataset: Region, times: Region) -> Region:
 
 def _predictors(entry: Entry) -> dict[str, str]:
     return dict(fields_of(entry.model.transforms.predictors))
-
-
-def _to_rate(region: Region) -> float:
-    return units.rain_scale(region.rain_units, region.first.period_hours)

@@ -45,11 +45,11 @@ class Variable:
             yield labels, dataclasses.replace(self, array=array)
 
     def read(self, rows: np.ndarray) -> xr.DataArray:
-        try:
+        with reading.explained(f"Cannot read {self.source}"):
             array = self.array.isel(time=rows).load()
-        except (OSError, RuntimeError) as error:
-            raise InputError(f"Cannot read {self.source} ({error}). Copy or write it again.") from error
         reading.require_declared_gaps(array.values, self.source)
+        if is_rain(array) and (trace := reading.trace_of(array)):
+            array = array.copy(data=np.where(np.abs(array.values) <= trace, 0, array.values))
         return array
 
 

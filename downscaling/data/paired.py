@@ -69,8 +69,12 @@ class Paired:
 
     @property
     def implied_period(self) -> float | None:
-        """Of the target."""
+        """Of the target, like the next two."""
         return units.implied_period(self.units_of(TARGET), self.period_hours)
+
+    @property
+    def nominal_hours(self) -> float:
+        return units.nominal_hours(self.units_of(TARGET), self.period_hours)
 
     @property
     def rain_scale(self) -> float:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from downscaling.data import units
 from downscaling.data.fingerprint import fingerprint
 from downscaling.data.paired import Fields
 from downscaling.data.reading import same_period
@@ -65,7 +64,7 @@ class Study:
 
     @property
     def rain(self) -> RainTransform:
-        return RainTransform(units.nominal_hours(self.first.rain_units, self.first.first.period_hours))
+        return RainTransform(self.first.first.nominal_hours)
 
 
 def open_study(

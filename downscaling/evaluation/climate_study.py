@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from downscaling import files
-from downscaling.data import periods, units
+from downscaling.data import periods
 from downscaling.data.form import COARSE, FINE
 from downscaling.data.grid import Grid
 from downscaling.data.region import Region
@@ -43,8 +43,8 @@ def study_climate(
     region: Region, forecasts: Forecasts, test_period: Region, driven: Sequence[Driven], period_ranges: str
 ) -> ClimateStudy:
     """`region` has the times of `test_period` that were forecast. All rain is in the units of its target."""
-    hours = units.nominal_hours(region.rain_units, region.first.period_hours)
-    to_depth = hours * units.rain_scale(region.rain_units, region.first.period_hours)
+    hours = region.first.nominal_hours
+    to_depth = hours * region.first.rain_scale
     reader = _Reader(hours, to_depth, period_ranges, region.grid)
     tested = reader.climates(region, forecasts)
     study = ClimateStudy(region, [Comparison(region.name, tested, True)], changes(region.name, tested), {})

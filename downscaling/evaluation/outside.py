@@ -7,7 +7,6 @@ import numpy as np
 import xarray as xr
 
 from downscaling import files
-from downscaling.data import units
 from downscaling.data.fingerprint import path_status
 from downscaling.data.form import FINE, TARGET
 from downscaling.data.reading import as_stamps, same_period
@@ -96,7 +95,7 @@ def _open(path: str, member: str, leads: tuple[float, float] | None, region: Reg
     except InputError as error:
         remedy = str(error).replace("leads=(LOW, HIGH)", "--config.evaluate.leads=LOW/HIGH")
         raise InputError(f"In config.evaluate.forecasts: {remedy}") from error
-    period = units.implied_period(region.rain_units, region.first.period_hours)
+    period = region.first.implied_period
     periods = np.broadcast_to(rain.coords.get("period_hours", rain.attrs["period_hours"]), rain.sizes["time"])
     if not any(is_alike := [same_period(hours, period) for hours in periods]):
         raise InputError(

@@ -2,9 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from downscaling import files
 from downscaling.errors import InputError
@@ -19,11 +18,9 @@ from downscaling.readers.archives import find_files
 
 @contextlib.contextmanager
 def prepared_inputs(
-    recipes: Any, region: str | None, used: Sequence[str], patterns: Sequence[Path], output: Path
+    recipes: Mapping[str, str], region: str | None, used: Sequence[str], patterns: Sequence[Path], output: Path
 ) -> Iterator[Path]:
     """A paired dataset of the `used` predictors. It lies beside `output` until the `with` block ends well."""
-    if not isinstance(recipes, dict):
-        raise InputError("The model's recipes are damaged. Give inputs as a paired dataset.")
     if region not in recipes and (region or len(recipes) != 1):
         raise InputError(f"The model has recipes for the regions {', '.join(recipes)}. Choose one with --region=NAME.")
     text = recipes[region or next(iter(recipes))]

@@ -142,14 +142,7 @@ def test_a_strangers_recipe_gives_inputs_or_is_refused_and_touches_no_other_file
         ["target", "inputs", "terrain"], paths
     )
     assert times({"a": json.dumps(sound | naming)}) == 2
-    for recipes in (
-        ["a"],
-        "a",
-        {"a": 1},
-        {"a": "[" * 10**5},
-        *({"a": text} for text in ("", "1", "null", '"grid"', "[]")),
-    ):
-        assert times(recipes) is None
+    assert all(times({"a": text}) is None for text in ("", "1", "null", '"grid"', "[]", "[" * 10**5))
     values = [None, "../x", "9" * 400, -1, 10**400, float("nan"), [], [[1]], [1e-3, 1e-3], {"a": 1}]
     for name, value in itertools.product([*config.flatten(sound), "grid", "inputs"], values):
         changed, (section, _, field) = copy.deepcopy(sound), name.rpartition(".")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import verification as v
-from tests.verification.processes import on_devices
+from tests.processes import on_devices
 from tests.verification.samples import DISTINCT, SCORES, assert_same, case, rain
 
 LOSSES = [

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from scipy import special
 
-from downscaling.data import units
 from downscaling.data.grid import nearest_cells
 from downscaling.errors import InputError
 from downscaling.evaluation.baselines.coarse import has_coarse_rain
@@ -61,8 +60,7 @@ class Glm:
 
 def fit_glm(patterns: Patterns) -> Glm:
     """A large grid is fitted on a lattice of its cells, and a long period on some of its times."""
-    shape, first = patterns.times.grid.shape, patterns.times.first
-    hours = units.nominal_hours(patterns.times.rain_units, first.period_hours)
+    shape, hours = patterns.times.grid.shape, patterns.times.first.nominal_hours
     step = math.ceil(math.sqrt(math.prod(shape) / MOST_CELLS))
     is_fitted = np.zeros(shape, bool)
     is_fitted[::step, ::step] = True

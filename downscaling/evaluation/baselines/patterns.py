@@ -5,7 +5,6 @@ import math
 
 import numpy as np
 
-from downscaling.data import units
 from downscaling.data.form import RAIN_FIELDS
 from downscaling.data.paired import Fields
 from downscaling.data.region import Region
@@ -43,7 +42,7 @@ def fit_patterns(training: Region, predictors: Fields) -> Patterns:
 
 def _block_means(region: Region, predictors: Fields) -> np.ndarray:
     values, is_rain = region.predictors(predictors), [name in RAIN_FIELDS for name in predictors]
-    hours = units.nominal_hours(region.rain_units, region.first.period_hours)
+    hours = region.first.nominal_hours
     values[..., is_rain] = np.log1p(values[..., is_rain] * hours)
     side = math.ceil(math.sqrt(math.prod(values.shape[2:]) / LONGEST))
     sums = np.stack([np.nan_to_num(values), ~np.isnan(values)])
