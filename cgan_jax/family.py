@@ -1,6 +1,6 @@
 """The cGAN as the shared code sees it."""
 
-from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings
+from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings, require_a_loss
 from downscaling.family import Family, lazily
 
 CGAN = Family(
@@ -9,4 +9,5 @@ CGAN = Family(
     trainer=lazily("cgan_jax.train_step:Trainer"),
     sampler=lazily("cgan_jax.sampler:Sampler"),
     has_location_map=lambda model: model.is_tapered and model.location_channels > 0,
+    check=require_a_loss,
 )

@@ -57,3 +57,9 @@ class OptimizerSettings:
     average_steps: int = between(0, 10**9, default=0)  # The model is a running mean of the generator over about these.
     weight_decay: float = between(0, 1e3, default=0.0)  # Of the generator's kernels and map, as in AdamW.
     clip_norm: float = between(0, 1e12, default=0.0)  # Of the generator's gradient; if 0, none.
+
+
+def require_a_loss(model: ModelSettings, loss: LossSettings, optimizer: OptimizerSettings) -> None:
+    weights = loss.content_weight, loss.rain_weight, loss.spectral_weight, loss.ralsd_weight
+    if not (optimizer.critic_updates or any(weights)):
+        raise InputError("With no critic and no weight on any loss, nothing is learnt. Set config.loss.content_weight.")

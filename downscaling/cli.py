@@ -12,7 +12,7 @@ from downscaling.command import expanded, parse_with_overrides, run_command, use
 from downscaling.config import Config
 from downscaling.errors import InputError
 from downscaling.family import Family
-from downscaling.settings import DataSettings, comma_separated
+from downscaling.settings import DataSettings, comma_joined, comma_separated
 from downscaling.workdir import Workdir
 
 FORECAST_OVERRIDES = ("sample.members", "seed", "precision", "sampler.", "products.")
@@ -72,6 +72,8 @@ def _parse(family: Family, program: str, argv: Sequence[str] | None) -> tuple[ar
         "--gpus", metavar="N", type=whole_number, help="that the dry run estimates for; default: this CPU"
     )
     arguments, overrides = parse_with_overrides(parser, [parser], argv)
+    if arguments.workdir and arguments.workdir.is_file():
+        parser.error(f"--workdir takes a folder, and {arguments.workdir} is a file")
     if not (arguments.config or arguments.workdir):
         parser.error(f"give --config to start an experiment (try {family.demo}), or --workdir to use one")
     if (arguments.inputs or arguments.output or arguments.adjust or arguments.region or arguments.products) and not (
@@ -125,6 +127,7 @@ def run_experiment(config: Config, workdir: Workdir, mode: str) -> None:
 def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
     """Needs `model/` alone, and writes nothing but the output, unless an adjustment has to be fitted."""
     config = None
+    configs.require_fields(configs.from_dict(family, {}).to_dict(), overrides)
     if arguments.config or (arguments.workdir / "config.json").exists():
         config, workdir = _resolve(family, arguments, overrides)
     else:
@@ -215,9 +218,11 @@ def _with_absolute_paths(config: Config) -> Config:
     """So that the saved config works from any directory."""
     data = config.settings.data
     lists = {"data.paths": expanded(data.paths), "gcm.paths": expanded(config.settings.gcm.paths)}
-    paths = {name: ",".join(str(user_path(path).absolute()) for path in comma_separated(lists[name])) for name in lists}
+    paths = {name: comma_joined(user_path(path).absolute() for path in comma_separated(lists[name])) for name in lists}
     items = (item.partition("=") for item in comma_separated(config.settings.evaluate.forecasts))
-    paths["evaluate.forecasts"] = ",".join(f"{name}={user_path(path.strip()).absolute()}" for name, _, path in items)
+    paths["evaluate.forecasts"] = comma_joined(
+        f"{name}={user_path(path.strip()).absolute()}" for name, _, path in items
+    )
     folders = {"data.cache": data.cache, "train.start_from": config.settings.train.start_from}
     return configs.override(
         config, paths | {n: path and str(user_path(path).absolute()) for n, path in folders.items()}

@@ -14,7 +14,7 @@ from pathlib import Path
 from downscaling import cluster, stopping
 from downscaling.errors import Diverged, InputError, PeerFailed, Stopped
 from downscaling.progress import log
-from downscaling.settings import comma_separated
+from downscaling.settings import comma_joined, comma_separated
 
 STOPPED = 75  # The exit status after SIGTERM or SIGUSR1. It is EX_TEMPFAIL, "try again".
 
@@ -82,10 +82,10 @@ def user_path(text: str) -> Path:
 def expanded(paths: str) -> str:
     """Paths separated by commas, with the matches of each pattern in its place. A shell leaves those alone too."""
     found = []
-    for text in comma_separated(paths):
+    for text in [paths] if paths and os.path.exists(paths) else comma_separated(paths):  # noqa: PTH110
         matches = [] if user_path(text).exists() else glob.glob(str(user_path(text)))  # noqa: PTH207
         found += sorted(matches) or [text]
-    return ",".join(found)
+    return comma_joined(found)
 
 
 def whole_number(text: str) -> int:

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import re
 import runpy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,6 +40,7 @@ def from_dict(family: Family, values: Mapping[str, Any]) -> Config:
     sections: dict[str, Any] = {
         name: settings.build(kind, values.get(name, {}), f"{name}.") for name, kind in family.sections.items()
     }
+    family.check(**sections)
     return Config(family, settings.build(settings.Settings, values), sections)
 
 
@@ -96,13 +97,17 @@ def override(config: Config, overrides: Mapping[str, str]) -> Config:
     return from_dict(config.family, with_overrides(values, overrides))
 
 
+def require_fields(values: Mapping[str, Any], names: Iterable[str]) -> None:
+    for name in (name for name in names if name not in flatten(values)):
+        nearest = difflib.get_close_matches(name, flatten(values), n=1, cutoff=0)[0]
+        raise InputError(f"There is no config.{name}. Did you mean --config.{nearest}?")
+
+
 def with_overrides(values: dict[str, Any], overrides: Mapping[str, str]) -> dict[str, Any]:
     """Sets fields by their dotted names, from text as it was typed."""
+    require_fields(values, overrides)
     current = flatten(values)
     for name, text in overrides.items():
-        if name not in current:
-            nearest = difflib.get_close_matches(name, current, n=1, cutoff=0)[0]
-            raise InputError(f"There is no config.{name}. Did you mean --config.{nearest}?")
         section, _, field = name.rpartition(".")
         (values[section] if section else values)[field] = _parse(name, text, current[name])
     return values

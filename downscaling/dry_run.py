@@ -20,7 +20,7 @@ from downscaling.errors import InputError
 from downscaling.experiment import Experiment
 from downscaling.family import Batch, Layout
 from downscaling.layers.precision import planning_for
-from downscaling.mesh import AXIS
+from downscaling.mesh import abstract_mesh
 from downscaling.training.checkpoints import LATEST_KEPT
 from downscaling.training.setup import make_trainer, training_cores
 from downscaling.workdir import Workdir
@@ -43,7 +43,7 @@ class StepCost:
 
 def step_cost(config: Config, layout: Layout, devices: int, platform: str) -> StepCost:
     """Traces the step as that many devices of that platform would run it."""
-    trainer = make_trainer(config, layout, jax.sharding.AbstractMesh((devices,), (AXIS,)))
+    trainer = make_trainer(config, layout, abstract_mesh(devices))
     leading = trainer.batches_per_step, config.settings.train.batch_size
     coarse = tuple(side // layout.factor for side in layout.patch)
     is_numbered = config.family.numbers_cells or config.family.has_location_map(config.sections["model"])

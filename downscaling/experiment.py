@@ -125,7 +125,9 @@ class Experiment:
             cluster.by_leader(lambda: save_model(parent, self.workdir.parent))
         outputs = Outputs(self.workdir.checkpoints, self.workdir.metrics, self.workdir.tensorboard)
         trained = fit(model, self.config, examples, self.study.period("train"), validation, outputs)
-        cluster.by_leader(lambda: self.workdir.discard_scores("test"))
+        if earlier and earlier.digest != trained.digest:
+            cluster.by_leader(lambda: self.workdir.discard_results(self.study.regions))
+        cluster.by_leader(lambda: self.workdir.discard_scores("test"))  # The report tells of the training too.
         cluster.by_leader(lambda: save_model(trained, self.workdir.model))
         chosen = trained.history["chosen_step"], trained.history["validation_crps"], model.rain_units
         log.info("Chose step %d, with a validation CRPS of %.4g %s.", *chosen)
@@ -154,6 +156,8 @@ class Experiment:
         """
         model, members, seed = self.load(), self.settings.sample.members, self.settings.seed
 
+        if (trained := model.history["steps"]) != (steps := self.settings.train.steps):
+            log.warning("Warning: this is the model of %d steps. For that of %d, run --mode=train.", trained, steps)
         for region in self.times(split):
             path = self.workdir.forecast(split, region.name)
             wanted = self._request(model, region, members)

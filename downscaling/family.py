@@ -84,6 +84,7 @@ class Family:
     # Of the `model` section. If so, the cells are numbered in any case, and the weight "location_map" has a row for
     # each. It rules out new regions.
     has_location_map: Callable[[Any], bool] = lambda model: False
+    check: Callable[..., None] = lambda **sections: None  # Raises `InputError` if they do not go together.
 
 
 def lazily(name: str) -> Callable[..., Any]:

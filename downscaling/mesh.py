@@ -9,12 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from downscaling import cpu
 from downscaling.layers.precision import target_platform
 
 AXIS = "rows"
+_AUTOMATIC = (AxisType.Auto,)  # The default differs among JAX's releases.
 CPU_TURN_SIZE = 2**20  # Numbers in one activation, so that several fit in the cache.
 
 Rows = Callable[[Any, Any], Any]  # Of parameters, and of a pytree whose first axis runs over rows that do not interact.
@@ -22,7 +23,14 @@ Rows = Callable[[Any, Any], Any]  # Of parameters, and of a pytree whose first a
 
 def make_mesh(devices: Sequence[jax.Device] | None = None) -> Mesh:
     """One axis over all devices. What lies along it is up to each call of `spread`: examples, members or both."""
-    return Mesh(np.array(sorted(devices or jax.devices(), key=lambda device: device.process_index)), (AXIS,))
+    return Mesh(
+        np.array(sorted(devices or jax.devices(), key=lambda device: device.process_index)), (AXIS,), _AUTOMATIC
+    )
+
+
+def abstract_mesh(size: int) -> AbstractMesh:
+    """To trace a step for devices that are not there."""
+    return AbstractMesh((size,), (AXIS,), _AUTOMATIC)
 
 
 def replicated(mesh: Mesh) -> jax.NamedSharding:

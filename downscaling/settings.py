@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,6 +11,7 @@ from downscaling.errors import InputError
 
 Section = TypeVar("Section")
 MOST_MEMBERS, MOST_LEVELS = 100_000, 200
+_NAMED_PATH = r"\s*\w[\w.-]*\s*=(\\,|[^,])++"
 LARGEST_SEED = 2**31 - 1
 CLIMATES, VARIANTS = ("coast", "plains", "mountains", "islands"), ("hres", "rough", "smooth")  # Of synthetic weather.
 BASELINES = ("zeros", "climatology", "bilinear", "quantile_mapping", "rainfarm", "analogues", "glm")
@@ -90,10 +91,14 @@ class EvaluateSettings:
     ablation: str = ""  # Changes for a second model to compare with, such as "model.location_channels=0".
     baselines: str = some_of(*BASELINES, default=",".join(BASELINES))
     # Other people's forecasts as further baselines, and which of their leads to use.
-    forecasts: str = matching(r"\s*\w[\w.-]*\s*=[^,]+(,\s*\w[\w.-]*\s*=[^,]+)*", "NAME=PATH, separated by commas")
+    forecasts: str = matching(rf"{_NAMED_PATH}(,{_NAMED_PATH})*", "NAME=PATH, separated by commas")
     leads: str = matching(r"\d+(\.\d+)?/\d+(\.\d+)?", "the shortest and the longest in hours, such as 7/18")
     thresholds: tuple[float, ...] = between(1e-3, 1e4, default=())  # In mm. If empty, some that suit the period.
     figures: str = one_of("pdf", "png", "svg", "none")  # The form of their files.
+
+    def __post_init__(self) -> None:
+        if self.leads and float(self.leads.partition("/")[0]) > float(self.leads.partition("/")[2]):
+            raise InputError(f"config.evaluate.leads is {self.leads!r}. Give the shortest first.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,4 +161,9 @@ def _checked(name: str, value: Any, field: dataclasses.Field[Any]) -> Any:
 
 
 def comma_separated(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",") if item.strip()]
+    """A backslash keeps a comma within an item."""
+    return [item.strip().replace("\\,", ",") for item in re.split(r"(?<!\\),", text) if item.strip()]
+
+
+def comma_joined(items: Iterable[object]) -> str:
+    return ",".join(str(item).replace(",", "\\,") for item in items)

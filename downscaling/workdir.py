@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal, TypedDict
@@ -108,6 +108,14 @@ class Workdir:
             path.unlink(missing_ok=True)
         if split == "test":
             files.replace_listed(self.figures, {})
+
+    def discard_results(self, regions: Iterable[str]) -> None:
+        """All that was made with a model that is about to be replaced."""
+        for split in "validation", "test":
+            self.discard_scores(split)
+        drawn = [self.forecast(split, name) for name in regions for split in ("validation", "test")]
+        for path in [*drawn, *self.driven.glob("*/*adjusted-*.nc")]:
+            path.unlink(missing_ok=True)
 
     def saved_config(self, family: Family) -> Config:
         if not self.record.exists():

@@ -127,6 +127,12 @@ FORMS = {
     "mm": lambda d: in_units(d, "precipitation_coarse", "mm", 1),
     "mm/day": lambda d: in_units(d, "precipitation", "mm/day", 24),
     "per cent": lambda d: in_units(d, "land_fraction", "%", 100),
+    "projected and north first, beside a coarse lat": lambda d: (
+        d.drop_vars("lat").assign_coords(y=("y", 1e3 * np.arange(10), {"units": "m"})).isel(y=BACKWARDS)
+    ),
+    "projected with no units, on the coarse grid alone": lambda d: (
+        d.drop_vars("lat_coarse").assign_coords(y_coarse=2.5 * np.arange(5)).isel(y_coarse=BACKWARDS)
+    ),
     "a flux": lambda d: in_units(d, "precipitation", "kg m**-2 s**-1", 1 / 3600),
     "mm a day": lambda d: in_units(d, "precipitation_coarse", "mm d-1", 24),
     "metres over time bounds": lambda d: with_bounds(in_units(d, "precipitation", "m", 0.003), 3),

@@ -19,6 +19,7 @@ from diffusion_jax.family import DIFFUSION
 from downscaling import InputError, config
 from downscaling.data import periods
 from downscaling.data.form import GEOGRAPHIC
+from tests.forms import with_bounds
 from tests.helpers import ROOT, TINY, run
 
 DEFAULTS = config.flatten(config.from_dict(DIFFUSION, {}).to_dict())
@@ -75,6 +76,12 @@ def with_value(dataset, name, value):
         ),
         (lambda d: with_value(d, "cape", 9.97e36), "_FillValue"),
         (lambda d: with_value(d, "tcwv", -999), "_FillValue"),
+        (lambda d: with_value(d, "tcwv", -999.01), "_FillValue"),
+        (lambda d: with_value(d.assign(sp=d["sp"].where(d["x_coarse"] > 0, -888)), "sp", -999), "_FillValue"),
+        (lambda d: with_value(d, "precipitation", 999.9), "_FillValue"),
+        (lambda d: with_bounds(d, 24).assign_attrs(period_hours=1), "24 hours apart, but period_hours is 1"),
+        (lambda d: d.assign(sp=d["sp"].assign_attrs(scale_factor=np.nan)), "'sp'"),
+        (lambda d: d.assign_coords(y=np.arange(10) / 2, y_coarse=np.arange(5) + 60.25), "same area"),
         (lambda d: d.assign(precipitation=d["precipitation"] * np.nan), "No patch"),
         (lambda d: d.assign(precipitation=d["precipitation"].where(d["time"] < d["time"][28])), "Nothing is observed"),
     ],
@@ -141,6 +148,7 @@ def test_any_text_for_a_range_is_refused_or_gives_dates_that_it_names(parts):
         ("--config=configs/nothing.py", "no config file"),
         ("--config.data.test=2016-13", "START/END"),
         ("--config.data.class_weights=" + "1," * 201, "over 200 numbers"),
+        ("--config.evaluate.leads=18/7", "shortest first"),
         ("--mode=evaluate", "no trained model"),
     ],
 )
@@ -194,3 +202,10 @@ def test_configs_are_valid_and_take_overrides_as_they_are_typed(name):
 def test_every_field_is_documented(family):
     page = (ROOT / "docs/configuration.md").read_text()
     assert not [name for name in config.flatten(config.from_dict(family, {}).to_dict()) if f"`{name}`" not in page]
+
+
+def test_a_generator_with_nothing_to_learn_from_and_a_misspelt_forecast_are_refused(refusal):
+    assert "nothing is learnt" in refusal(
+        *TINY, *(f"--config.loss.{n}_weight=0" for n in ("content", "rain", "spectral"))
+    )
+    assert "Did you mean" in refusal("--workdir=model", "--inputs=a.nc", "--output=b.nc", "--config.smaple.members=2")

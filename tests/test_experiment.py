@@ -219,3 +219,12 @@ def test_a_step_too_large_for_the_memory_is_refused_and_leaves_the_directory_fre
     for seed in 0, 1:
         assert run(*arguments, f"--config.seed={seed}") == 1 and "train.batch_size" in capsys.readouterr().err
     assert run(*arguments, "--config.sample.members=9") == 1 and "Scoring 9 members" in capsys.readouterr().err
+
+
+def test_no_result_outlives_its_model(copy, capsys):
+    assert run(f"--workdir={copy}", "--mode=sample", "--config.train.steps=48") == 0
+    assert "model of 24 steps" in capsys.readouterr().err
+    assert run(f"--workdir={copy}", "--mode=train", "--config.evaluate.baselines=zeros") == 0
+    assert cgan_jax.load(copy).history["chosen_step"] > 24 and not (copy / "forecasts/coast.nc").exists()
+    assert run(f"--workdir={copy}", "--config.train.steps=72") == 0
+    assert not [path for path in (copy / "validation").rglob("*") if path.is_file()]

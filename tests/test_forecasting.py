@@ -114,6 +114,8 @@ def test_leads_and_input_members_pass_through_each_with_its_own_noise(model, inp
         (lambda d: d.assign(cp=d["cp"].expand_dims(lead_time=["soon"])), "Cannot make sense"),
         (lambda d: d.drop_dims(["y", "x"]).isel(y_coarse=np.arange(10) // 2, x_coarse=np.arange(12) // 2), "fine grid"),
         (lambda d: d.assign_coords(valid_time=d["time"] + xr.DataArray(np.array([0, 1], "m8[h]"))), "one start"),
+        (lambda d: d.rename(time="init_time").assign_coords(step=np.timedelta64(1, "D")), "Add their sum"),
+        (lambda d: d.assign(sp=d["sp"].expand_dims(expver=[1, 5])), "'sp'.*'expver'"),
         (lambda d: d["cp"], "Give a Dataset"),
     ],
 )

@@ -229,3 +229,37 @@ def test_a_run_on_an_ordinary_file_ends_with_the_model_and_scores_of_a_clean_one
     assert run(*TINY, f"--config.data.paths={tmp_path}/coast*.nc", f"--workdir={tmp_path}/run") == 0
     assert cgan_jax.load(tmp_path / "run").digest == cgan_jax.load(finished).digest
     assert (tmp_path / "run/scores.csv").read_text() == (finished / "scores.csv").read_text()
+
+
+def test_a_fine_field_that_changes_among_files_of_one_time_is_not_static(weather, tmp_path):
+    weather = weather.assign(spread=weather["precipitation"] + 1).isel(time=slice(5))
+    for name, times in ("a", [0]), ("b", [1]), ("c", [2, 3, 4]):
+        weather.isel(time=times).to_netcdf(tmp_path / f"{name}.nc")
+    assert_same_values(sorted(tmp_path.glob("*.nc")), weather)
+    assert_same_values(sorted(tmp_path.glob("[ab].nc")), weather.isel(time=slice(2)))
+
+
+def test_files_that_were_packed_apart_may_share_an_all_but_dry_time(weather, tmp_path):
+    weather["precipitation"][20] *= 1e-3
+    for name, times in ("early", slice(21)), ("late", slice(20, None)):
+        forms.packed(weather.isel(time=times).copy(deep=True)).to_netcdf(tmp_path / f"{name}.nc")
+    assert_same_values(sorted(tmp_path.glob("*.nc")), weather, tolerance=1e-5)
+
+
+def test_a_mean_with_bounds_of_no_length_is_no_snapshot(weather):
+    daily = forms.with_bounds(forms.in_units(weather, "precipitation", "mm/day", 24), 0)
+    assert as_region(daily).first.implied_period == 0
+    daily["precipitation"].attrs["cell_methods"] = "time: mean"
+    assert as_region(daily).first.implied_period == 24
+
+
+def test_times_with_a_zone_are_taken_in_utc(model, inputs):
+    zoned = inputs.indexes["time"].tz_localize("UTC").tz_convert("Africa/Nairobi")
+    assert_same_forecast(model.sample(inputs.assign_coords(time=zoned), 3, 7))
+
+
+def test_a_folder_may_have_a_comma_in_its_name(finished, weather_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(finished, tmp_path / "Leeds, UK"))
+    shutil.copy(weather_file, "coast.nc")
+    for paths in ["--config.data.paths=coast.nc"], [], [f"--config.data.paths={tmp_path}/Leeds, UK/coast.nc"]:
+        assert run("--workdir=.", "--mode=sample", *paths) == 0

@@ -67,11 +67,16 @@ def test_a_damaged_model_is_refused(folder, damage, message):
         cgan_jax.load(folder).sample(xr.load_dataset(FIXTURES / "format-1/inputs.nc"), 1)
 
 
-def test_a_changed_digit_in_the_description_is_noticed(folder):
+def test_a_changed_digit_or_static_field_is_noticed(folder):
     save_model(load_model(folder), folder)
     assert load_model(folder).digest == load_model(FIXTURES / "format-1").digest
     edit_description(folder, period_hours=2.0)
-    with pytest.raises(InputError, match=r"model\.json has changed"):
+    with pytest.raises(InputError, match="has changed"):
+        load_model(folder)
+    edit_description(folder, period_hours=1.0)
+    arrays = dict(np.load(folder / "sites.npz"))
+    np.savez(folder / "sites.npz", **arrays | {"coast/static": arrays["coast/static"][::-1]})
+    with pytest.raises(InputError, match="has changed"):
         load_model(folder)
 
 

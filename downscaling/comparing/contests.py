@@ -151,8 +151,7 @@ def _runners(entry: Entry, times: Region) -> tuple[dict[str, Runner], str]:
 
 def _without_static(region: Region) -> Region:
     """So that a model takes those that it was trained with."""
-    bare = (dataclasses.replace(file, dataset=file.dataset.drop_vars(list(file.static))) for file in region.files)
-    return dataclasses.replace(region, files=tuple(bare))
+    return dataclasses.replace(region, files=tuple(file.without(file.static) for file in region.files))
 
 
 def _at(dataset: Region, times: Region) -> Region:

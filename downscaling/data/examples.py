@@ -9,7 +9,11 @@ from typing import Any, NamedTuple
 import grain
 import numpy as np
 
+from downscaling import files
+from downscaling.data.form import TARGET
+from downscaling.data.reading import trace_of
 from downscaling.data.records import Records, open_records
+from downscaling.data.region import Region
 from downscaling.data.study import Study
 from downscaling.data.survey import survey
 from downscaling.data.transforms import Moments, Transforms, fit_channels, fit_root
@@ -81,7 +85,7 @@ def prepare_examples(
     """
     regions = study.period("train")
     height, width = study.patch_shape(settings.patch)
-    folders = [study.cache / "examples" / study.fingerprints[region.name]["train"] for region in regions]
+    folders = [study.cache / "examples" / _content_of(region, study) for region in regions]
     records = [open_records(region, study.predictors, folder) for region, folder in zip(regions, folders, strict=True)]
     surveys = [
         survey(r, study.predictors, study.rain, (height, width), f) for r, f in zip(regions, folders, strict=True)
@@ -112,6 +116,12 @@ def prepare_examples(
     cells = _numbered(drawn) if family.numbers_cells or has_map else [None] * len(regions)
     static = [transforms.forward_static(*fields) for fields in zip(static, cells, strict=True)]
     return Examples(transforms, (height, width), records, static, cells, classes, weights)
+
+
+def _content_of(region: Region, study: Study) -> str:
+    """The fingerprint is of the values as they are recorded, so any traces that are taken for no rain count too."""
+    traces = [trace_of(file.dataset[TARGET]) for file in region.files]
+    return study.fingerprints[region.name]["train"] + f"-{files.digest(traces)}" * any(traces)
 
 
 def _numbered(masks: Sequence[np.ndarray]) -> list[Any]:

@@ -10,6 +10,7 @@ import xarray as xr
 
 from downscaling.data import reading, units
 from downscaling.data.form import TARGET
+from downscaling.data.opening import explained
 from downscaling.errors import InputError
 from verification.xarray import LEAD_NAMES, MEMBER_DIMS
 
@@ -45,7 +46,7 @@ class Variable:
             yield labels, dataclasses.replace(self, array=array)
 
     def read(self, rows: np.ndarray) -> xr.DataArray:
-        with reading.explained(f"Cannot read {self.source}"):
+        with explained(f"Cannot read {self.source}"):
             array = self.array.isel(time=rows).load()
         reading.require_declared_gaps(array.values, self.source)
         if is_rain(array) and (trace := reading.trace_of(array)):

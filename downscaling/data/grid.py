@@ -146,13 +146,24 @@ def _reversed_dims(dataset: xr.Dataset) -> tuple[str, ...]:
     backwards: dict[str, bool | None] = {}
     for fine_dim, coarse_dim, name in zip(FINE, COARSE, ("lat", "lon"), strict=True):
         fine, coarse = descends(name, fine_dim), descends(f"{name}_coarse", coarse_dim)
-        # Plain y and x may be mere indices: beside a latitude they tell only whether the two grids run the same way.
+        # Plain y and x may be mere indices. On both grids, they tell only whether those run the same way.
         plain = descends(fine_dim, fine_dim), descends(coarse_dim, coarse_dim)
         opposed = None not in plain and plain[0] != plain[1]
+        if None in plain:
+            fine = plain[0] if fine is None and _is_measured(dataset, fine_dim) else fine
+            coarse = plain[1] if coarse is None and _is_measured(dataset, coarse_dim) else coarse
         if fine is None:
             fine = (plain[1] if plain[0] is None else plain[0]) if coarse is None else coarse != opposed
         backwards |= {fine_dim: fine, coarse_dim: bool(fine) != opposed if coarse is None else coarse}
     return tuple(dim for dim, is_reversed in backwards.items() if is_reversed)
+
+
+def _is_measured(dataset: xr.Dataset, name: str) -> bool:
+    """Whether there is such a coordinate, and it is no mere count of the cells."""
+    if name not in dataset.coords or dataset[name].dtype.kind not in "iuf":
+        return False
+    places = dataset[name].values.astype(float)
+    return "units" in dataset[name].attrs or bool((places % 1).any() or (np.abs(np.diff(places)) != 1).any())
 
 
 def _check_same_area(grid: Grid, source: str) -> None:
@@ -160,8 +171,9 @@ def _check_same_area(grid: Grid, source: str) -> None:
         if name not in grid.coords or f"{name}_coarse" not in grid.coords:
             continue
         fine, coarse = grid.coordinate(name), grid.coordinate(f"{name}_coarse")
-        if name in FINE and ("units" not in fine.attrs or fine.attrs["units"] != coarse.attrs.get("units")):
-            continue  # Mere indices, or numbers that cannot be compared.
+        are_measured = all(_is_measured(grid.coords, key) for key in (name, f"{name}_coarse"))
+        if name in FINE and not (are_measured and fine.attrs.get("units") == coarse.attrs.get("units")):
+            continue
         cells = np.ma.masked_invalid(fine.set_dims(dict(zip(FINE, grid.shape, strict=True))).values)
         centres = coarse.set_dims(dict(zip(COARSE, grid.coarse_shape, strict=True))).values
         blocks = cells.reshape(grid.coarse_shape[0], grid.factor, grid.coarse_shape[1], grid.factor)

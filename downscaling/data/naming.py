@@ -14,6 +14,7 @@ AXIS_WORDS = {  # Any word of a name will do: "lat_2", "coarse_lat", "south_nort
     "x": {"x", "lon", "longitude", "rlon", "east", "easting", "i", "ni", "nx", "xc", "col", "column"},
 }
 ANGLES = {"lat": ("latitude", r"degrees?_?(north|N)"), "lon": ("longitude", r"degrees?_?(east|E)")}
+START_WORDS, LEADS = {"reference", "reftime", "init", "start"}, ("step", "forecast_period", "lead_time", "leadtime")
 Names = Mapping[Hashable, Hashable]
 
 
@@ -24,6 +25,8 @@ def with_valid_times(dataset: xr.Dataset, source: str) -> xr.Dataset:
     name = "valid_time" if "valid_time" in dataset else dates[0] if len(dates) == 1 else "time"
     if name not in dataset or not _is_dates(dataset[name].variable):
         return dataset
+    if name != "valid_time" and TARGET not in dataset:
+        _require_no_start(dataset, name, source)
     if name == "time" or ("time" in dataset and _is_time_valid(dataset, dataset[name].variable)):
         return dataset.set_coords("time")
     if sum(size > 1 for size in dataset[name].shape) > 1:
@@ -77,6 +80,16 @@ def _is_dates(variable: xr.Variable) -> bool:
     if variable.dtype.kind == "O" and variable.size:
         return hasattr(variable[(0,) * variable.ndim].values.item(), "calendar")
     return variable.dtype.kind == "M"
+
+
+def _require_no_start(dataset: xr.Dataset, name: Hashable, source: str) -> None:
+    is_start = START_WORDS & _words(name, dataset[name].attrs.get("standard_name"))
+    leads = [lead for lead in LEADS if lead in dataset and dataset[lead].values.astype(bool).any()]
+    if is_start and leads:
+        raise InputError(
+            f"{name!r} in {source} is when a forecast starts, and {leads[0]!r} says that it is valid later. Add their "
+            "sum as the coordinate 'valid_time'."
+        )
 
 
 def _is_time_valid(dataset: xr.Dataset, valid: xr.Variable) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +11,10 @@ import xarray as xr
 from downscaling.data import units
 from downscaling.data.form import CASE_DIMS, COARSE, FINE, RAIN_FIELDS, TARGET
 from downscaling.data.grid import Grid, find_grid
+from downscaling.data.opening import decoded, explained, open_dataset
 from downscaling.data.reading import (
     accumulation_period,
     as_stamps,
-    decoded,
-    explained,
-    open_dataset,
     require_dates,
     require_declared_gaps,
     require_rain,
@@ -103,6 +101,11 @@ class Paired:
         """How many targets a time has: one, or one for each input member. Case n belongs to the run `n % runs`."""
         return self.dataset[TARGET].sizes.get("input_member", 1)
 
+    def without(self, names: Iterable[str]) -> "Paired":
+        dataset = self.dataset.drop_vars(names, errors="ignore")
+        dataset.set_close(self.dataset.close)
+        return dataclasses.replace(self, dataset=dataset)
+
     def units_of(self, name: str) -> str:
         if not (found := str(self.dataset[name].attrs.get("units", "")).strip()):
             raise InputError(
@@ -131,6 +134,11 @@ class Paired:
         """Raises `InputError` unless all these fields are there, in units that convert."""
         for wanted, found, form in (predictors, self.predictors, ("time", *COARSE)), (static, self.static, FINE):
             if missing := [name for name in wanted if name not in found]:
+                if odd := [name for name in missing if name in self.dataset]:
+                    raise InputError(
+                        f"{odd[0]!r} in {self.source} has the dimensions {self.dataset[odd[0]].dims}, not {form}. "
+                        "Select one entry of each other dimension, or put it on that grid."
+                    )
                 raise InputError(
                     f"{self.source} lacks {missing} on ({', '.join(form)}), where it has {list(found)}. Add them, "
                     "or train a model on the fields that you have (--config.data.predictors=A,B)."
@@ -162,6 +170,11 @@ class Paired:
         channels = [self._read(name, fields[name], FINE)[..., None] for name in fields]
         return np.concatenate([np.empty((*self.grid.shape, 0), np.float32), *channels], axis=-1)
 
+    def packing_step(self, name: str, wanted_units: str) -> float:
+        """0 if the field is not packed."""
+        ends = np.array([0, abs(self.dataset[name].encoding.get("scale_factor", 0))])
+        return float(np.ptp(self._in_units(name, ends, wanted_units)))
+
     def _bound(self, side: int) -> np.ndarray:
         bounds = time_bounds(self.dataset)
         if bounds is None or bounds.dims[1:] != ("time",) or bounds.dtype.kind not in "MO":
@@ -191,7 +204,7 @@ class Paired:
 def as_paired(dataset: xr.Dataset, source: str, factor: int | None = None) -> Paired:
     """Checks the grids and times of `dataset`. `factor` is that of the model which it is to feed, if there is one."""
     with explained(f"Cannot make sense of {source}"):
-        dataset = tidy(decoded(dataset), source, factor)
+        dataset = tidy(decoded(dataset, source), source, factor)
         require_dates(dataset, source)
         paired = Paired(dataset, source, find_grid(dataset, source, factor))
         if len(set(paired.case_labels)) < len(paired.case_labels) or not paired.case_labels:

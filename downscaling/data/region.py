@@ -1,6 +1,7 @@
 """A region: the paired datasets on one grid, joined in time."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,8 @@ from downscaling.data.form import TARGET
 from downscaling.data.grid import Grid
 from downscaling.data.paired import Fields, Paired, open_paired
 from downscaling.data.reading import same_period
+from downscaling.data.tidying import HAD_TIMES
+from downscaling.data.units import RAIN_UNITS
 from downscaling.errors import InputError
 from downscaling.files import safe_name
 
@@ -102,9 +105,9 @@ class Region:
 
 def join(name: str, files: Sequence[Paired]) -> Region:
     """The files of one grid as a region. They may come in any order, and their times may too, and may overlap."""
-    first = files[0]
+    files = _without_changing_fields(files)
     for file in files[1:]:
-        _check_joinable(first, file)
+        _check_joinable(files[0], file)
     stamps = np.concatenate([file.stamps for file in files])
     places = np.array([(number, row) for number, file in enumerate(files) for row in range(len(file.stamps))])
     region = Region(name, tuple(files), stamps, places)[np.argsort(stamps, kind="stable")]
@@ -139,12 +142,21 @@ def open_regions(paths: Sequence[Path], factor: int | None = None) -> list[Regio
 def same_place(a: Paired, b: Paired) -> bool:
     """Grids with no coordinates can still be told apart by their static fields."""
     matches = a.grid.matches(b.grid)
-    return _same_static(a, b) if matches is None else matches
+    return not _static_differences(a, b) if matches is None else matches
 
 
-def _same_static(a: Paired, b: Paired) -> bool:
-    shared = {name: units for name, units in a.static.items() if name in b.static}
-    return np.allclose(a.read_static(shared), b.read_static(shared), rtol=1e-3, atol=1e-3, equal_nan=True)
+def _static_differences(a: Paired, b: Paired) -> list[str]:
+    shared = ({name: units} for name, units in a.static.items() if name in b.static)
+    is_same = functools.partial(np.allclose, rtol=1e-3, atol=1e-3, equal_nan=True)
+    return [name for one in shared for name in one if not is_same(a.read_static(one), b.read_static(one))]
+
+
+def _without_changing_fields(files: Sequence[Paired]) -> list[Paired]:
+    """A field that seemed static in a short file is not, if the others have it otherwise."""
+    doubtful = {name for file in files for name in file.static if file.dataset[name].encoding.get(HAD_TIMES)}
+    changing = {name for name in doubtful if not all(name in file.static for file in files)}
+    changing |= {name for file in files[1:] if doubtful for name in _static_differences(files[0], file)} & doubtful
+    return [file.without(changing) if changing else file for file in files]
 
 
 def _require_same_values(a: Region, b: Region) -> None:
@@ -153,7 +165,8 @@ def _require_same_values(a: Region, b: Region) -> None:
     for name in [TARGET] * all(file.has_target for file in a.files) + list(shared):
         one, other = (r.targets() if name == TARGET else r.predictors({name: shared[name]}) for r in (a, b))
         spread = np.ptp(one[~np.isnan(one)]) if np.isfinite(one).any() else 0
-        is_same = np.isclose(one, other, 1e-4, 1e-3 * spread, equal_nan=True).reshape(len(a), -1).all(axis=1)
+        step = max(file.packing_step(name, shared.get(name, RAIN_UNITS)) for file in a.files)
+        is_same = np.isclose(one, other, 1e-4, 1e-3 * spread + step, equal_nan=True).reshape(len(a), -1).all(axis=1)
         if not is_same.all():
             sources = dict.fromkeys(r.files[r.places[is_same.argmin(), 0]].source for r in (a, b))
             raise InputError(
@@ -168,7 +181,7 @@ def _check_joinable(first: Paired, other: Paired) -> None:
         "accumulation periods": same_period(first.period_hours, other.period_hours),
         "lead times or input members": first.case_labels == other.case_labels
         and not (first.has_target and other.has_target and first.runs != other.runs),
-        "static fields": _same_static(first, other),
+        f"static fields {(changed := _static_differences(first, other))}": not changed,
     }
     if differences := [what for what, agree in agreements.items() if not agree]:
         raise InputError(

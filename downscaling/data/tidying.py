@@ -10,6 +10,7 @@ from downscaling.data.grid import MOST_CELLS, difference, unwrapped
 from downscaling.data.naming import with_named_grids, with_valid_times
 from downscaling.errors import InputError
 
+HAD_TIMES = "had_times"  # In the encoding of a field that is static only as far as its own file tells.
 MOST_CASES, MOST_VALUES = 10**5, 10**9  # At each time.
 
 
@@ -25,6 +26,7 @@ def tidy(dataset: xr.Dataset, source: str, factor: int | None) -> xr.Dataset:
         is_fine = name != TARGET and set(field.dims) == {"time", *FINE}
         if "time" in field.dims and field.size and (name in of_grid or (is_fine and _is_constant(field))):
             dataset[name] = field.variable.isel(time=0)  # `xr.concat` repeats every variable along time.
+            dataset[name].encoding[HAD_TIMES] = name not in TERRAIN
     dataset = _in_order(dataset.set_coords(of_grid))
     if "time" in dataset.coords and not dataset["time"].dims:  # As `.sel(time=...)` leaves it.
         varying = [name for name, field in dataset.items() if set(COARSE) <= set(field.dims) or name == TARGET]

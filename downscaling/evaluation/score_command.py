@@ -14,6 +14,7 @@ import verification.xarray as named
 from downscaling import files
 from downscaling.data import foreign, reading, units
 from downscaling.data.foreign import Variable
+from downscaling.data.opening import open_dataset
 from downscaling.data.region import CHUNK_VALUES
 from downscaling.errors import InputError
 from downscaling.evaluation import tables
@@ -40,7 +41,7 @@ def score_files(forecast_path: Path, observed_path: Path, options: ScoreOptions,
     with contextlib.ExitStack() as stack:
         if output:
             (partial := stack.enter_context(files.atomically(output))).touch()  # If it cannot be written, say so now.
-        datasets = [stack.enter_context(reading.open_dataset(path)) for path in (forecast_path, observed_path)]
+        datasets = [stack.enter_context(open_dataset(path)) for path in (forecast_path, observed_path)]
         forecast = foreign.find_forecast(datasets[0], forecast_path, options.variable, options.member_dim)
         if forecast_path.samefile(observed_path):
             datasets[1] = datasets[1].drop_vars([forecast.array.name])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ def save_model(model: Model, folder: Path) -> None:
         arrays |= {} if site.cells is None else {f"{name}/cells": site.cells}
         arrays |= {f"{name}/coords/{key}": coord.values for key, coord in site.grid.coords.coords.items()}
     with files.atomically(folder) as partial:
-        files.write_json(partial / DESCRIPTION, description | {SEAL: files.digest(description)})
+        files.write_json(partial / DESCRIPTION, description | {SEAL: _seal(description, model)})
         np.savez(partial / WEIGHTS, **traverse_util.flatten_dict(jax.device_get(model.weights), sep="/"))
         np.savez_compressed(partial / SITES, **arrays)
         for name, adjustment in model.adjustments.items():
@@ -73,11 +74,17 @@ def load_model(workdir: str | os.PathLike[str], family: Family | None = None) ->
         model = _assemble(stored, folder, family)
         if model.checksum != stored["checksum"]:
             raise ValueError("its weights have changed")
-        if SEAL in stored and stored.pop(SEAL) != files.digest(stored):
-            raise ValueError(f"its {DESCRIPTION} has changed")
+        if SEAL in stored and stored.pop(SEAL) != _seal(stored, model):
+            raise ValueError(f"its {DESCRIPTION} or {SITES} has changed")
     except Exception as error:  # The zip and array formats have many words for damage.
         raise InputError(f"The model in {folder} is damaged or incomplete ({error}). Copy it again, whole.") from error
     return model
+
+
+def _seal(description: dict[str, Any], model: Model) -> str:
+    sites = model.sites.values()
+    arrays = [a for s in sites for a in (s.static, s.cells, *s.grid.coords.coords.values()) if a is not None]
+    return files.digest(description, [zlib.crc32(np.asarray(array).tobytes()) for array in arrays])
 
 
 def _assemble(stored: dict[str, Any], folder: Path, family: Family) -> Model:

@@ -17,7 +17,8 @@ import xarray as xr
 
 from downscaling.data import units
 from downscaling.data.form import MEMBER_DIMS
-from downscaling.data.reading import require_declared_gaps, require_whole
+from downscaling.data.opening import require_whole
+from downscaling.data.reading import require_declared_gaps
 from downscaling.errors import InputError
 from downscaling.geometry.meshes import Mesh
 from downscaling.geometry.regridding import WHOLE, Window

@@ -14,7 +14,7 @@ from downscaling.errors import InputError
 from downscaling.family import Layout, Trainer
 from downscaling.forecasting.model import Model
 from downscaling.forecasting.site import Site
-from downscaling.mesh import AXIS, make_mesh
+from downscaling.mesh import abstract_mesh, make_mesh
 
 MOST_MAPPED_CELLS = 2**24  # They are numbered in float32.
 
@@ -36,7 +36,7 @@ def training_cores(config: Config, layout: Layout, most: int) -> int:
     """How many of a CPU's share a batch. Each holds the whole state and an example's activations."""
     train = config.settings.train
     if (most := min(most, max(1, train.batch_size // train.microbatches))) > 2:
-        trainer = make_trainer(config, layout, jax.sharding.AbstractMesh((1,), (AXIS,)))
+        trainer = make_trainer(config, layout, abstract_mesh(1))
         state = jax.eval_shape(trainer.initialize, jax.random.key(0))
         most = min(most, cpu.copies_of(costs.size_of(jax.tree.leaves(state))))
     return cpu.fewest_for(train.batch_size, most)
