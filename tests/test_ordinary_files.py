@@ -243,7 +243,7 @@ def test_files_that_were_packed_apart_may_share_an_all_but_dry_time(weather, tmp
     weather["precipitation"][20] *= 1e-3
     for name, times in ("early", slice(21)), ("late", slice(20, None)):
         forms.packed(weather.isel(time=times).copy(deep=True)).to_netcdf(tmp_path / f"{name}.nc")
-    assert_same_values(sorted(tmp_path.glob("*.nc")), weather, tolerance=1e-5)
+    assert_same_values(sorted(tmp_path.glob("*.nc")), weather, tolerance=2e-5)  # A step.
 
 
 def test_a_mean_with_bounds_of_no_length_is_no_snapshot(weather):

@@ -82,9 +82,11 @@ def load_model(workdir: str | os.PathLike[str], family: Family | None = None) ->
 
 
 def _seal(description: dict[str, Any], model: Model) -> str:
+    """Of all but the weights that a forecast depends on."""
     sites = model.sites.values()
     arrays = [a for s in sites for a in (s.static, s.cells, *s.grid.coords.coords.values()) if a is not None]
-    return files.digest(description, [zlib.crc32(np.asarray(array).tobytes()) for array in arrays])
+    parts = {name: part for name, part in description.items() if name != "history"}
+    return files.digest(parts, [zlib.crc32(np.asarray(array).tobytes()) for array in arrays])
 
 
 def _assemble(stored: dict[str, Any], folder: Path, family: Family) -> Model:
