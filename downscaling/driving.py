@@ -13,8 +13,9 @@ from downscaling import cluster, devices, files, sources
 from downscaling.data import periods
 from downscaling.data.adjustment import drift, fit_adjustment
 from downscaling.data.fingerprint import file_status
+from downscaling.data.joining import open_regions
 from downscaling.data.paired import is_paired
-from downscaling.data.region import Region, open_regions
+from downscaling.data.region import Region
 from downscaling.data.study import Study
 from downscaling.data.transforms import fields_of
 from downscaling.errors import InputError

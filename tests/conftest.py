@@ -6,9 +6,11 @@ from pathlib import Path
 import hypothesis
 import jax
 import pytest
+import xarray as xr
 
+import cgan_jax
 from downscaling.data import synthetic
-from tests.helpers import TINY, run
+from tests.helpers import STORED, TINY, run
 
 # The tests spend most of their time compiling tiny programs, and so do the processes that they start.
 # XLA aborts on a flag that it does not know, and the last has gone.
@@ -51,6 +53,16 @@ def real_data():
     if not (folder := os.environ.get("DOWNSCALING_TEST_DATA")):
         pytest.skip("DOWNSCALING_TEST_DATA does not name a folder of real data")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def model():
+    return cgan_jax.load(STORED)
+
+
+@pytest.fixture
+def inputs():
+    return xr.load_dataset(STORED / "inputs.nc")
 
 
 @pytest.fixture(scope="session")

@@ -4,10 +4,11 @@ import jax
 import numpy as np
 
 from cgan_jax.main import main
+from downscaling.data.joining import join
 from downscaling.data.paired import as_paired
-from downscaling.data.region import join
 
 ROOT = Path(__file__).parents[1]
+STORED = ROOT / "tests/fixtures/format-1"
 TINY = (
     f"--config={ROOT}/configs/own_region.py",
     "--config.model.features=4",

@@ -7,7 +7,7 @@ from scipy import ndimage
 from sklearn import linear_model
 
 import verification
-from downscaling.data.region import open_regions
+from downscaling.data.joining import open_regions
 from downscaling.data.splits import split_regions
 from downscaling.evaluation.baselines import analogues, fit_baselines, glm, past, patterns, rainfarm
 from downscaling.evaluation.baselines.coarse import bilinear

@@ -10,8 +10,8 @@ import verification
 from downscaling import InputError
 from downscaling.data import periods, splits, synthetic_climate
 from downscaling.data.adjustment import drift, fit_adjustment
+from downscaling.data.joining import join
 from downscaling.data.paired import as_paired
-from downscaling.data.region import join
 from downscaling.evaluation import climate
 from downscaling.evaluation.climate_comparison import Comparison, changes
 from downscaling.settings import DataSettings

@@ -11,27 +11,16 @@ import xarray as xr
 import cgan_jax
 from benchmarks.timing import compilations
 from downscaling import InputError
+from downscaling.data.joining import join
 from downscaling.data.paired import as_paired
-from downscaling.data.region import join
 from downscaling.errors import Diverged
 from downscaling.forecasting.journal import Journal
 from downscaling.forecasting.members import MemberProgram
 from downscaling.forecasting.output import Chunk
 from downscaling.forecasting.writing import Share, write_forecast
-from tests.helpers import ROOT, as_region, run
+from tests.helpers import ROOT, STORED, as_region, run
 
-STORED = ROOT / "tests/fixtures/format-1"
 BACKWARDS = slice(None, None, -1)
-
-
-@pytest.fixture(scope="module")
-def model():
-    return cgan_jax.load(STORED)
-
-
-@pytest.fixture
-def inputs():
-    return xr.load_dataset(STORED / "inputs.nc")
 
 
 @pytest.fixture

@@ -11,27 +11,16 @@ from hypothesis import strategies as st
 
 import cgan_jax
 from downscaling import InputError
+from downscaling.data.joining import open_regions
 from downscaling.data.paired import as_paired, is_paired
-from downscaling.data.region import open_regions
 from tests import forms
 from tests.forms import BACKWARDS, FORMS
-from tests.helpers import ROOT, TINY, as_region, run
+from tests.helpers import STORED, TINY, as_region, run
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Consolidated metadata", "ignore::zarr.errors.UnstableSpecificationWarning"
 )
-STORED = ROOT / "tests/fixtures/format-1"
 STATIC = ["elevation", "land_fraction"]
-
-
-@pytest.fixture(scope="module")
-def model():
-    return cgan_jax.load(STORED)
-
-
-@pytest.fixture
-def inputs():
-    return xr.load_dataset(STORED / "inputs.nc")
 
 
 def assert_same_values(paths, clean, tolerance=1e-6):

@@ -16,8 +16,8 @@ import xarray as xr
 
 import cgan_jax
 from downscaling import InputError
+from downscaling.data.joining import join
 from downscaling.data.paired import as_paired
-from downscaling.data.region import join
 from downscaling.forecasting.journal import Journal
 from downscaling.forecasting.output import Chunk
 from downscaling.forecasting.storage import load_model, save_model

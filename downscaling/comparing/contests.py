@@ -10,8 +10,9 @@ import numpy as np
 from downscaling import files
 from downscaling.comparing.entries import OWN_INPUTS, Entry, groups
 from downscaling.data.fingerprint import fingerprint, inputs_digest
+from downscaling.data.joining import join, same_place
 from downscaling.data.reading import same_period
-from downscaling.data.region import Region, join, same_place
+from downscaling.data.region import Region
 from downscaling.data.transforms import fields_of
 from downscaling.errors import InputError
 from downscaling.evaluation.trial import Forecast, Trial, plan_trial

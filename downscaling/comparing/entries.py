@@ -8,8 +8,9 @@ from pathlib import Path
 
 from downscaling import files, fine_tuning, sources
 from downscaling.config import flatten, override
+from downscaling.data.joining import same_place
 from downscaling.data.periods import spans_of, within
-from downscaling.data.region import Region, same_place
+from downscaling.data.region import Region
 from downscaling.errors import InputError
 from downscaling.experiment import Experiment
 from downscaling.forecasting.model import Model

@@ -15,6 +15,7 @@ from downscaling.data.opening import decoded, explained, open_dataset
 from downscaling.data.reading import (
     accumulation_period,
     as_stamps,
+    packing_step,
     require_dates,
     require_declared_gaps,
     require_rain,
@@ -171,9 +172,7 @@ class Paired:
         return np.concatenate([np.empty((*self.grid.shape, 0), np.float32), *channels], axis=-1)
 
     def packing_step(self, name: str, wanted_units: str) -> float:
-        """0 if the field is not packed."""
-        ends = np.array([0, abs(self.dataset[name].encoding.get("scale_factor", 0))])
-        return float(np.ptp(self._in_units(name, ends, wanted_units)))
+        return float(np.ptp(self._in_units(name, np.array([0, packing_step(self.dataset[name])]), wanted_units)))
 
     def _bound(self, side: int) -> np.ndarray:
         bounds = time_bounds(self.dataset)

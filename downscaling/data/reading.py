@@ -21,9 +21,15 @@ GAP_MARKS = np.array(
 RAIN_MARKS = np.append(GAP_MARKS, [999, 999.9])
 
 
+def packing_step(field: xr.DataArray) -> float:
+    """In its own units; 0 if it is not packed into integers."""
+    is_packed = np.dtype(field.encoding.get("dtype", float)).kind in "iu"
+    return abs(float(field.encoding.get("scale_factor", 0))) * is_packed
+
+
 def trace_of(rain: xr.DataArray) -> float:
-    """The most that no rain can have become in packing with an offset, in the field's own units."""
-    return 0.501 * abs(float(rain.encoding.get("scale_factor", 0))) if rain.encoding.get("add_offset") else 0.0
+    """The most that no rain can have become in packing with an offset."""
+    return 0.501 * packing_step(rain) if rain.encoding.get("add_offset") else 0.0
 
 
 def require_dates(dataset: xr.Dataset | xr.DataArray, source: str) -> None:

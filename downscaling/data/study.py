@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from downscaling.data.fingerprint import fingerprint
+from downscaling.data.joining import open_regions
 from downscaling.data.paired import Fields
 from downscaling.data.reading import same_period
-from downscaling.data.region import Region, open_regions
+from downscaling.data.region import Region
 from downscaling.data.splits import Splits, spans, split_regions
 from downscaling.data.transforms import RainTransform, Transforms, fields_of
 from downscaling.errors import InputError

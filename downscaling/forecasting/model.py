@@ -17,9 +17,10 @@ from downscaling import devices, files
 from downscaling.data import units
 from downscaling.data.adjustment import Adjustment
 from downscaling.data.calibration import Calibration
+from downscaling.data.joining import join
 from downscaling.data.paired import as_paired
 from downscaling.data.reading import same_period
-from downscaling.data.region import Region, join
+from downscaling.data.region import Region
 from downscaling.data.transforms import Transforms, fields_of
 from downscaling.errors import Diverged, InputError
 from downscaling.family import Family, Layout, Sampler

@@ -12,8 +12,9 @@ from matplotlib.figure import Figure
 
 from downscaling import files
 from downscaling.data.form import COARSE_RAIN, TARGET
+from downscaling.data.joining import open_regions
 from downscaling.data.paired import is_paired
-from downscaling.data.region import Region, open_regions
+from downscaling.data.region import Region
 from downscaling.data.units import RAIN_UNITS
 from downscaling.errors import InputError
 from downscaling.geometry.meshes import GEOGRAPHIC, Mesh, Rectilinear

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from downscaling import files
 from downscaling.data.form import COARSE_RAIN, TARGET
-from downscaling.data.region import open_regions
+from downscaling.data.joining import open_regions
 from downscaling.errors import InputError
 from downscaling.preparation.aggregation import NO_FILES
 from downscaling.preparation.alignment import check_alignment

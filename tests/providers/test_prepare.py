@@ -23,7 +23,7 @@ from benchmarks import nimrod_files
 from diffusion_jax.main import main as diffusion_main
 from downscaling import config, open_rainfall, regrid
 from downscaling.__main__ import main
-from downscaling.data.region import open_regions
+from downscaling.data.joining import open_regions
 from downscaling.files import digest
 from downscaling.geometry.meshes import EARTH_RADIUS, GEOGRAPHIC, rotated_pole, transform
 from downscaling.preparation import prepare, recipe, survey
