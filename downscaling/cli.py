@@ -20,11 +20,13 @@ FORECAST_OVERRIDES = ("sample.members", "seed", "precision", "sampler.", "produc
 
 def main(family: Family, program: str, argv: Sequence[str] | None = None) -> int:
     """Runs the command, and gives its exit status."""
-    arguments, overrides = _parse(family, program, argv)
+    parser = _parser(program)
+    arguments, overrides = parse_with_overrides(parser, [parser], argv)
+    _check_together(arguments, parser, family)
     return run_command(lambda: (_forecast if arguments.inputs else _experiment)(family, arguments, overrides))
 
 
-def _parse(family: Family, program: str, argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, str]]:
+def _parser(program: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=program,
         description="Trains a model, forecasts with it, scores it and reports.",
@@ -71,7 +73,10 @@ def _parse(family: Family, program: str, argv: Sequence[str] | None) -> tuple[ar
     parser.add_argument(
         "--gpus", metavar="N", type=whole_number, help="that the dry run estimates for; default: this CPU"
     )
-    arguments, overrides = parse_with_overrides(parser, [parser], argv)
+    return parser
+
+
+def _check_together(arguments: argparse.Namespace, parser: argparse.ArgumentParser, family: Family) -> None:
     if arguments.workdir and arguments.workdir.is_file():
         parser.error(f"--workdir takes a folder, and {arguments.workdir} is a file")
     if not (arguments.config or arguments.workdir):
@@ -90,7 +95,6 @@ def _parse(family: Family, program: str, argv: Sequence[str] | None) -> tuple[ar
         parser.error("--products cannot be shared among jobs. Give each job inputs and an output of its own")
     if (arguments.gpus and not arguments.dry_run) or (arguments.dry_run and arguments.inputs):
         parser.error("--gpus is for --dry-run, and that is for an experiment, not for --inputs")
-    return arguments, overrides
 
 
 def _experiment(family: Family, arguments: argparse.Namespace, overrides: dict[str, str]) -> None:

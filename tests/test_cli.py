@@ -76,7 +76,7 @@ def with_value(dataset, name, value):
         ),
         (lambda d: with_value(d, "cape", 9.97e36), "_FillValue"),
         (lambda d: with_value(d, "tcwv", -999), "_FillValue"),
-        (lambda d: with_value(d, "tcwv", -999.01), "_FillValue"),
+        (lambda d: with_value(d, "tcwv", -999.0001), "_FillValue"),
         (lambda d: with_value(d.assign(sp=d["sp"].where(d["x_coarse"] > 0, -888)), "sp", -999), "_FillValue"),
         (lambda d: with_value(d, "precipitation", 999.9), "_FillValue"),
         (lambda d: with_bounds(d, 24).assign_attrs(period_hours=1), "24 hours apart, but period_hours is 1"),

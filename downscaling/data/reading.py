@@ -15,10 +15,9 @@ from downscaling.errors import InputError
 LEAST_RAIN = -0.02  # In mm/h. Packing leaves small negative values.
 MOST_RAIN = 3000.0  # In mm over the period. Anything beyond these two marks a gap or has the wrong unit.
 DAY = 86_400  # Seconds.
-GAP_MARKS = np.array(
-    [-99, -99.9, -888, -999, -999.9, -8888, -9999, -99999, -32768, -9.99e8, 9999, 32767, 65535, 99999, 1e15]
-)
-RAIN_MARKS = np.append(GAP_MARKS, [999, 999.9])
+LOW_MARKS = (-99, -99.9, -99.99, -888, -999, -999.9, -999.99, -8888, -9999, -9999.9, -99999, -32767, -32768, -9.99e8)
+GAP_MARKS = (*LOW_MARKS, 9999, 9999.9, 32767, 65535, 99999, 1e15)
+RAIN_MARKS = (*GAP_MARKS, 999, 999.9)
 
 
 def packing_step(field: xr.DataArray) -> float:
@@ -109,11 +108,11 @@ def require_rain(values: np.ndarray, found_units: str, period_hours: float | Non
     require_declared_gaps(values, what, RAIN_MARKS)
 
 
-def require_declared_gaps(values: np.ndarray, what: str, marks: np.ndarray = GAP_MARKS) -> None:
+def require_declared_gaps(values: np.ndarray, what: str, marks: Sequence[float] = GAP_MARKS) -> None:
     """Refuses an absurd value, or one of the usual marks of a gap that lies far beyond all values but such marks."""
 
     def is_mark(found: np.ndarray) -> np.ndarray:
-        return np.isclose(np.unique(found)[:, None], marks, rtol=2e-4).any(axis=1)  # Packing moves them a little.
+        return np.isclose(np.unique(found)[:, None], marks, rtol=2e-6).any(axis=1)  # Packing moves them a little.
 
     for sign, extreme in (-1, np.fmin), (1, np.fmax):
         end = extreme.reduce(values, axis=None, initial=0)

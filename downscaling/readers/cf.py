@@ -18,7 +18,7 @@ import xarray as xr
 from downscaling.data import units
 from downscaling.data.form import MEMBER_DIMS
 from downscaling.data.opening import require_whole
-from downscaling.data.reading import require_declared_gaps
+from downscaling.data.reading import LOW_MARKS, require_declared_gaps
 from downscaling.errors import InputError
 from downscaling.geometry.meshes import Mesh
 from downscaling.geometry.regridding import WHOLE, Window
@@ -65,7 +65,8 @@ class _Maps:
                 versions = (field.isel(expver=n) for n in np.argsort(dataset["expver"].values))
                 field = functools.reduce(xr.Variable.fillna, versions)
             values = np.atleast_2d(field.transpose(*self.plane).values.astype(float))
-        require_declared_gaps(values, f"{self.name!r} in {self.blob.name}")
+        # In one map a lone high value may be real, such as the first cell of the dawn.
+        require_declared_gaps(values, f"{self.name!r} in {self.blob.name}", LOW_MARKS)
         return np.where(values == 0, np.nan, values) if self.hides_zeros else values
 
 
