@@ -111,15 +111,15 @@ def require_rain(values: np.ndarray, found_units: str, period_hours: float | Non
 def require_declared_gaps(values: np.ndarray, what: str, marks: Sequence[float] = GAP_MARKS) -> None:
     """Refuses an absurd value, or one of the usual marks of a gap that lies far beyond all values but such marks."""
 
-    def is_mark(found: np.ndarray) -> np.ndarray:
-        return np.isclose(np.unique(found)[:, None], marks, rtol=2e-6).any(axis=1)  # Packing moves them a little.
+    def are_marks(found: np.ndarray) -> bool:
+        return bool(np.isclose(np.unique(found)[:, None], marks, rtol=2e-6).any(axis=1).all())  # Packing rounds them.
 
     for sign, extreme in (-1, np.fmin), (1, np.fmax):
         end = extreme.reduce(values, axis=None, initial=0)
         is_gap = abs(end) > 1e19
-        if not is_gap and is_mark(end).all():
+        if not is_gap and are_marks(end):
             is_far = sign * values > sign * end / 2
             # A lone pressure may be 99999 Pa.
-            is_gap = is_mark(values[is_far]).all() and (sign < 0 or not (is_far | np.isnan(values)).all())
+            is_gap = are_marks(values[is_far]) and (sign < 0 or not (is_far | np.isnan(values)).all())
         if is_gap:
             raise InputError(f"{what} has the value {end:g}. If it marks a gap, declare it as _FillValue or use NaN.")
