@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-import msgspec
-
 from downscaling.errors import InputError
 
 Section = TypeVar("Section")
@@ -138,12 +136,8 @@ def build(kind: type[Section], values: Mapping[str, Any], prefix: str = "") -> S
 
 
 def _checked(name: str, value: Any, field: dataclasses.Field[Any]) -> Any:
-    try:
-        msgspec.convert(value, field.type)
-    except msgspec.ValidationError:
-        raise InputError(
-            f"config.{name} cannot be {value!r}. Give a value of the same kind as {field.default!r}."
-        ) from None
+    if not _is_like(value, field.default):
+        raise InputError(f"config.{name} cannot be {value!r}. Give a value of the same kind as {field.default!r}.")
     rules = field.metadata
     if isinstance(value, tuple) and len(value) > MOST_LEVELS:
         raise InputError(f"config.{name} has over {MOST_LEVELS} numbers. Give fewer.")
@@ -158,6 +152,12 @@ def _checked(name: str, value: Any, field: dataclasses.Field[Any]) -> Any:
         if not all(low <= number <= high for number in (value if isinstance(value, tuple) else [value])):
             raise InputError(f"config.{name} is {value!r}. Set it between {low:,} and {high:,}.")
     return value
+
+
+def _is_like(value: Any, default: Any) -> bool:
+    if isinstance(default, tuple):
+        return isinstance(value, tuple) and all(_is_like(item, 0.0) for item in value)
+    return isinstance(value, int | float if isinstance(default, float) else type(default))
 
 
 def comma_separated(text: str) -> list[str]:
