@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from cgan_jax.settings import ModelSettings
 from downscaling import layers
 from downscaling.family import Layout
-from downscaling.layers.filters import stored_on_cpu, windows
+from downscaling.layers.filters import pad, stored_on_cpu, windows
 from downscaling.layers.precision import target_platform
 
 COARSE_SCALES = (0, 1, 2, 4)  # Of the noise, in coarse cells.
@@ -158,7 +158,7 @@ class TaperedGenerator(nn.Module):
 
 def _neighbours(x: jax.Array) -> jax.Array:
     """Each cell's 3x3 window along the channels. On grids this small, one product beats a convolution."""
-    padded = stored_on_cpu(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect"))
+    padded = stored_on_cpu(pad(x, "reflect"))
     return jnp.concatenate([cell for row in windows(padded, 3, 1, 1) for cell in windows(row, 3, 1, 2)], axis=-1)
 
 

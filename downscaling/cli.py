@@ -159,7 +159,7 @@ def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str
         }
         config = configs.override(configs.from_dict(family, trained), overrides)
     model = dataclasses.replace(model, precision=config.settings.precision, sampling=config.sections.get("sampler"))
-    inputs = [user_path(path) for path in comma_separated(expanded(arguments.inputs))]
+    inputs = [user_path(path) for path in expanded(arguments.inputs)]
     command = files.digest(
         [path.resolve() for path in (workdir.root, *map(user_path, comma_separated(arguments.inputs)))],
         overrides,
@@ -186,7 +186,7 @@ def _data_name(data: DataSettings) -> str:
 
 
 def _require_data(config: Config) -> None:
-    data, paths = config.settings.data, comma_separated(expanded(config.settings.data.paths))
+    data, paths = config.settings.data, expanded(config.settings.data.paths)
     if data.synthetic_times:
         if paths:
             raise InputError(
@@ -211,7 +211,7 @@ def _require_data(config: Config) -> None:
 
 
 def _require_gcms(config: Config) -> None:
-    if missing := [p for p in comma_separated(expanded(config.settings.gcm.paths)) if not user_path(p).exists()]:
+    if missing := [path for path in expanded(config.settings.gcm.paths) if not user_path(path).exists()]:
         raise InputError(
             f"Cannot find {', '.join(missing)}. Write the GCM's fields as a paired dataset with no target, and give "
             "it as --config.gcm.paths=FILE[,FILE...]; or leave that empty to do without."
@@ -221,8 +221,8 @@ def _require_gcms(config: Config) -> None:
 def _with_absolute_paths(config: Config) -> Config:
     """So that the saved config works from any directory."""
     data = config.settings.data
-    lists = {"data.paths": expanded(data.paths), "gcm.paths": expanded(config.settings.gcm.paths)}
-    paths = {name: comma_joined(user_path(path).absolute() for path in comma_separated(lists[name])) for name in lists}
+    lists = {"data.paths": data.paths, "gcm.paths": config.settings.gcm.paths}
+    paths = {name: comma_joined(user_path(path).absolute() for path in expanded(lists[name])) for name in lists}
     items = (item.partition("=") for item in comma_separated(config.settings.evaluate.forecasts))
     paths["evaluate.forecasts"] = comma_joined(
         f"{name}={user_path(path.strip()).absolute()}" for name, _, path in items

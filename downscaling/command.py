@@ -14,7 +14,7 @@ from pathlib import Path
 from downscaling import cluster, stopping
 from downscaling.errors import Diverged, InputError, PeerFailed, Stopped
 from downscaling.progress import log
-from downscaling.settings import comma_joined, comma_separated
+from downscaling.settings import comma_separated
 
 STOPPED = 75  # The exit status after SIGTERM or SIGUSR1. It is EX_TEMPFAIL, "try again".
 
@@ -79,13 +79,13 @@ def user_path(text: str) -> Path:
     return Path(text).expanduser()  # A shell leaves a ~ alone after an equals sign.
 
 
-def expanded(paths: str) -> str:
+def expanded(paths: str) -> list[str]:
     """Paths separated by commas, with the matches of each pattern in its place. A shell leaves those alone too."""
     found = []
     for text in [paths] if paths and os.path.exists(paths) else comma_separated(paths):  # noqa: PTH110
         matches = [] if user_path(text).exists() else glob.glob(str(user_path(text)))  # noqa: PTH207
         found += sorted(matches) or [text]
-    return comma_joined(found)
+    return found
 
 
 def whole_number(text: str) -> int:

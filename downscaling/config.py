@@ -98,9 +98,11 @@ def override(config: Config, overrides: Mapping[str, str]) -> Config:
 
 
 def require_fields(values: Mapping[str, Any], names: Iterable[str]) -> None:
-    for name in (name for name in names if name not in flatten(values)):
-        nearest = difflib.get_close_matches(name, flatten(values), n=1, cutoff=0)[0]
-        raise InputError(f"There is no config.{name}. Did you mean --config.{nearest}?")
+    known = flatten(values)
+    for name in names:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            raise InputError(f"There is no config.{name}. Did you mean --config.{nearest}?")
 
 
 def with_overrides(values: dict[str, Any], overrides: Mapping[str, str]) -> dict[str, Any]:

@@ -179,8 +179,7 @@ def _check_same_area(grid: Grid, source: str) -> None:
         blocks = cells.reshape(grid.coarse_shape[0], grid.factor, grid.coarse_shape[1], grid.factor)
         offsets = np.ma.masked_invalid(difference(name, blocks - centres[:, None, :, None]))
         shift = np.abs(offsets.mean(axis=(1, 3))).filled(0).max()
-        steps = (np.abs(difference(name, np.ma.diff(cells, axis=axis))) for axis in (0, 1))
-        if shift > grid.factor * max(np.ma.filled(step, 0).max(initial=1e-4) for step in steps) / 2:
+        if shift > grid.factor * max(1e-4, _longest_step(name, cells.filled(np.nan))) / 2:
             raise InputError(
                 f"In {source}, {name}_coarse is up to {shift:.3g} from the centres of its blocks of {name}. "
                 "The two grids must cover the same area: crop or regrid one of them."
@@ -189,9 +188,13 @@ def _check_same_area(grid: Grid, source: str) -> None:
 
 def _is_near(name: str, a: xr.Variable, b: xr.Variable, cells: float) -> bool:
     """To within so many cells, since tools round coordinates, or store them in float32."""
-    steps = (np.abs(difference(name, np.diff(a.values, axis=axis))) for axis in range(a.ndim))
-    step = max(np.fmax.reduce(along, axis=None, initial=0) for along in steps)
-    return not (np.abs(difference(name, (a - b).values)) > max(1e-4, cells * step)).any()
+    return not (np.abs(difference(name, (a - b).values)) > max(1e-4, cells * _longest_step(name, a.values))).any()
+
+
+def _longest_step(name: str, places: np.ndarray) -> float:
+    """Between neighbouring cells. NaN is left out."""
+    steps = (np.abs(difference(name, np.diff(places, axis=axis))) for axis in range(places.ndim))
+    return max(np.fmax.reduce(along, axis=None, initial=0) for along in steps)
 
 
 def unwrapped(angles: np.ndarray) -> np.ndarray:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Hashable, Mapping
 
-import pandas as pd
 import xarray as xr
 
 from downscaling.data.form import CASE_DIMS, COARSE, FINE, GEOGRAPHIC, MEMBER_DIMS, TARGET, TERRAIN
@@ -104,8 +103,7 @@ def _is_time_valid(dataset: xr.Dataset, valid: xr.Variable) -> bool:
 def _on_one_series(dataset: xr.Dataset, source: str) -> xr.Dataset:
     """Merging ERA5 with observations leaves its fields along `valid_time`, and theirs along `time`."""
     maps = [field for field in dataset.values() if field.ndim > 2]
-    series = [d for d, i in dataset.indexes.items() if isinstance(i, pd.DatetimeIndex | xr.CFTimeIndex)]
-    series = [dim for dim in series if any(dim in field.dims for field in maps)]
+    series = [dim for dim in dataset.indexes if _is_dates(dataset[dim].variable) and any(dim in f.dims for f in maps)]
     if len(series) < 2:
         return dataset
     main = max(series, key=lambda dim: (dataset.sizes[dim] > 1, dim == "time"))

@@ -202,8 +202,15 @@ class Paired:
 
 def as_paired(dataset: xr.Dataset, source: str, factor: int | None = None) -> Paired:
     """Checks the grids and times of `dataset`. `factor` is that of the model which it is to feed, if there is one."""
+    with explained(f"Cannot decode {source}"):
+        dataset = decoded(dataset, source)
+    return _checked(dataset, source, factor)
+
+
+def _checked(dataset: xr.Dataset, source: str, factor: int | None) -> Paired:
+    """Of a dataset that has been decoded."""
     with explained(f"Cannot make sense of {source}"):
-        dataset = tidy(decoded(dataset, source), source, factor)
+        dataset = tidy(dataset, source, factor)
         require_dates(dataset, source)
         paired = Paired(dataset, source, find_grid(dataset, source, factor))
         if len(set(paired.case_labels)) < len(paired.case_labels) or not paired.case_labels:
@@ -225,6 +232,6 @@ def is_paired(path: Path) -> bool:
 def open_paired(path: Path, factor: int | None = None) -> Paired:
     """Opens a NetCDF file or a Zarr folder, reading no more than its coordinates."""
     dataset = open_dataset(path)
-    paired = as_paired(dataset, str(path), factor)
+    paired = _checked(dataset, str(path), factor)
     paired.dataset.set_close(dataset.close)
     return paired

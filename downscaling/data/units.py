@@ -30,12 +30,12 @@ def convert(values: np.ndarray, source: str, target: str, what: str) -> np.ndarr
 
 def rain_kind(units: str) -> str | None:
     """Either "rate" or "depth"; None for what is no unit of rain."""
-    return next((RAIN_KINDS[known] for known in RAIN_KINDS if converts(units, known)), None)
+    return RAIN_KINDS.get(_as_rain(units))
 
 
 def rain_scale(units: str, period_hours: float | None, what: str = "Rain") -> float:
     """The number by which rain in `units` is multiplied to give mm/h."""
-    if not (known := next((known for known in RAIN_KINDS if converts(units, known)), None)):
+    if not (known := _as_rain(units)):
         raise InputError(f"{what} is in {units!r}, which is no unit of rain. Use one such as 'mm/h' or 'kg m-2 s-1'.")
     if not (hours := 1 if RAIN_KINDS[known] == "rate" else period_hours):
         raise InputError(
@@ -53,6 +53,11 @@ def implied_period(units: str, period_hours: float | None) -> float | None:
 def nominal_hours(units: str, period_hours: float | None) -> float:
     """The period over which rain is measured as a depth. Rates over less than an hour are much like hourly ones."""
     return max(implied_period(units, period_hours) or 1.0, 1.0)
+
+
+def _as_rain(units: str) -> str:
+    """The unit among `RAIN_KINDS` that these convert to; empty if there is none."""
+    return next((known for known in RAIN_KINDS if converts(units, known)), "")
 
 
 @functools.cache
