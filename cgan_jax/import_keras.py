@@ -72,7 +72,7 @@ def imported_model(weights: Path, description: Description) -> Model:
 
 def _channel(field: Field) -> Channel:
     """Its range in training is unknown. One from its scale is enough to catch a wrong unit."""
-    from downscaling.data import units
+    from downscaling.cf import units
     from downscaling.data.form import RAIN_FIELDS
     from downscaling.data.transforms import Channel
 

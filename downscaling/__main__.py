@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from downscaling import cpu, devices
+from downscaling.cf.declaration import FIELDS, PRODUCTS, Declaration, declare
 from downscaling.command import parse_with_overrides, run_command, user_path, whole_number
 from downscaling.errors import InputError
 from downscaling.settings import comma_separated
@@ -67,7 +68,7 @@ def _add_inspect(commands: Any) -> None:
     inspect = commands.add_parser("inspect", help=about, description=about, allow_abbrev=False)
     inspect.set_defaults(command=_inspect)
     inspect.add_argument("paths", metavar="FILE", nargs="+", help="files, folders or patterns")
-    inspect.add_argument("--product", metavar="NAME", help="for files that cannot speak for themselves")
+    _add_declaration(inspect, "--", "the files")
     inspect.add_argument("--output", metavar="FILE", type=user_path, help="for the maps; default: <name>.png, here")
 
 
@@ -76,10 +77,10 @@ def _add_score(commands: Any) -> None:
     score = commands.add_parser("score", help=about, description=about, allow_abbrev=False)
     score.set_defaults(command=_score)
     add = score.add_argument
-    add("forecast", metavar="FORECAST", type=user_path, help="NetCDF or Zarr")
+    add("forecast", metavar="FORECAST", type=user_path, help="NetCDF, Zarr, or a provider's file of rain")
     add("observations", metavar="OBSERVATIONS", type=user_path, help="at the same points; it may be the same file")
-    add("--variable", metavar="NAME", help="of the forecast, if there is more than one that could be meant")
-    add("--observed-variable", metavar="NAME", help="the same for the observations")
+    _add_declaration(score, "--", "the forecast")
+    _add_declaration(score, "--observed-", "the observations")
     add("--member-dim", metavar="NAME", help="if it is none of member, number, realization and ensemble_member")
     add("--thresholds", metavar="A,B", type=_numbers, default=(), help="for Brier scores, in the observations' units")
     add("--windows", metavar="A,B", type=_widths, default=(), help="in cells, for the FSS at each threshold")
@@ -87,6 +88,21 @@ def _add_score(commands: Any) -> None:
     add("--fair", action="store_true", help="correct the CRPS and the Brier scores for the number of members")
     add("--area-weights", action="store_true", help="weight the cells of a latitude-longitude grid by their area")
     add("--output", metavar="FILE", type=user_path, help="also write the scores to this new CSV file")
+
+
+def _add_declaration(parser: argparse.ArgumentParser, prefix: str, subject: str) -> None:
+    add = parser.add_argument_group(
+        f"what {subject} may not say; an error names the option that is needed"
+    ).add_argument
+    add(f"{prefix}variable", metavar="NAME", help="the variable to use")
+    add(f"{prefix}product", metavar="NAME", help=f"what the values are: one of {', '.join(PRODUCTS)}")
+    add(f"{prefix}period-hours", metavar="HOURS", type=float, help="each period is so long, and ends at its time stamp")
+    add(f"{prefix}units", metavar="UNITS", help="such as mm or mm/h")
+
+
+def _declared(arguments: argparse.Namespace, prefix: str) -> Declaration:
+    start = prefix.removeprefix("--").replace("-", "_")
+    return declare(*(getattr(arguments, start + name) for name in FIELDS), prefix=prefix)
 
 
 def _prepare(arguments: argparse.Namespace) -> None:
@@ -127,13 +143,14 @@ def _study(arguments: argparse.Namespace) -> None:
 def _inspect(arguments: argparse.Namespace) -> None:
     from downscaling.preparation.inspection import inspect
 
-    inspect(arguments.paths, arguments.product, arguments.output)
+    inspect(arguments.paths, _declared(arguments, "--"), arguments.output)
 
 
 def _score(arguments: argparse.Namespace) -> None:
     from downscaling.evaluation.score_command import ScoreOptions, score_files  # JAX and xarray are slow to import.
 
     options = {name: value for name, value in vars(arguments).items() if name in ScoreOptions.__dataclass_fields__}
+    options |= {"declared": _declared(arguments, "--"), "observed": _declared(arguments, "--observed-")}
     devices.keep_compiled_code()
     score_files(arguments.forecast, arguments.observations, ScoreOptions(**options), arguments.output)
 

@@ -8,14 +8,17 @@ from pathlib import Path
 
 from downscaling import cluster, devices, files
 from downscaling import config as configs
+from downscaling.cf.declaration import FIELDS
 from downscaling.command import expanded, parse_with_overrides, run_command, user_path, whole_number
 from downscaling.config import Config
 from downscaling.errors import InputError
 from downscaling.family import Family
-from downscaling.settings import DataSettings, comma_joined, comma_separated
+from downscaling.settings import ALLOWANCES, Allowed, DataSettings, comma_joined, comma_separated
 from downscaling.workdir import Workdir
 
 FORECAST_OVERRIDES = ("sample.members", "seed", "precision", "sampler.", "products.")
+# The fields of a recipe that may differ for today's files.
+INPUT_OVERRIDES = tuple(f"inputs.{name}" for name in (*FIELDS, "leads", "without_members"))
 
 
 def main(family: Family, program: str, argv: Sequence[str] | None = None) -> int:
@@ -46,7 +49,13 @@ def _parser(program: str) -> argparse.ArgumentParser:
         "--inputs",
         metavar="FILE[,FILE...]",
         help="new inputs to forecast from, with --mode=sample: a paired dataset, or the provider's own files "
-        "if the model's data came from 'prepare'",
+        f"if the model's data came from 'prepare'. These say how to read them: --config.{', '.join(INPUT_OVERRIDES)}",
+    )
+    parser.add_argument(
+        "--allow",
+        metavar="NAME[,NAME...]",
+        default="",
+        help="what to accept in that forecast: " + "; ".join(f"{name} for {what}" for name, what in ALLOWANCES.items()),
     )
     parser.add_argument("--output", metavar="FILE", type=user_path, help="the NetCDF file for that forecast")
     parser.add_argument(
@@ -81,10 +90,13 @@ def _check_together(arguments: argparse.Namespace, parser: argparse.ArgumentPars
         parser.error(f"--workdir takes a folder, and {arguments.workdir} is a file")
     if not (arguments.config or arguments.workdir):
         parser.error(f"give --config to start an experiment (try {family.demo}), or --workdir to use one")
-    if (arguments.inputs or arguments.output or arguments.adjust or arguments.region or arguments.products) and not (
+    options = arguments.adjust, arguments.region, arguments.products, arguments.allow
+    if (arguments.inputs or arguments.output or any(options)) and not (
         comma_separated(arguments.inputs or "") and arguments.output and arguments.mode in ("sample", None)
     ):
-        parser.error("--inputs and --output go together, with --mode=sample and any --products, --adjust or --region")
+        parser.error(
+            "--inputs and --output go together, with --mode=sample and any --products, --adjust, --region or --allow"
+        )
     if arguments.adjust and arguments.adjust != files.safe_name(arguments.adjust):
         parser.error(f"--adjust takes a plain name, such as {files.safe_name(arguments.adjust)}")
     if (arguments.shares, arguments.share) != (None, None) and not (
@@ -130,7 +142,12 @@ def run_experiment(config: Config, workdir: Workdir, mode: str) -> None:
 
 def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
     """Needs `model/` alone, and writes nothing but the output, unless an adjustment has to be fitted."""
-    config = None
+    files.require_format(arguments.output, ".nc")
+    config, allowed, given = None, Allowed.of(arguments.allow, is_command=True), overrides
+    reading = {name: text for name, text in given.items() if name in INPUT_OVERRIDES}
+    overrides = {name: text for name, text in given.items() if name not in reading}
+    if unknown := [name for name in overrides if name.startswith("inputs.")]:
+        raise InputError(f"A trained model fixes config.{unknown[0]}. Only {', '.join(INPUT_OVERRIDES)} may change.")
     configs.require_fields(configs.from_dict(family, {}).to_dict(), overrides)
     if arguments.config or (arguments.workdir / "config.json").exists():
         config, workdir = _resolve(family, arguments, overrides)
@@ -159,15 +176,17 @@ def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str
         }
         config = configs.override(configs.from_dict(family, trained), overrides)
     model = dataclasses.replace(model, precision=config.settings.precision, sampling=config.sections.get("sampler"))
+    model = dataclasses.replace(model, allowed=allowed)
     inputs = [user_path(path) for path in expanded(arguments.inputs)]
     command = files.digest(
         [path.resolve() for path in (workdir.root, *map(user_path, comma_separated(arguments.inputs)))],
-        overrides,
+        given,
         arguments.config,
-        *filter(None, [arguments.adjust, arguments.region, arguments.products]),
+        *filter(None, [arguments.adjust, arguments.region, arguments.products, sorted(allowed.names)]),
     )
     share = Share(arguments.share, arguments.shares) if arguments.shares else None
-    job = driving.Job(inputs, arguments.output, command, arguments.adjust, arguments.region, share, arguments.products)
+    options = arguments.adjust, arguments.region, share, arguments.products, reading
+    job = driving.Job(inputs, arguments.output, command, *options)
     driving.forecast_files(model, job, config.settings, workdir)
 
 

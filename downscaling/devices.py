@@ -1,11 +1,12 @@
 """Gets JAX ready for a command, and turns its failures into advice."""
 
 import contextlib
+import math
 import os
 import platform
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import psutil
 
@@ -45,8 +46,25 @@ def start() -> None:
 
 def require_memory(size: int, what: str, remedy: str) -> None:
     """In bytes. Linux grants what it does not have, and then kills the job with no word of why."""
-    if size > (total := psutil.virtual_memory().total):
-        raise InputError(f"{what} needs {size / 2**30:,.0f} GiB, and this machine has {total / 2**30:,.0f}. {remedy}")
+    machine, limit = psutil.virtual_memory().total, cgroup_memory()
+    if size > (total := min(machine, limit)):
+        owner = "this job may use" if limit < machine else "this machine has"
+        raise InputError(f"{what} needs {size / 2**30:,.1f} GiB, and {owner} {total / 2**30:,.1f}. {remedy}")
+
+
+def cgroup_memory(root: Path = Path("/")) -> float:
+    """Returns the bytes that this process's control groups allow, as Slurm and containers set them, or infinity."""
+    limits, listing = [math.inf], root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")  # Version 1, or 2.
+        # Slurm limits the job, which is a group above its steps. A container sees its own group as the root.
+        for folder in (own := PurePosixPath(group.lstrip("/"))), *own.parents:
+            with contextlib.suppress(OSError, ValueError):  # No limit is written as "max".
+                limits.append(int((root / "sys/fs/cgroup" / mount / folder / name).read_text()))
+    return min(limits)
 
 
 @contextlib.contextmanager

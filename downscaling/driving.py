@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from downscaling import cluster, devices, files, sources
+from downscaling import cluster, config, devices, files, sources
+from downscaling.cf.declaration import FIELDS, declared_in
 from downscaling.data import periods
 from downscaling.data.adjustment import drift, fit_adjustment
 from downscaling.data.fingerprint import file_status
@@ -22,9 +23,10 @@ from downscaling.errors import InputError
 from downscaling.forecasting import output, storage
 from downscaling.forecasting.model import Model
 from downscaling.forecasting.products import Products
-from downscaling.forecasting.writing import MEMORY_ADVICE, Share, request_of, write_forecast
+from downscaling.forecasting.site import Site
+from downscaling.forecasting.writing import MEMORY_ADVICE, Share, is_current, request_of, write_forecast
 from downscaling.progress import log
-from downscaling.settings import Settings
+from downscaling.settings import Declaring, Settings, build
 from downscaling.workdir import Workdir
 
 LARGEST_DRIFT = 0.75  # Of a predictor's mean, in standard deviations.
@@ -67,7 +69,7 @@ class Gcm:
         for path in sorted({*jobs, *(folder / name for name in there)}):
             kind, times, request = jobs.get(path, ("", self.times, ""))
             found = cluster.by_leader(functools.partial(output.read_attribute, path, "request"))
-            if found != request and kind in self.kinds:
+            if kind in self.kinds and not is_current(path, request):
                 on_change()
                 self._warn_of_drift(models[kind], times)
                 write_forecast(path, models[kind], times, members, seed, rain_units, {"request": request})
@@ -89,7 +91,9 @@ class Gcm:
 def open_gcms(study: Study, settings: Settings, workdir: Workdir) -> list[Gcm]:
     gcms, kinds = [], ("adjusted", "unadjusted") if settings.gcm.inputs == "both" else (settings.gcm.inputs,)
     try:
-        regions = open_regions(sources.paths(settings, workdir)[1], study.factor)
+        regions = open_regions(
+            sources.paths(settings, workdir)[1], study.factor, declared_in(settings.gcm, "--config.gcm.")
+        )
     except InputError as error:
         raise InputError(f"In config.gcm.paths, which takes one GCM for each region: {error}") from error
     for inputs in regions:
@@ -115,20 +119,37 @@ class Job(NamedTuple):
     region: str | None
     share: Share | None = None
     wants_products: bool = False  # In place of the members.
+    overrides: Mapping[str, str] = {}  # Of the fields `inputs.*`, which say how to read the files.
 
     @property
     def picture(self) -> Path:
         return self.output.with_name(f"{self.output.name.removesuffix('.nc')}.png")
 
+    def require_own_outputs(self) -> None:
+        """Raises `InputError` if it would replace a file that another command wrote."""
+        taken = (
+            [self.output]
+            if self.output.exists() and output.read_attribute(self.output, "command") != self.command
+            else []
+        )
+        taken += (
+            [self.picture]
+            if self.wants_products and self.picture.exists() and not _is_marked(self.picture, self)
+            else []
+        )
+        if taken:
+            raise InputError(
+                f"{taken[0]} exists, and this same command did not write it. Remove it, or choose another --output."
+            )
+
 
 def forecast_files(model: Model, job: Job, settings: Settings, workdir: Workdir) -> None:
-    taken = [job.output] if job.output.exists() and output.read_attribute(job.output, "command") != job.command else []
-    taken += [job.picture] if job.wants_products and job.picture.exists() and not _is_marked(job.picture, job) else []
-    if taken:
-        raise InputError(
-            f"{taken[0]} exists, and this same command did not write it. Remove it, or choose another --output."
-        )
+    job.require_own_outputs()  # To refuse it now. It is checked again under the lock.
     if not model.history.get("recipes") or all(map(is_paired, job.inputs)):
+        if idle := [name for name in job.overrides if name.removeprefix("inputs.") not in FIELDS]:
+            raise InputError(
+                f"config.{idle[0]} is for providers' files. Leave it out, and select in the dataset itself."
+            )
         _forecast_paired(model, job, settings, workdir)
         return
     if job.share or cluster.process_count() > 1:
@@ -138,41 +159,48 @@ def forecast_files(model: Model, job: Job, settings: Settings, workdir: Workdir)
     from downscaling.preparation.forecast_inputs import prepared_inputs  # The readers are slow to import.
 
     names = [channel.name for channel in model.transforms.predictors]
-    with prepared_inputs(model.history["recipes"], job.region, names, job.inputs, job.output) as path:
-        _forecast_paired(model, job._replace(inputs=[path]), settings, workdir)
+    recipes, allows_holes = model.history["recipes"], "missing-times" in model.allowed.names
+    with prepared_inputs(recipes, job.region, names, job.inputs, job.output, job.overrides, allows_holes) as path:
+        _forecast_paired(model, job._replace(inputs=[path], overrides={}), settings, workdir)
 
 
 def _forecast_paired(model: Model, job: Job, settings: Settings, workdir: Workdir) -> None:
-    region, *others = open_regions(job.inputs, model.factor)
+    fields = config.with_overrides({"inputs": dataclasses.asdict(Declaring())}, job.overrides)["inputs"]
+    declared = declared_in(build(Declaring, fields, "inputs."), "--config.inputs.")
+    region, *others = open_regions(job.inputs, model.factor, declared, by_start=True)
     if others:
         raise InputError(f"{region.source} and {others[0].source} are on different grids. Forecast them one at a time.")
     with contextlib.closing(region.first.dataset):
+        site = model.check_new(region)
         if job.adjust:
-            model.check(region)
             if not _has_adjustment(model, job.adjust, region) and workdir.record.exists():
                 with contextlib.closing(sources.open_data(settings, workdir)) as study:
                     workdir.check_data(study.identity)
                     folder = workdir.model if cluster.is_leader() and not (job.share and job.share.number) else None
                     model = _add_adjustment(model, job.adjust, region, _training_period(region, study), folder)
             model = model.adjusted(job.adjust)
+            model.check_adjustment(region)
         elif model.adjustments:
             log.info("The inputs are not adjusted. If they are a GCM's, give --adjust=%s.", "|".join(model.adjustments))
         members, marks = settings.sample.members, {"command": job.command}
         if job.wants_products:
-            cluster.by_leader(lambda: _write_products(model, region, job, settings))
+            cluster.by_leader(lambda: _write_products(model, region, site, job, settings))
         else:
-            write_forecast(job.output, model, region, members, settings.seed, model.rain_units, marks, job.share)
+            draw = model, region, members, settings.seed, model.rain_units
+            write_forecast(job.output, *draw, marks, job.share, site, job.require_own_outputs)
 
 
-def _write_products(model: Model, region: Region, job: Job, settings: Settings) -> None:
+def _write_products(model: Model, region: Region, site: Site, job: Job, settings: Settings) -> None:
     from downscaling.evaluation.reporting.product_maps import draw_products  # Matplotlib is slow to import.
 
-    draw = region, model.check(region), settings.sample.members, settings.seed
+    draw = region, site, settings.sample.members, settings.seed
     frame = model.frame(*draw, model.rain_units)
     frame = dataclasses.replace(frame, attributes=frame.attributes | {"command": job.command})
     with files.exclusively(job.output), devices.explaining_failures(MEMORY_ADVICE):
-        Products(frame, settings.products, model.transforms.rain).to_file(job.output, model.blocks(*draw))
-        draw_products(job.output, region, job.picture, job.command)
+        job.require_own_outputs()
+        products = Products(frame, settings.products, model.transforms.rain)
+        products.to_file(job.output, model.blocks(*draw), job.require_own_outputs)
+        draw_products(job.output, region, products, job.picture, job.command)
     log.info("Wrote %s and %s.", job.output, job.picture)
 
 
@@ -194,6 +222,8 @@ def _training_period(inputs: Region, study: Study) -> Region:
 
 def _has_adjustment(model: Model, name: str, inputs: Region) -> bool:
     stored = model.adjustments.get(name)
+    if stored:
+        stored.require_same_gcm(inputs, name)
     if stored and stored.is_for_another(inputs, fields_of(model.transforms.predictors)):
         raise InputError(
             f"The adjustment {name!r} was fitted on another calendar or climate than that of {inputs.source}. Give "

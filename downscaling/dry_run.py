@@ -70,6 +70,7 @@ def dry_run(config: Config, workdir: Workdir, gpus: int) -> None:
         with contextlib.closing(sources.open_data(settings, home)) as study:
             experiment = Experiment(config, home, study, driving.open_gcms(study, settings, home))
             experiment.describe()
+            experiment.check_alignment()
             experiment.trials("test")
             cache_bytes = sum(_cache_bytes(region, study) for region in study.period("train"))
             values = sum(_values(region, settings.sample.members) for region in experiment.times("test"))

@@ -12,7 +12,9 @@ import numpy as np
 from downscaling import cluster, devices, driving, files, fine_tuning, sources
 from downscaling.config import Config, ablated
 from downscaling.data import periods
+from downscaling.data.alignment import check_alignment
 from downscaling.data.fingerprint import fingerprint
+from downscaling.data.form import COARSE_RAIN
 from downscaling.data.region import Region
 from downscaling.data.study import Study
 from downscaling.errors import InputError
@@ -114,6 +116,8 @@ class Experiment:
         if parent:
             for region in self.study.period("train"):
                 parent.check_fields(region, region.first.read_static(self.study.static))
+        if not cluster.by_leader(lambda: bool(self.workdir.saved_regions())):  # A run that has begun has passed.
+            self.check_alignment()
         examples = cluster.leader_first(lambda: examples_for(self.config, self.study, parent))
         model = untrained_model(self.config, self.study, examples)
         model = fine_tuning.inherit(model, parent) if parent else model
@@ -131,6 +135,18 @@ class Experiment:
         cluster.by_leader(lambda: save_model(trained, self.workdir.model))
         chosen = trained.history["chosen_step"], trained.history["validation_crps"], model.rain_units
         log.info("Chose step %d, with a validation CRPS of %.4g %s.", *chosen)
+
+    def check_alignment(self) -> None:
+        """Raises `InputError` if the target of a training period clearly fits the coarse rain of other times."""
+        for region in self.study.period("train") if COARSE_RAIN in self.study.predictors else []:
+            if not (alignment := check_alignment(region)).fault:
+                continue
+            if self.settings.data.on_misalignment == "stop":
+                raise InputError(
+                    f"The target of {region.source} does not line up with its predictors. {alignment} Check their "
+                    "times and coordinates. If they are right, add --config.data.on_misalignment=warn."
+                )
+            log.warning("Warning: in %s: %s", region.source, alignment)
 
     def _validation_sites(self, model: Model) -> list[tuple[Region, Site]]:
         regions = self.times("validation")

@@ -18,6 +18,16 @@ from downscaling.errors import InputError
 
 FORMAT_VERSION = 1  # Of all that users keep: work directories, checkpoints, models and forecasts.
 MOST_JSON_BYTES = 2**25
+_FORMATS = {  # By the usual suffix, the name of each format and all the suffixes that promise it.
+    ".nc": ("NetCDF", ".nc .nc4 .nc3 .cdf .netcdf .h5 .hdf5"),
+    ".csv": ("CSV", ".csv .txt"),
+    ".png": ("PNG", ".png"),
+    "": (
+        "",
+        ".zarr .tif .tiff .geotiff .cog .html .htm .grib .grib2 .grb .grb2 .json .geojson .xlsx .xls .tsv .parquet"
+        " .pdf .svg .jpg .jpeg .gif .npy .npz .pkl .mat .zip .gz .tar .shp .gpkg .asc .bil",
+    ),
+}
 
 
 @contextlib.contextmanager
@@ -65,7 +75,7 @@ def lock(path: Path, refusal: str) -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def exclusively(path: Path) -> Iterator[None]:
-    """Keeps other jobs from writing the same file."""
+    """Keeps other jobs from writing the same file. Whether the file may be replaced must be checked within it."""
     lock_path = path.with_name(f".{path.name}.lock")
     with lock(lock_path, f"Another job is writing {path}. Wait for it, or choose another output."):
         try:
@@ -73,6 +83,15 @@ def exclusively(path: Path) -> Iterator[None]:
         finally:
             with contextlib.suppress(OSError):  # Some systems keep a file that is locked.
                 lock_path.unlink()
+
+
+def require_format(path: Path, suffix: str) -> None:
+    """Raises `InputError` if the name of an output promises another format than that of `suffix`."""
+    name, own = _FORMATS[suffix]
+    if any(path.suffix.lower() in suffixes.split() for _, suffixes in _FORMATS.values() if suffixes != own):
+        raise InputError(
+            f"This command writes {name}, and not {path.suffix} files. Give --output={path.with_suffix(suffix)}."
+        )
 
 
 def remove(path: Path) -> None:

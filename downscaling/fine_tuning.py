@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from flax import traverse_util
 
+from downscaling.cf.periods import same_period
 from downscaling.config import Config
 from downscaling.data.periods import spans_of, within
-from downscaling.data.reading import same_period
 from downscaling.data.region import Region
 from downscaling.data.study import Study
 from downscaling.data.transforms import fields_of

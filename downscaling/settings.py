@@ -35,8 +35,18 @@ def matching(pattern: str, form: str) -> Any:
     return dataclasses.field(default="", metadata={"pattern": pattern, "form": form})
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Declaring:
+    """The fields of a section in which a user says what its files hold, where they do not say so themselves."""
+
+    variable: str = ""  # The files' own name for the rain.
+    product: str = ""  # Such as "daily" or "running-total".
+    period_hours: float = between(0, 10**6, default=0.0)  # If not 0, each period is so long, and ends at its stamp.
+    units: str = ""  # Of the rain.
+
+
 @dataclasses.dataclass(frozen=True)
-class DataSettings:
+class DataSettings(Declaring):
     paths: str = ""  # Paired datasets, separated by commas.
     synthetic_times: int = between(0, 100_000, default=0)  # If not 0, that much synthetic weather replaces `paths`.
     synthetic_kind: str = one_of("weather", "climate")  # Hours in four regions, or days of a climate run and its GCM.
@@ -51,6 +61,7 @@ class DataSettings:
     patch: int = between(1, 10_000, default=200)  # The longest side of a patch, in fine cells.
     min_observed: float = between(0, 1, default=1.0)  # The share of a patch that must be observed.
     class_weights: tuple[float, ...] = between(0, 1e9, default=(0.4, 0.3, 0.2, 0.1))  # Driest first; () is natural.
+    on_misalignment: str = one_of("stop", "warn")  # If the coarse rain fits the target clearly better when shifted.
     cache: str = ""  # Where training examples are kept; in the work directory if empty.
 
 
@@ -84,7 +95,7 @@ class ProductSettings:
 
 
 @dataclasses.dataclass(frozen=True)
-class EvaluateSettings:
+class EvaluateSettings(Declaring):
     variogram_block: int = between(1, 1000, default=10)  # The variogram score is of means over blocks of this side.
     ablation: str = ""  # Changes for a second model to compare with, such as "model.location_channels=0".
     baselines: str = some_of(*BASELINES, default=",".join(BASELINES))
@@ -100,7 +111,7 @@ class EvaluateSettings:
 
 
 @dataclasses.dataclass(frozen=True)
-class GcmSettings:
+class GcmSettings(Declaring):
     paths: str = ""  # A global model's own fields to drive the trained model with, separated by commas.
     inputs: str = one_of("adjusted", "unadjusted", "both")
     times: str = one_of("all", "test")  # Or only those in the months of the test period.
@@ -117,6 +128,39 @@ class Settings:
     products: ProductSettings = ProductSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
     gcm: GcmSettings = GcmSettings()
+
+
+ALLOWANCES = {  # What a forecast refuses or leaves out unless it is asked for.
+    "static": "other static fields than those of training, on a training grid",
+    "cell-size": "cells of another size than those of training",
+    "season": "dates far from the seasons of training",
+    "gaps": "gaps in cells that had none in training",
+    "small-values": "a predictor that is far smaller than it ever was in training",
+    "missing-times": "providers' files that are incomplete for some times",
+    "unobserved-cells": "rain in cells that were never observed in training, in place of NaN",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Allowed:
+    """The `ALLOWANCES` that a user has asked for."""
+
+    names: frozenset[str] = frozenset()
+    is_command: bool = False
+
+    @classmethod
+    def of(cls, names: str | Iterable[str], is_command: bool = False) -> "Allowed":
+        found = frozenset(comma_separated(names) if isinstance(names, str) else names)
+        if unknown := sorted(found - ALLOWANCES.keys()):
+            raise InputError(f"There is nothing called {unknown[0]!r} to allow. Give some of: {','.join(ALLOWANCES)}.")
+        return cls(found, is_command)
+
+    def require(self, name: str, fault: str) -> None:
+        """Raises `InputError` unless `name` is allowed. `fault` ends with the usual remedy."""
+        if name not in self.names:
+            names = ",".join(sorted(self.names | {name}))
+            option = f"--allow={names}" if self.is_command else f'allow="{names}"'
+            raise InputError(f"{fault}; or, to forecast all the same, add {option}.")
 
 
 def build(kind: type[Section], values: Mapping[str, Any], prefix: str = "") -> Section:

@@ -30,6 +30,7 @@ CHANGEABLE = (
     "data.cache",
     "data.test",
     "data.periods",
+    "data.on_misalignment",
 )
 
 

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import xarray as xr
 
 from cgan_jax.main import main
 from downscaling.data.joining import join
@@ -45,6 +46,11 @@ def random_params(network, *inputs):
         lambda a: rng.normal(0, 0.1 if a.ndim == 1 else np.prod(a.shape[:-1]) ** -0.5, a.shape).astype(np.float32),
         jax.eval_shape(network.init, jax.random.key(0), *inputs),
     )
+
+
+def assert_stored_members(rain, stored, tolerance=1e-5):
+    """`stored` is from a fixture, which has fewer coordinates than forecasts have now."""
+    xr.testing.assert_allclose(rain.drop_vars(["y", "x", "crs"]), stored, rtol=1e-3, atol=tolerance)
 
 
 def assert_close(actual, expected, tolerance):

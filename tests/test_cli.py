@@ -79,7 +79,10 @@ def with_value(dataset, name, value):
         (lambda d: with_value(d, "tcwv", -999.0001), "_FillValue"),
         (lambda d: with_value(d.assign(sp=d["sp"].where(d["x_coarse"] > 0, -888)), "sp", -999), "_FillValue"),
         (lambda d: with_value(d, "precipitation", 999.9), "_FillValue"),
-        (lambda d: with_bounds(d, 24).assign_attrs(period_hours=1), "24 hours apart, but period_hours is 1"),
+        (
+            lambda d: with_bounds(d, 24).assign_attrs(period_hours=1),
+            "24 hours apart, but its attribute period_hours is 1",
+        ),
         (lambda d: d.assign(sp=d["sp"].assign_attrs(scale_factor=np.nan)), "'sp'"),
         (lambda d: d.assign_coords(y=np.arange(10) / 2, y_coarse=np.arange(5) + 60.25), "same area"),
         (lambda d: d.assign(precipitation=d["precipitation"] * np.nan), "No patch"),

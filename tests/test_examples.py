@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 import verification
 from cgan_jax.family import CGAN
 from downscaling import InputError
-from downscaling.data import records, synthetic, units
+from downscaling.cf import units
+from downscaling.data import records, synthetic
 from downscaling.data.examples import prepare_examples
 from downscaling.data.study import open_study
 from downscaling.data.transforms import Channel, Moments, RainTransform

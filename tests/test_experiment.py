@@ -42,10 +42,8 @@ def contents(folder):
 
 def test_the_scores_are_those_of_the_forecast_file_on_the_test_period(finished, weather):
     forecast, obs = xr.load_dataset(finished / "forecasts/coast.nc")["precipitation"], weather["precipitation"][32:]
-    xr.testing.assert_identical(
-        forecast.isel(member=0, drop=True).coords.to_dataset(),
-        obs.coords.to_dataset().assign_coords(time=forecast["time"]),
-    )
+    for name in "time", "lat", "lon":
+        np.testing.assert_array_equal(forecast[name], obs[name])
     np.testing.assert_array_equal(forecast["time"], obs["time"])
     scores = read_scores(finished / "scores.csv")
     assert (finished / "scores.csv").read_text().startswith("model,region,metric,value,low,high\n")

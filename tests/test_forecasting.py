@@ -18,7 +18,7 @@ from downscaling.forecasting.journal import Journal
 from downscaling.forecasting.members import MemberProgram
 from downscaling.forecasting.output import Chunk
 from downscaling.forecasting.writing import Share, write_forecast
-from tests.helpers import ROOT, STORED, as_region, run
+from tests.helpers import ROOT, STORED, as_region, assert_stored_members, run
 
 BACKWARDS = slice(None, None, -1)
 
@@ -29,7 +29,7 @@ def expected():
 
 
 def assert_same_members(forecast, expected):
-    xr.testing.assert_allclose(forecast["precipitation"], expected, rtol=1e-3, atol=1e-5)
+    assert_stored_members(forecast["precipitation"], expected)
 
 
 def test_a_forecast_says_what_it_is(model, inputs):
@@ -102,8 +102,9 @@ def test_leads_and_input_members_pass_through_each_with_its_own_noise(model, inp
         (lambda d: d.expand_dims(input_member=[1, 1]), "each of its input_member once"),
         (lambda d: d.assign(cp=d["cp"].expand_dims(lead_time=["soon"])), "Cannot make sense"),
         (lambda d: d.drop_dims(["y", "x"]).isel(y_coarse=np.arange(10) // 2, x_coarse=np.arange(12) // 2), "fine grid"),
-        (lambda d: d.assign_coords(valid_time=d["time"] + xr.DataArray(np.array([0, 1], "m8[h]"))), "one start"),
-        (lambda d: d.rename(time="init_time").assign_coords(step=np.timedelta64(1, "D")), "Add their sum"),
+        (lambda d: d.assign_coords(step=np.timedelta64(1, "D")), "when a forecast starts or when it is valid"),
+        (lambda d: d.rename(time="init_time"), "nothing says when it is valid"),
+        (lambda d: d.rename(time="init_time").assign_coords(step=24), "'step'.*no units"),
         (lambda d: d.assign(sp=d["sp"].expand_dims(expver=[1, 5])), "'sp'.*'expver'"),
         (lambda d: d["cp"], "Give a Dataset"),
     ],
@@ -176,7 +177,7 @@ def test_times_that_were_drawn_from_other_inputs_are_not_taken_up(model, inputs,
     write_forecast(tmp_path / "rain.nc", model, as_region(inputs), 2, 0, "mm/h", {}, Share(0, 2))
     inputs[name].values *= 2
     write_forecast(tmp_path / "rain.nc", model, as_region(inputs), 2, 0, "mm/h", {})
-    xr.testing.assert_equal(xr.load_dataset(tmp_path / "rain.nc"), model.sample(inputs, 2, 0))
+    xr.testing.assert_equal(xr.load_dataset(tmp_path / "rain.nc"), model.sample(inputs, 2, 0, allow="static"))
 
 
 def test_a_location_map_knows_its_grid_by_the_coordinates_of_either_cells():

@@ -53,7 +53,8 @@ def test_every_form_of_a_file_gives_the_same_values(weather, form, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "form", [name for name in FORMS if not any(w in name for w in ("2-D", "NaN", "projected", "metres"))]
+    "form",
+    [name for name in FORMS if not any(w in name for w in ("2-D", "NaN", "projected", "metres", "lead", "starts"))],
 )
 def test_every_form_of_inputs_gives_the_same_forecast(model, inputs, form):
     inputs["precipitation"] = inputs["cp"].isel(y_coarse=0, x_coarse=0, drop=True) * inputs["land_fraction"]
@@ -140,16 +141,6 @@ def as_era5(inputs):
     [
         (lambda d: as_era5(d).rename(time="valid_time"), slice(None)),
         (lambda d: as_era5(d).rename(time="valid_time").isel(valid_time=2), [2]),
-        (lambda d: forms.as_a_forecast(as_era5(d)).isel(time=2), [2]),
-        (lambda d: forms.as_a_forecast(as_era5(d)).isel(time=[2]), [2]),
-        (
-            lambda d: (
-                as_era5(d)
-                .rename(time="step")
-                .assign_coords(valid_time=("step", d["time"].values), time=d["time"][0], step=range(4))
-            ),
-            slice(None),
-        ),
         (lambda d: d.isel(time=2).reset_coords(), [2]),
         (
             lambda d: d.drop_dims(["y", "x"]).rename(y_coarse="y", x_coarse="x", lat_coarse="lat", lon_coarse="lon"),
@@ -159,9 +150,6 @@ def as_era5(inputs):
     ids=[
         "ERA5",
         "one time of it",
-        "one start",
-        "a list of one",
-        "the steps of one start",
         "time as a variable",
         "y and x",
     ],

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from downscaling import InputError
-from downscaling.data import units
+from downscaling.cf import units
 from downscaling.data.joining import join, open_regions
 from downscaling.data.paired import as_paired
 from downscaling.data.splits import spans, split_regions

@@ -175,8 +175,7 @@ WHOLE = FORECAST.fillna(0)
 @pytest.mark.parametrize(
     ("forecast", "observed", "warning"),
     [
-        (with_bounds(WHOLE, start=False), OBSERVED, None),
-        (with_bounds(WHOLE, start=True), OBSERVED.reindex(time=OBSERVED.time - DAY), "stamped in the same way"),
+        (with_bounds(WHOLE, start=False), OBSERVED.assign_attrs(period_hours=24), None),
         (WHOLE.drop_vars("lat"), OBSERVED, "no labels along ['lat']"),
         (WHOLE.where((WHOLE.member > 0) | (WHOLE.lat > 40)), OBSERVED.fillna(0), "25% of the observed points"),
     ],

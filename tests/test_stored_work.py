@@ -21,7 +21,7 @@ from downscaling.data.paired import as_paired
 from downscaling.forecasting.journal import Journal
 from downscaling.forecasting.output import Chunk
 from downscaling.forecasting.storage import load_model, save_model
-from tests.helpers import ROOT, run
+from tests.helpers import ROOT, assert_stored_members, run
 
 FIXTURES = ROOT / "tests/fixtures"
 ODD_VALUES = [None, -1, 0, 1e300, "", "x", [], [[0]], {}, {"x": None}, True]
@@ -37,8 +37,9 @@ def test_a_stored_model_gives_its_stored_forecast(stored):
     expected = xr.load_dataset(stored / "forecast.nc")
     adjust = expected.attrs.get("input_adjustment", "").partition(",")[0]
     inputs, members = xr.load_dataset(stored / "inputs.nc"), expected.sizes["member"]
-    forecast = load_model(stored).sample(inputs, members, expected.attrs["seed"], adjust=adjust)
-    xr.testing.assert_allclose(forecast["precipitation"], expected["precipitation"], rtol=1e-3, atol=1e-4)
+    for allow, is_kept in ("unobserved-cells", True), ("", expected.get("modelled", 1) == 1):
+        forecast = load_model(stored).sample(inputs, members, expected.attrs["seed"], adjust=adjust, allow=allow)
+        assert_stored_members(forecast["precipitation"], expected["precipitation"].where(is_kept), 1e-4)
 
 
 def edit_description(folder, **changes):

@@ -13,6 +13,7 @@ import numpy as np
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+MEMBER_DIMS = ("member", "number", "realization", "ensemble_member")
 _ALIGNMENT = 64  # In bytes. On a CPU, JAX uses an array in place if it starts at a multiple of this.
 _LARGE = 2**22  # In bytes. From this size on, NumPy asks for huge pages.
 _BY_NAME = "Align them, or score them by name with verification.xarray, or give their .values to go by position."
@@ -32,6 +33,8 @@ def compiled(score: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @functools.wraps(score)
     def call(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
+        if hasattr(given.get("ensemble"), "dims"):
+            given |= _member_axis(given, takes_axis="axis" in signature.parameters)
         require_same_labels(*(value for name, value in given.items() if name in arrays))
         values = {name: as_array(value) for name, value in given.items() if name in arrays and value is not None}
         is_from_host = any(isinstance(value, np.ndarray) for value in values.values())
@@ -45,6 +48,22 @@ def compiled(score: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         return jax.block_until_ready(result) if is_from_host else result
 
     return call
+
+
+def _member_axis(given: dict[str, Any], takes_axis: bool) -> dict[str, int]:
+    """Returns the option `axis` that the labels of a `DataArray` imply. Raises `ValueError` if it cannot be so."""
+    dims, axis = given["ensemble"].dims, given.get("axis", 0)
+    extra = [dim for dim in dims if dim not in getattr(given.get("obs"), "dims", ())]
+    found = [dim for dim in extra if dim in MEMBER_DIMS] or (extra if len(extra) == 1 else [])
+    if len(found) == 1 and takes_axis and "axis" not in given:
+        return {"axis": dims.index(found[0])}
+    chosen = dims[axis] if -len(dims) <= axis < len(dims) else None
+    if chosen not in found if found else chosen in ("time", "valid_time") and "axis" not in given:
+        raise ValueError(
+            f"Expected the members along axis {axis}: got the dimensions {dims}. Transpose the ensemble, or score it "
+            "by name with verification.xarray, or give its .values to go by position."
+        )
+    return {}
 
 
 def _on_any_sharding(score: Callable[..., Any], values: dict[str, Any]) -> Any:

@@ -19,9 +19,8 @@ import numpy as np
 import xarray as xr
 
 import verification
-from verification.calls import as_array, require_weights
+from verification.calls import MEMBER_DIMS, as_array, require_weights
 
-MEMBER_DIMS = ("member", "number", "realization", "ensemble_member")
 LEAD_NAMES = ("step", "lead", "lead_time", "leadtime", "forecast_period", "prediction_timedelta")
 GRID_DIMS = (
     ("y", "x"),

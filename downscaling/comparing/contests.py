@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from downscaling import files
+from downscaling.cf.declaration import FIELDS
+from downscaling.cf.periods import same_period
 from downscaling.comparing.entries import OWN_INPUTS, Entry, groups
 from downscaling.data.fingerprint import fingerprint, inputs_digest
 from downscaling.data.joining import join, same_place
-from downscaling.data.reading import same_period
 from downscaling.data.region import Region
 from downscaling.data.transforms import fields_of
 from downscaling.errors import InputError
@@ -114,7 +115,7 @@ def _plan(
     known = {key: unit for runner in runners.values() for key, unit in _predictors(runner.entry).items()}
     predictors = {k: times.first.predictors[k] for k in sorted(known) if all(k in f.predictors for f in times.files)}
     own = host.settings.evaluate
-    settings = dataclasses.replace(settings, forecasts=own.forecasts, leads=own.leads)
+    settings = dataclasses.replace(settings, **{name: getattr(own, name) for name in ("forecasts", "leads", *FIELDS)})
     training, region = host.study.regions[times.name]["train"], times[is_fair]
     trial = plan_trial(region, training, predictors, members, settings, list(runners))
     return Contest(

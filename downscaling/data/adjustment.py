@@ -4,10 +4,12 @@ It is fitted once, on the months that both have. One fitted for each period woul
 """
 
 import dataclasses
+import json
 
 import numpy as np
 
 from downscaling import files
+from downscaling.cf.members import model_names, other_model
 from downscaling.data.form import RAIN_FIELDS
 from downscaling.data.paired import Fields
 from downscaling.data.region import Region
@@ -28,6 +30,7 @@ class Adjustment:
     gcm_calendar: str
     gcm_cases: str  # A digest of the GCM's times and members in those months,
     gcm_moments: np.ndarray  # and their mean and standard deviation, to know it again.
+    gcm_names: str = "{}"  # The attributes that named the GCM, in JSON.
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         return (self.gain * values + self.shift).astype(np.float32)
@@ -39,6 +42,20 @@ class Adjustment:
     @property
     def description(self) -> str:
         return f"fitted on {len(self.months)} months from {self.months[0]} to {self.months[-1]}"
+
+    @property
+    def names(self) -> dict[str, str]:
+        return dict(json.loads(self.gcm_names))
+
+    def require_same_gcm(self, gcm: Region, name: str) -> None:
+        """Raises `InputError` if a file names another GCM. A file of the future has nothing else to tell it by."""
+        for file in gcm.files:
+            if names := other_model(self.names, model_names(file.dataset.attrs)):
+                raise InputError(
+                    f"The adjustment {name!r} was fitted on {names[0]!r}, and {file.source} is from {names[1]!r}. Fit "
+                    "this GCM's own, on its historical run and under another name. If it is the same GCM, give the "
+                    "file the attributes source_id and source of the first."
+                )
 
     def is_for_another(self, gcm: Region, fields: Fields) -> bool:
         """Whether `gcm` has another calendar than the one that this was fitted on, or another climate in its months."""
@@ -68,7 +85,8 @@ def fit_adjustment(gcm: Region, training: Region, fields: Fields) -> Adjustment:
         gain = np.where(is_rain, wanted_mean / mean, wanted_std / std)
     gain = np.where(np.isfinite(gain), gain, 1).clip(1 / LARGEST_GAIN, LARGEST_GAIN)
     shift = np.where(is_rain, 0, np.nan_to_num(wanted_mean - gain * mean))
-    return Adjustment(gain, shift, training.name, months, _calendar(gcm), _cases(gcm), moments[0])
+    names = json.dumps(model_names(gcm.first.dataset.attrs))
+    return Adjustment(gain, shift, training.name, months, _calendar(gcm), _cases(gcm), moments[0], names)
 
 
 def drift(gcm: Region, training: Region, fields: Fields, adjustment: Adjustment | None) -> dict[str, float]:

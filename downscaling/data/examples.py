@@ -10,12 +10,12 @@ import grain
 import numpy as np
 
 from downscaling import files
+from downscaling.cf.gaps import trace_of
 from downscaling.data.form import TARGET
-from downscaling.data.reading import trace_of
 from downscaling.data.records import Records, open_records
 from downscaling.data.region import Region
 from downscaling.data.study import Study
-from downscaling.data.survey import survey
+from downscaling.data.survey import Survey, survey
 from downscaling.data.transforms import Moments, Transforms, fit_channels, fit_root
 from downscaling.errors import InputError
 from downscaling.family import Family
@@ -39,6 +39,7 @@ class Examples:
     cells: Sequence[np.ndarray | None]  # Their numbers, if the family takes them.
     classes: Sequence[np.ndarray]  # The origins of each rain class's patches.
     weights: Sequence[float]
+    surveys: Sequence[Survey]
 
     def batches(self, slots: np.ndarray, per_step: int, seed: int, first_step: int) -> grain.IterDataset:
         """For each step, an `Example` of arrays that start with the shape of `slots`.
@@ -115,7 +116,7 @@ def prepare_examples(
     drawn = [found.ever_observed | (not family.numbers_cells) for found in surveys]
     cells = _numbered(drawn) if family.numbers_cells or has_map else [None] * len(regions)
     static = [transforms.forward_static(*fields) for fields in zip(static, cells, strict=True)]
-    return Examples(transforms, (height, width), records, static, cells, classes, weights)
+    return Examples(transforms, (height, width), records, static, cells, classes, weights, surveys)
 
 
 def _content_of(region: Region, study: Study) -> str:

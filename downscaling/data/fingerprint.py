@@ -1,5 +1,6 @@
 """Names data by its values, so that a moved or rewritten file is still recognised, and a changed one is not."""
 
+import dataclasses
 import hashlib
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,8 @@ def fingerprint(region: Region, predictors: Fields, static: Fields, cache: Path)
     labels = region.stamps.tolist(), region.first.case_labels, region.first.period_hours
     request = files.digest(labels, predictors, static)
     memo = cache / "fingerprints" / files.digest(request, file_status(region))
-    if memo.exists() and (remembered := memo.read_text()):
+    remembered, _, check = (memo.read_text("latin-1") if memo.exists() else "").partition(" ")
+    if check == files.digest(remembered):  # One that was cut short or damaged is taken again.
         return remembered
     targets, inputs = hashlib.sha256(), hashlib.sha256(_bytes(region.first.read_static(static)))
     for chunk in progress(list(region.chunks()), f"Checking {region.name}"):
@@ -28,7 +30,8 @@ def fingerprint(region: Region, predictors: Fields, static: Fields, cache: Path)
         inputs.update(_bytes(chunk.predictors(predictors)))
     result = files.digest(request, region.grid.shape, targets.hexdigest(), inputs.hexdigest())
     memo.parent.mkdir(parents=True, exist_ok=True)
-    memo.write_text(result)  # One small write, with the same bytes from every job that shares the cache.
+    # One small write, with the same bytes from every job that shares the cache.
+    memo.write_text(f"{result} {files.digest(result)}")
     return result
 
 
@@ -37,12 +40,12 @@ def inputs_digest(region: Region, predictors: Fields) -> str:
     values = hashlib.sha256()
     for chunk in region.chunks():
         values.update(_bytes(chunk.predictors(predictors)))
-    return files.digest(region.stamps.tolist(), region.first.case_labels, predictors, values.hexdigest())
+    return files.digest(region.stamps.tolist(), region.labels(), predictors, values.hexdigest())
 
 
 def file_status(region: Region) -> list[Any]:
-    """What changes if any of the region's files does. It reads none of them."""
-    return [path_status(Path(file.source)) for file in region.files]
+    """Returns what changes if any of the region's files does, or what is declared about it. It reads none of them."""
+    return [(path_status(Path(file.source)), dataclasses.astuple(file.declared)) for file in region.files]
 
 
 def _bytes(values: np.ndarray) -> bytes:

@@ -6,4 +6,3 @@ TERRAIN = ("elevation", "land_fraction")
 FINE, COARSE = ("y", "x"), ("y_coarse", "x_coarse")
 GEOGRAPHIC = ("lat", "lon", "lat_coarse", "lon_coarse")
 CASE_DIMS = ("lead_time", "input_member")  # Each combination of them is another set of inputs for the same time.
-MEMBER_DIMS = ("ensemble_member", "number", "realization", "member")  # What others call `input_member`.

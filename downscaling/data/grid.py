@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from downscaling.cf import units
+from downscaling.cf.georeference import georeferenced
 from downscaling.data.form import COARSE, FINE, GEOGRAPHIC, TARGET
 from downscaling.errors import InputError
 
 LARGEST_FACTOR = 64
 MOST_CELLS = 10**8
+KM_PER_DEGREE = 111.2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +52,23 @@ class Grid:
         places = self.lat_lon()
         return None if places is None else tuple(float(end(part)) for part in places for end in (np.nanmin, np.nanmax))
 
+    @functools.cached_property
+    def cell_size(self) -> float | None:
+        """The longer side of a typical fine cell in km, or None if the coordinates do not tell."""
+        for is_coarse, dims in (False, FINE), (True, COARSE):
+            if (places := self.lat_lon(is_coarse)) is not None:
+                stride = slice(None, None, max(1, min(places.shape[1:]) // 32))
+                scale = KM_PER_DEGREE * np.stack([np.ones_like(places[0]), np.cos(np.radians(places[0]))])
+                steps = [np.diff(places, axis=axis) * np.delete(scale, 0, axis) for axis in (1, 2)]
+                sides = [np.hypot(*step[:, stride, stride]) for step in steps]
+            else:
+                axes = (self.coords[dim] for dim in dims if dim in self.coords)
+                lengths = ((axis.values.astype(float), str(axis.attrs.get("units", "1"))) for axis in axes)
+                sides = [np.abs(np.diff(units.convert(a, u, "km", ""))) for a, u in lengths if units.converts(u, "km")]
+            if found := [float(np.nanmedian(side)) for side in sides if np.isfinite(side).any()]:
+                return max(found) / (self.factor if is_coarse else 1)
+        return None
+
     def may_overlap(self, bounds: Sequence[float] | None) -> bool:
         if not (self.bounds and bounds):
             return True
@@ -59,6 +79,26 @@ class Grid:
     def orient(self, field: xr.DataArray) -> xr.DataArray:
         """From the file's directions to the networks'."""
         return field.isel({dim: slice(None, None, -1) for dim in self.reversed_dims if dim in field.dims})
+
+    def fine_coordinates(self) -> xr.Dataset:
+        """Returns those of the fine grid, completed so that other programs can place it."""
+        coords = self.coords.drop_dims(COARSE, errors="ignore").copy()
+        for dim, coarse_dim, name in zip(FINE, COARSE, ("lat", "lon"), strict=True):
+            for key in {name, dim} if dim not in self.coords.dims else ():  # Inputs may have only the coarse grid's.
+                coarse = self.coords.variables.get(f"{key}_coarse")
+                if coarse is not None and coarse.dims == (coarse_dim,) and coarse.size > 1 and "units" in coarse.attrs:
+                    centres = np.unwrap(coarse.values.astype(float), period=360) if key == "lon" else coarse.values
+                    padded, cells = (
+                        np.pad(centres, 1, "reflect", reflect_type="odd"),
+                        np.arange(coarse.size * self.factor),
+                    )
+                    places = np.interp((cells + 0.5) / self.factor + 0.5, np.arange(len(padded)), padded)
+                    coords.coords[key] = dim, places, coarse.attrs
+        for coordinate in coords.coords.values():
+            # Bounds are not carried over, and Zarr has kinds of attribute that NetCDF lacks.
+            kept = {k: v for k, v in coordinate.attrs.items() if np.asarray(v, object).ndim < 2 and k != "bounds"}
+            coordinate.attrs = {k: v for k, v in kept.items() if np.asarray(v).dtype.kind in "iufSU"}
+        return georeferenced(coords, self.shape)
 
     def restore(self, fields: np.ndarray) -> np.ndarray:
         """Fine `[..., y, x]` arrays from the networks' directions to the file's."""

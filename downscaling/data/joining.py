@@ -6,34 +6,43 @@ from pathlib import Path
 
 import numpy as np
 
+from downscaling.cf.declaration import Declaration
+from downscaling.cf.periods import same_period
+from downscaling.cf.units import RAIN_UNITS
 from downscaling.data.form import TARGET
 from downscaling.data.paired import Paired, open_paired
-from downscaling.data.reading import same_period
 from downscaling.data.region import Region
 from downscaling.data.tidying import HAD_TIMES
-from downscaling.data.units import RAIN_UNITS
 from downscaling.errors import InputError
 from downscaling.files import safe_name
 
 
-def join(name: str, files: Sequence[Paired]) -> Region:
-    """The files of one grid as a region. They may come in any order, and their times may too, and may overlap."""
+def join(name: str, files: Sequence[Paired], *, by_start: bool = False) -> Region:
+    """Returns the files of one grid as a region. They may come in any order, and their times may too, and may overlap.
+
+    With `by_start`, forecasts from different starts are all kept, so that a valid time may come several times.
+    """
     files = _without_changing_fields(files)
     for file in files[1:]:
         _check_joinable(files[0], file)
     stamps = np.concatenate([file.stamps for file in files])
     places = np.array([(number, row) for number, file in enumerate(files) for row in range(len(file.stamps))])
-    region = Region(name, tuple(files), stamps, places)[np.argsort(stamps, kind="stable")]
-    is_repeat = np.append(False, region.stamps[1:] == region.stamps[:-1])
+    region = Region(name, tuple(files), stamps, places)
+    leads = region.leads if by_start else np.zeros(len(region))
+    order = np.lexsort([-leads, stamps])
+    region, leads = region[order], leads[order]
+    is_repeat = np.append(False, (region.stamps[1:] == region.stamps[:-1]) & (leads[1:] == leads[:-1]))
     for earlier, later in zip(region[np.roll(is_repeat, -1)].chunks(), region[is_repeat].chunks(), strict=True):
         _require_same_values(earlier, later)
     return region[~is_repeat]
 
 
-def open_regions(paths: Sequence[Path], factor: int | None = None) -> list[Region]:
+def open_regions(
+    paths: Sequence[Path], factor: int | None = None, declared: Declaration = Declaration(), *, by_start: bool = False
+) -> list[Region]:
     """One region for each grid among the files, named by the attribute `region` or else by its earliest file."""
     groups: list[list[Paired]] = []
-    for file in (open_paired(path, factor) for path in paths):
+    for file in (open_paired(path, factor, declared) for path in paths):
         if group := next((group for group in groups if same_place(group[0], file)), None):
             group.append(file)
         else:
@@ -48,7 +57,7 @@ def open_regions(paths: Sequence[Path], factor: int | None = None) -> list[Regio
                 f"{regions[name].source} and {group[0].source} are on different grids, yet both are called {name!r}. "
                 "Rename one, or give it another attribute 'region'."
             )
-        regions[name] = join(name, group)
+        regions[name] = join(name, group, by_start=by_start)
     return list(regions.values())
 
 
@@ -91,7 +100,7 @@ def _require_same_values(a: Region, b: Region) -> None:
 
 def _check_joinable(first: Paired, other: Paired) -> None:
     agreements = {
-        "calendars": first.dataset["time"].dt.calendar == other.dataset["time"].dt.calendar,
+        "calendars": first.timing.calendar == other.timing.calendar,
         "accumulation periods": same_period(first.period_hours, other.period_hours),
         "lead times or input members": first.case_labels == other.case_labels
         and not (first.has_target and other.has_target and first.runs != other.runs),

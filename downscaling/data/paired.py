@@ -8,21 +8,17 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 
-from downscaling.data import units
-from downscaling.data.form import CASE_DIMS, COARSE, FINE, RAIN_FIELDS, TARGET
+from downscaling.cf import gaps, members, units
+from downscaling.cf.amounts import with_declared_units
+from downscaling.cf.calendars import as_stamps
+from downscaling.cf.declaration import Declaration
+from downscaling.cf.opening import decoded, explained, open_dataset
+from downscaling.cf.quantities import require_plain_rain
+from downscaling.cf.times import lead_seconds
+from downscaling.data.form import CASE_DIMS, COARSE, COARSE_RAIN, FINE, RAIN_FIELDS, TARGET
 from downscaling.data.grid import Grid, find_grid
-from downscaling.data.opening import decoded, explained, open_dataset
-from downscaling.data.reading import (
-    accumulation_period,
-    as_stamps,
-    packing_step,
-    require_dates,
-    require_declared_gaps,
-    require_rain,
-    time_bounds,
-    trace_of,
-)
 from downscaling.data.tidying import tidy
+from downscaling.data.timing import Timing, with_timing
 from downscaling.errors import InputError
 
 Fields = Mapping[str, str]  # Names, and the units to read them in. Rain is always read in mm/h.
@@ -35,6 +31,9 @@ class Paired:
     dataset: xr.Dataset
     source: str  # Its name in messages.
     grid: Grid
+    timing: Timing
+    lone_member: str  # The label of its one input member, if it has a label but no dimension of them.
+    declared: Declaration
 
     @functools.cached_property
     def stamps(self) -> np.ndarray:
@@ -62,9 +61,9 @@ class Paired:
     def static(self) -> dict[str, str]:
         return self._fields(set(FINE), optional=set())
 
-    @functools.cached_property
+    @property
     def period_hours(self) -> float | None:
-        return accumulation_period(self.dataset, RAIN_FIELDS, self.source)
+        return self.timing.period_hours
 
     @property
     def implied_period(self) -> float | None:
@@ -78,20 +77,22 @@ class Paired:
     @property
     def rain_scale(self) -> float:
         """From the target's units to mm/h."""
-        return units.rain_scale(self.units_of(TARGET), self.period_hours, f"{TARGET!r} in {self.source}")
+        return self._rain_scale(TARGET)
 
     @functools.cached_property
     def case_labels(self) -> list[tuple[int, str]]:
         """The lead in seconds and the input member of each case, also where `.sel` has left no dimension for them."""
         given = [dim for dim in CASE_DIMS if dim in self.cases or (dim in self.dataset and not self.dataset[dim].dims)]
-        leads, members = (np.atleast_1d(self.dataset[dim] if dim in given else 0) for dim in CASE_DIMS)
-        if leads.dtype.kind == "m":
-            seconds = leads / np.timedelta64(1, "s")
-        else:
-            lead_units = self.dataset["lead_time"].attrs.get("units", "h") if "lead_time" in given else "h"
-            seconds = units.convert(leads.astype(float), lead_units, "s", f"'lead_time' in {self.source}")
-        names = [f"{member:g}" if members.dtype.kind == "f" else str(member) for member in members.tolist()]
-        return [(round(lead), name) for lead in seconds for name in names]
+        leads, labels = (self.dataset[dim].variable if dim in given else xr.Variable((), 0) for dim in CASE_DIMS)
+        seconds = np.atleast_1d(lead_seconds(leads, f"'lead_time' in {self.source}").values).tolist()
+        return [(lead, label) for lead in seconds for label in members.labels_of(labels.values)]
+
+    def labels_at(self, row: int) -> list[tuple[int, str]]:
+        """Returns the `case_labels` of one time, with the lead and the member however the file gives them."""
+        leads = self.timing.leads
+        return [
+            (lead if leads is None else int(leads[row]), self.lone_member or label) for lead, label in self.case_labels
+        ]
 
     @property
     def has_target(self) -> bool:
@@ -118,7 +119,8 @@ class Paired:
         if not self.has_target:
             raise InputError(
                 f"{self.source} lacks the target {TARGET}(time, y, x); it has {list(self.dataset)}. "
-                "Add the observed rain under that name and with those dimensions."
+                f"Add the observed rain with those dimensions, or name it with "
+                f"{self.declared.option('variable', 'NAME')}."
             )
         self.read_targets(np.array([], int))
 
@@ -150,7 +152,7 @@ class Paired:
     def read_targets(self, rows: np.ndarray) -> np.ndarray:
         """`[time, run, H, W]` in mm/h, NaN where not observed."""
         rain = self.read_recorded_targets(rows)
-        if trace := trace_of(self.dataset[TARGET]):
+        if trace := gaps.trace_of(self.dataset[TARGET]):
             rain[rain <= trace * self.rain_scale] = 0
         return rain
 
@@ -172,13 +174,10 @@ class Paired:
         return np.concatenate([np.empty((*self.grid.shape, 0), np.float32), *channels], axis=-1)
 
     def packing_step(self, name: str, wanted_units: str) -> float:
-        return float(np.ptp(self._in_units(name, np.array([0, packing_step(self.dataset[name])]), wanted_units)))
+        return float(np.ptp(self._in_units(name, np.array([0, gaps.packing_step(self.dataset[name])]), wanted_units)))
 
     def _bound(self, side: int) -> np.ndarray:
-        bounds = time_bounds(self.dataset)
-        if bounds is None or bounds.dims[1:] != ("time",) or bounds.dtype.kind not in "MO":
-            return self.stamps
-        return as_stamps(bounds[side].to_index_variable().to_index())
+        return self.stamps if (found := self.timing.bound(side)) is None else found
 
     def _fields(self, dims: set[str], optional: set[str]) -> dict[str, str]:
         numeric = (name for name, field in self.dataset.items() if field.dtype.kind in "biuf")
@@ -192,27 +191,51 @@ class Paired:
         return self._in_units(name, values, wanted_units)
 
     def _in_units(self, name: str, values: np.ndarray, wanted_units: str) -> np.ndarray:
-        what, found_units = f"{name!r} in {self.source}", self.units_of(name)
+        what = f"{name!r} in {self.source}"
         if name not in RAIN_FIELDS:
-            require_declared_gaps(values, what)
-            return units.convert(values, found_units, wanted_units, what)
-        require_rain(values, found_units, self.period_hours, what)
-        return np.maximum(values * np.float32(units.rain_scale(found_units, self.period_hours, what)), 0)
+            gaps.require_declared_gaps(values, what)
+            return units.convert(values, self.units_of(name), wanted_units, what)
+        scale = self._rain_scale(name)
+        gaps.require_rain(values, self.units_of(name), self.period_hours, what)
+        return np.maximum(values * np.float32(scale), 0)
+
+    def _rain_scale(self, name: str) -> float:
+        """Returns the factor from a field's units to mm/h, once it is certain to be rain of a known period."""
+        found_units = self.units_of(name)
+        require_plain_rain(self.dataset[name], dataclasses.replace(self.declared, units=""), self.source)
+        if units.rain_kind(found_units) == "depth" and self.timing.doubt:
+            raise InputError(f"{name!r} is a depth ({found_units!r}) with no accumulation period. {self.timing.doubt}")
+        return units.rain_scale(found_units, self.period_hours, f"{name!r} in {self.source}")
 
 
-def as_paired(dataset: xr.Dataset, source: str, factor: int | None = None) -> Paired:
-    """Checks the grids and times of `dataset`. `factor` is that of the model which it is to feed, if there is one."""
+def as_paired(
+    dataset: xr.Dataset, source: str, factor: int | None = None, declared: Declaration = Declaration()
+) -> Paired:
+    """Checks the grids and times of `dataset`.
+
+    Args:
+        factor: That of the model which the dataset is to feed, if there is one.
+        declared: What the user says about the target or, for a model's inputs, about the coarse rain.
+    """
     with explained(f"Cannot decode {source}"):
         dataset = decoded(dataset, source)
-    return _checked(dataset, source, factor)
+    return _checked(dataset, source, factor, declared)
 
 
-def _checked(dataset: xr.Dataset, source: str, factor: int | None) -> Paired:
-    """Of a dataset that has been decoded."""
+def _checked(dataset: xr.Dataset, source: str, factor: int | None, declared: Declaration) -> Paired:
+    """Does the same for a dataset that has been decoded."""
+    rain = TARGET if factor is None else COARSE_RAIN
     with explained(f"Cannot make sense of {source}"):
+        if declared.variable and declared.variable != rain:
+            if declared.variable not in dataset.data_vars:
+                raise InputError(f"{source} has no variable {declared.variable!r}; it has {list(dataset)}. Name one.")
+            dataset = dataset.drop_vars(rain, errors="ignore").rename({declared.variable: rain})
+        dataset = with_declared_units(dataset, rain, declared) if rain in dataset else dataset
+        dataset, timing = with_timing(dataset, declared, source, rain)
+        labels = list(members.find_members(dataset, dataset))
         dataset = tidy(dataset, source, factor)
-        require_dates(dataset, source)
-        paired = Paired(dataset, source, find_grid(dataset, source, factor))
+        lone_member = labels[0] if len(labels) == 1 and "input_member" not in dataset.dims else ""
+        paired = Paired(dataset, source, find_grid(dataset, source, factor), timing, lone_member, declared)
         if len(set(paired.case_labels)) < len(paired.case_labels) or not paired.case_labels:
             raise InputError(f"{source} needs each of its {' and '.join(paired.cases)} once. Label them apart.")
     return paired
@@ -229,9 +252,9 @@ def is_paired(path: Path) -> bool:
         return False
 
 
-def open_paired(path: Path, factor: int | None = None) -> Paired:
+def open_paired(path: Path, factor: int | None = None, declared: Declaration = Declaration()) -> Paired:
     """Opens a NetCDF file or a Zarr folder, reading no more than its coordinates."""
     dataset = open_dataset(path)
-    paired = _checked(dataset, str(path), factor)
+    paired = _checked(dataset, str(path), factor, declared)
     paired.dataset.set_close(dataset.close)
     return paired

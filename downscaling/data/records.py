@@ -22,12 +22,14 @@ from tensorflow_datasets.proto import tf_example_pb2
 from downscaling import files
 from downscaling.data.paired import Fields
 from downscaling.data.region import Region
+from downscaling.errors import InputError
 from downscaling.progress import progress
 
 gcs_utils._is_gcs_disabled = True  # Or building a dataset looks for it in a public cloud bucket.
 tfds.disable_progress_bar()
 
 BLOCK_SIDE = 256  # At most, in fine cells.
+SEAL = "seal"  # A file with the status of all the others. A cache that differs from it is built again.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Records:
     blocks: tuple[int, int]  # How many along each axis,
     block: tuple[int, int]  # and their shape in coarse cells.
     factor: int
+    folder: Path
 
     def patch(self, image: int, corner: Sequence[int], shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """The predictors `[case, h, w, P]` and the target `[H, W]` of a time and run. The window is in coarse cells."""
@@ -51,29 +54,48 @@ class Records:
 
     def _read(self, number: int) -> dict[str, np.ndarray]:
         """TFDS's own decoding, with the standard zlib, takes twice as long."""
-        features = tf_example_pb2.Example.FromString(self.source[number]).features.feature
+        try:
+            features = tf_example_pb2.Example.FromString(self.source[number]).features.feature
+        except Exception as error:  # Each record has a checksum, and the libraries have many errors for a wrong one.
+            (self.folder / SEAL).unlink(missing_ok=True)
+            raise InputError(
+                f"The cache in {self.folder} is damaged. Run the same command to build it again."
+            ) from error
         data = {name: features[name].bytes_list.value[0] for name in self.shapes}
         data["target"] = isal_zlib.decompress(data["target"])
         return {name: np.frombuffer(data[name], np.float32).reshape(shape) for name, shape in self.shapes.items()}
 
 
 def open_records(region: Region, predictors: Fields, folder: Path) -> Records:
-    """The cache in `folder`, whose name must stand for the content. It is built if it is not there."""
+    """Opens the cache in `folder`, whose name must stand for the content. It is built if it is missing or damaged."""
     grid = region.grid
     rows, columns = (math.ceil(side / max(1, BLOCK_SIDE // grid.factor)) for side in grid.coarse_shape)
     block = math.ceil(grid.coarse_shape[0] / rows), math.ceil(grid.coarse_shape[1] / columns)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
+        if not _is_sealed(folder):
             with (
                 files.atomically(folder) as partial,
                 contextlib.redirect_stdout(io.StringIO()),
             ):  # It says "Downloading".
                 builder = _Blocks(region, predictors, block, data_dir=partial, file_format="array_record")
                 builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+                (partial / SEAL).write_text(_status(partial))
     builder = _Blocks(region, predictors, block, data_dir=folder)
     source = builder.as_data_source(split="train", deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
-    return Records(source, builder.info.features.shape, (rows, columns), block, grid.factor)
+    return Records(source, builder.info.features.shape, (rows, columns), block, grid.factor, folder)
+
+
+def _status(folder: Path) -> str:
+    """Returns what changes if a file of the cache is lost, cut short or written to."""
+    found = {
+        path.relative_to(folder): path.stat() for path in sorted((folder / _Blocks.name).rglob("*")) if path.is_file()
+    }
+    return files.digest([(name, status.st_size, status.st_mtime_ns) for name, status in found.items()])
+
+
+def _is_sealed(folder: Path) -> bool:
+    return (folder / SEAL).is_file() and (folder / SEAL).read_bytes() == _status(folder).encode()
 
 
 def _window(

@@ -55,6 +55,22 @@ class Region:
         """Like `stamps`, but of the periods' ends wherever time bounds give them."""
         return self._read(lambda file, rows: file.ends[rows])
 
+    @property
+    def bounds(self) -> np.ndarray | None:
+        """`[time, 2]`: the start and the end of each period in seconds, if every file says when its periods end."""
+        if any(file.timing.bounds is None for file in self.files):
+            return None
+        return self._read(lambda file, rows: np.transpose(file.timing.bounds)[rows])  # type: ignore[arg-type]
+
+    @property
+    def leads(self) -> np.ndarray:
+        """The lead of each time's first case, in seconds. It is 0 where the inputs are no forecast."""
+        return self._read(lambda file, rows: np.array([file.labels_at(row)[0][0] for row in rows]))
+
+    def labels(self) -> list[list[tuple[int, str]]]:
+        """Returns the lead in seconds and the input member of each case of each time."""
+        return [self.files[file].labels_at(row) for file, row in self.places]
+
     def times(self) -> xr.Variable:
         values = self._read(lambda file, rows: file.dataset["time"].values[rows])
         return xr.Variable("time", values, {"standard_name": "time"})

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from downscaling.cf.declaration import declared_in
+from downscaling.cf.periods import same_period
 from downscaling.data.fingerprint import fingerprint
 from downscaling.data.joining import open_regions
 from downscaling.data.paired import Fields
-from downscaling.data.reading import same_period
 from downscaling.data.region import Region
 from downscaling.data.splits import Splits, spans, split_regions
 from downscaling.data.transforms import RainTransform, Transforms, fields_of
@@ -79,7 +80,7 @@ def open_study(
 
     To fine-tune a model, the fields and their units are those of its transforms.
     """
-    regions = open_regions(paths)
+    regions = open_regions(paths, declared=declared_in(settings, "--config.data."))
     first = regions[0].first
     if not (settings.predictors or inherited):
         first.require_plain_predictors()

@@ -1,5 +1,6 @@
 """One pass over a region's training period: the statistics of its fields, and the patches to draw from."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -11,13 +12,14 @@ import numpy as np
 from downscaling import files
 from downscaling.data.paired import Fields
 from downscaling.data.region import Region
+from downscaling.data.summary import magnitudes
 from downscaling.data.transforms import Moments, RainTransform
 from downscaling.progress import progress
 
 WET = 0.1  # After the transform, as in the paper's code: 0.259 mm/h for hourly rain.
 FEWEST_PATCHES = 50_000
 PATCH = np.dtype([("image", "i4"), ("y", "i4"), ("x", "i4"), ("wet", "f4"), ("observed", "f4")])
-_ARRAYS = ("roots", "ever_observed", "patches")
+_ARRAYS = ("roots", "ever_observed", "patches", "ever_missing", "magnitudes")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,19 +28,21 @@ class Survey:
     roots: np.ndarray  # [4]: of the square root of the target, the count, sum, sum of squares and maximum.
     ever_observed: np.ndarray  # [H, W]
     patches: np.ndarray  # Of `PATCH`: corners in coarse cells, the share observed, and the wet share of that.
+    ever_missing: np.ndarray  # [h, w, P]: where each predictor has had a gap.
+    magnitudes: np.ndarray  # Of the predictors, as `summary.magnitudes` gives them.
 
 
 def survey(region: Region, predictors: Fields, rain: RainTransform, patch: tuple[int, int], folder: Path) -> Survey:
     """Kept in `folder`, whose name must stand for the content. `patch` is a shape in coarse cells."""
     path = folder / f"survey-{files.digest(patch, rain.hours, _ARRAYS)}.npz"
     with filelock.FileLock(folder.with_suffix(".lock")):
-        if not path.exists():
-            result = _survey(region, predictors, rain, patch)
-            with files.atomically(path) as partial, partial.open("wb") as file:
-                np.savez(file, **{name: getattr(result, name) for name in _ARRAYS}, **vars(result.moments))
-    with np.load(path) as stored:
-        moments = Moments(**{name: stored[name] for name in stored if name not in _ARRAYS})
-        return Survey(moments, **{name: stored[name] for name in _ARRAYS})
+        with contextlib.suppress(Exception), path.open("rb") as file, np.load(file) as stored:  # Else it is made anew.
+            moments = Moments(**{name: stored[name] for name in stored if name not in _ARRAYS})
+            return Survey(moments, **{name: stored[name] for name in _ARRAYS})
+        result = _survey(region, predictors, rain, patch)
+        with files.atomically(path) as partial, partial.open("wb") as output:
+            np.savez(output, **{name: getattr(result, name) for name in _ARRAYS}, **vars(result.moments))
+    return result
 
 
 def _survey(region: Region, predictors: Fields, rain: RainTransform, patch: tuple[int, int]) -> Survey:
@@ -50,8 +54,11 @@ def _survey(region: Region, predictors: Fields, rain: RainTransform, patch: tupl
     rng, moments, patches = np.random.default_rng(0), [], np.zeros((images, count), PATCH)
     patches["image"] = np.arange(images)[:, None]
     rows, sums, most, ever_observed = iter(patches), np.zeros(3), 0.0, np.zeros(grid.shape, bool)
+    sizes, ever_missing = [], np.zeros((*grid.coarse_shape, len(predictors)), bool)
     for chunk in progress(list(region.chunks()), f"Surveying {region.name}"):
-        moments.append(Moments.of(chunk.predictors(predictors)))
+        moments.append(Moments.of(inputs := chunk.predictors(predictors)))
+        sizes.append(magnitudes(inputs))
+        ever_missing |= np.isnan(inputs).any(axis=(0, 1))
         targets = chunk.targets().reshape(-1, *grid.shape)
         is_observed = ~np.isnan(targets)
         values = targets[is_observed]
@@ -61,9 +68,8 @@ def _survey(region: Region, predictors: Fields, rain: RainTransform, patch: tupl
             row["y"], row["x"] = np.unravel_index(rng.choice(math.prod(positions), count, replace=False), positions)
             wet, observed = (_counts(cells, row, patch, grid.factor) for cells in (target > WET, ~np.isnan(target)))
             row["wet"], row["observed"] = wet / np.maximum(observed, 1), observed / (math.prod(patch) * grid.factor**2)
-    return Survey(
-        functools.reduce(Moments.merge, moments), np.append(sums, most), ever_observed, patches[patches["observed"] > 0]
-    )
+    merged, usable = functools.reduce(Moments.merge, moments), patches[patches["observed"] > 0]
+    return Survey(merged, np.append(sums, most), ever_observed, usable, ever_missing, np.concatenate(sizes))
 
 
 def _counts(cells: np.ndarray, patches: np.ndarray, shape: tuple[int, int], factor: int) -> np.ndarray:

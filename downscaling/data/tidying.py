@@ -7,7 +7,7 @@ import xarray as xr
 
 from downscaling.data.form import CASE_DIMS, COARSE, FINE, GEOGRAPHIC, TARGET, TERRAIN
 from downscaling.data.grid import MOST_CELLS, difference, unwrapped
-from downscaling.data.naming import with_named_grids, with_valid_times
+from downscaling.data.layout import with_named_grids
 from downscaling.errors import InputError
 
 HAD_TIMES = "had_times"  # In the encoding of a field that is static only as far as its own file tells.
@@ -15,8 +15,8 @@ MOST_CASES, MOST_VALUES = 10**5, 10**9  # At each time.
 
 
 def tidy(dataset: xr.Dataset, source: str, factor: int | None) -> xr.Dataset:
-    """The same fields under the usual names, with static ones as variables and no stray dimensions."""
-    dataset = with_named_grids(with_valid_times(dataset, source), source, factor)
+    """Returns the same fields on the usual grids, with static ones as variables and no stray dimensions."""
+    dataset = with_named_grids(dataset, source, factor)
     _require_within_limits(dataset, source)
     known = {"time", *FINE, *COARSE, *CASE_DIMS}
     dataset = dataset.squeeze([dim for dim, size in dataset.sizes.items() if size == 1 and dim not in known], drop=True)

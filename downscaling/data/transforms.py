@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from downscaling.data import units
+from downscaling.cf import units
 from downscaling.data.form import RAIN_FIELDS
 from downscaling.data.paired import Fields
 from downscaling.errors import InputError

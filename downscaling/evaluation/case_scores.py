@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import verification
-from downscaling.data import units
+from downscaling.cf import units
 from downscaling.data.region import Region
 from downscaling.settings import EvaluateSettings
 from verification import Tally

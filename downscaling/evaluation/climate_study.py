@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from downscaling import files
+from downscaling.cf.georeference import mapping_name
 from downscaling.data import periods
-from downscaling.data.form import COARSE, FINE
+from downscaling.data.form import FINE
 from downscaling.data.grid import Grid
 from downscaling.data.region import Region
 from downscaling.evaluation import tables
@@ -18,7 +19,7 @@ from downscaling.evaluation.baselines.coarse import bilinear, coarse_rain, has_c
 from downscaling.evaluation.climate import Climate, summarise
 from downscaling.evaluation.climate_comparison import TRUTH, Change, Comparison, changes
 from downscaling.evaluation.scorecard import EXAMPLE_MEMBERS
-from downscaling.forecasting.output import read_ensembles
+from downscaling.forecasting.output import read_blank, read_ensembles
 
 Forecasts = Mapping[str, Sequence[Path]]  # By name, the files that hold the times of a region, in order.
 
@@ -45,7 +46,8 @@ def study_climate(
     """`region` has the times of `test_period` that were forecast. All rain is in the units of its target."""
     hours = region.first.nominal_hours
     to_depth = hours * region.first.rain_scale
-    reader = _Reader(hours, to_depth, period_ranges, region.grid)
+    blank = np.any([read_blank(paths[0], region.grid) for paths in forecasts.values()], axis=0)
+    reader = _Reader(hours, to_depth, period_ranges, region.grid, blank)
     tested = reader.climates(region, forecasts)
     study = ClimateStudy(region, [Comparison(region.name, tested, True)], changes(region.name, tested), {})
     for gcm, grid, paths in driven:
@@ -81,6 +83,7 @@ class _Reader:
     to_depth: float  # and from the units of the forecasts.
     period_ranges: str
     grid: Grid  # Of the forecasts.
+    blank: np.ndarray  # Cells to leave out since a model has no rain there.
     never_observed: np.ndarray | bool = False  # Cells to leave out where the inputs have no target to tell.
 
     def climates(self, inputs: Region, forecasts: Forecasts, kept: np.ndarray | None = None) -> dict[str, Climate]:
@@ -91,12 +94,14 @@ class _Reader:
 
         def climate(cases: Iterable[np.ndarray], to_depth: float) -> Climate:
             gaps = map(np.isnan, times.observations()) if has_target else itertools.repeat(self.never_observed)
-            masked = (np.where(gap, np.nan, rain) for rain, gap in zip(cases, gaps, strict=False))
+            masked = (np.where(gap | self.blank, np.nan, rain) for rain, gap in zip(cases, gaps, strict=False))
             return summarise(masked, times, to_depth, spans)
 
         found = {}
         if has_target:  # It has its own gaps, so it is read once.
-            found[TRUTH] = summarise((obs[None] for obs in times.observations()), times, self.hours, spans)
+            found[TRUTH] = summarise(
+                (np.where(self.blank, np.nan, obs)[None] for obs in times.observations()), times, self.hours, spans
+            )
         for name, paths in forecasts.items():
             cases = itertools.compress(_read(paths, self.grid), kept.repeat(len(inputs.first.case_labels)))
             found[name] = climate(cases, self.to_depth)
@@ -128,7 +133,8 @@ def _write_maps(folder: Path, name: str, maps: Mapping[str, np.ndarray], region:
     kind, grid = name.partition("-")[0], region.grid
     meaning = "mean rain over that of the " + {"bias": "observations", "change": "first period"}[kind] + ", less 1"
     values = grid.restore(np.array(list(maps.values()), np.float32))
-    dataset = grid.coords.drop_dims(COARSE, errors="ignore").assign_coords(source=list(maps))
-    dataset[kind] = ("source", *FINE), values, {"long_name": meaning, "units": "1"}
+    dataset = grid.fine_coordinates().assign_coords(source=list(maps))
+    mapping = {"grid_mapping": key} if (key := mapping_name(dataset)) else {}
+    dataset[kind] = ("source", *FINE), values, {"long_name": meaning, "units": "1"} | mapping
     with files.atomically(folder / f"{name.replace('/', '-')}.nc") as partial:
         dataset.to_netcdf(partial, engine="netcdf4")

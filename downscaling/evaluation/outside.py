@@ -7,9 +7,11 @@ import numpy as np
 import xarray as xr
 
 from downscaling import files
+from downscaling.cf.calendars import as_stamps
+from downscaling.cf.declaration import Declaration, declared_in
+from downscaling.cf.periods import same_period
 from downscaling.data.fingerprint import path_status
 from downscaling.data.form import FINE, TARGET
-from downscaling.data.reading import as_stamps, same_period
 from downscaling.data.region import Region
 from downscaling.errors import InputError
 from downscaling.progress import log
@@ -44,13 +46,14 @@ class Outside:
 def open_outside(region: Region, settings: EvaluateSettings, taken: Sequence[str]) -> dict[str, Outside]:
     """The forecasts of `evaluate.forecasts`, checked against `region`. No name may be among those `taken`."""
     found: dict[str, Outside] = {}
+    declared = declared_in(settings, "--config.evaluate.")
     for label, _, text in (item.partition("=") for item in comma_separated(settings.forecasts)):
         if (name := files.safe_name(label)) in (*BASELINES, *taken, *found, "observed"):
             raise InputError(f"config.evaluate.forecasts uses the name {name!r}, which is taken. Choose another.")
         path, _, member = text.strip().replace("{region}", region.name).partition("#")
         leads = {lead for lead, _ in region.first.case_labels}
         windows = {lead: _window(settings.leads, lead if len(leads) > 1 else None) for lead in leads}
-        by_lead = {lead: _open(path, member, window, region) for lead, window in windows.items()}
+        by_lead = {lead: _open(path, member, window, region, declared) for lead, window in windows.items()}
         found[name] = Outside(path, files.digest(list(map(path_status, find_files(path)))), by_lead)
         if not (has := found[name].has(region)).any():
             raise InputError(
@@ -85,16 +88,17 @@ def _window(leads: str, own_lead: int | None) -> tuple[float, float] | None:
     return None if own_lead is None else (own_lead / 3600, own_lead / 3600)
 
 
-def _open(path: str, member: str, leads: tuple[float, float] | None, region: Region) -> xr.DataArray:
-    from downscaling.readers.arrays import open_rainfall  # The readers are slow to import.
+def _open(
+    path: str, member: str, leads: tuple[float, float] | None, region: Region, declared: Declaration
+) -> xr.DataArray:
+    from downscaling.readers.arrays import open_declared  # The readers are slow to import.
 
     if not {"lat", "lon"} <= set(region.grid.coords.coords):
         raise InputError(f"{region.source} has no lat and lon to interpolate {path} to. Add them.")
     try:
-        rain = open_rainfall(path, leads=leads)
+        rain = open_declared(path, TARGET, declared, leads)
     except InputError as error:
-        remedy = str(error).replace("leads=(LOW, HIGH)", "--config.evaluate.leads=LOW/HIGH")
-        raise InputError(f"In config.evaluate.forecasts: {remedy}") from error
+        raise InputError(f"In config.evaluate.forecasts: {error}") from error
     period = region.first.implied_period
     periods = np.broadcast_to(rain.coords.get("period_hours", rain.attrs["period_hours"]), rain.sizes["time"])
     if not any(is_alike := [same_period(hours, period) for hours in periods]):

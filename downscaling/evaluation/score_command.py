@@ -12,20 +12,22 @@ import xarray as xr
 import verification
 import verification.xarray as named
 from downscaling import files
-from downscaling.data import foreign, reading, units
-from downscaling.data.foreign import Variable
-from downscaling.data.opening import open_dataset
+from downscaling.cf import axes, gaps, units
+from downscaling.cf.calendars import as_stamps
+from downscaling.cf.declaration import Declaration
+from downscaling.cf.times import duration_names
 from downscaling.data.region import CHUNK_VALUES
 from downscaling.errors import InputError
-from downscaling.evaluation import tables
+from downscaling.evaluation import scored_variables, tables
+from downscaling.evaluation.scored_variables import PERIOD_END, Variable
 from downscaling.progress import log, progress
 from verification import Interval, Tally
 
 
 @dataclasses.dataclass(frozen=True)
 class ScoreOptions:
-    variable: str | None
-    observed_variable: str | None
+    declared: Declaration  # About the forecast.
+    observed: Declaration
     member_dim: str | None
     thresholds: tuple[float, ...]
     windows: tuple[int, ...]
@@ -36,16 +38,23 @@ class ScoreOptions:
 
 def score_files(forecast_path: Path, observed_path: Path, options: ScoreOptions, output: Path | None) -> None:
     """Prints the scores, for each lead time or the like apart, and writes them to `output` if there is one."""
-    if output and output.exists():
-        raise InputError(f"{output} exists. Remove it, or choose another --output.")
     with contextlib.ExitStack() as stack:
         if output:
+            files.require_format(output, ".csv")
+            stack.enter_context(files.exclusively(output))
+            if output.exists():
+                raise InputError(f"{output} exists. Remove it, or choose another --output.")
             (partial := stack.enter_context(files.atomically(output))).touch()  # If it cannot be written, say so now.
-        datasets = [stack.enter_context(open_dataset(path)) for path in (forecast_path, observed_path)]
-        forecast = foreign.find_forecast(datasets[0], forecast_path, options.variable, options.member_dim)
+        dataset, declared = scored_variables.open_scored(forecast_path, options.declared)
+        forecast = scored_variables.find_forecast(
+            stack.enter_context(dataset), forecast_path, declared, options.member_dim
+        )
+        dataset, declared = scored_variables.open_scored(observed_path, options.observed)
+        dataset = stack.enter_context(dataset)
         if forecast_path.samefile(observed_path):
-            datasets[1] = datasets[1].drop_vars([forecast.array.name])
-        observed = foreign.find_observations(datasets[1], observed_path, options.observed_variable, forecast.array.name)
+            dataset = dataset.drop_vars([forecast.array.name])
+        observed = scored_variables.find_observations(dataset, observed_path, declared, forecast.array.name)
+        forecast, observed = _on_shared_coordinates(forecast, observed)
         results = {}
         for name, case in _observed_cases(files.safe_name(forecast_path.stem), forecast, observed).items():
             results[name] = _score(case, observed, options)
@@ -57,6 +66,7 @@ def score_files(forecast_path: Path, observed_path: Path, options: ScoreOptions,
 
 def _observed_cases(name: str, forecast: Variable, observed: Variable) -> dict[str, Variable]:
     """The parts that are scored apart, by their names in the results. A late lead may have no observation yet."""
+    scored_variables.conversion(forecast, observed)  # Its errors say more than a lack of common times would.
     cases = {
         " ".join([name, *(f"{files.safe_name(str(dim))}={label}" for dim, label in labels.items())]): case
         for labels, case in forecast.cases(_case_dims(forecast, observed))
@@ -75,26 +85,39 @@ def _observed_cases(name: str, forecast: Variable, observed: Variable) -> dict[s
     return {name: case for name, case in cases.items() if name not in unobserved}
 
 
+def _on_shared_coordinates(forecast: Variable, observed: Variable) -> tuple[Variable, Variable]:
+    """Gives both grids the same dimensions. Latitudes and longitudes then settle where their points are."""
+    ours, theirs = (_grid_dims(variable.array) for variable in (forecast, observed))
+    if ours and theirs and not {*ours} & {*observed.array.dims, *observed.array.coords} and "lat" not in theirs:
+        observed = dataclasses.replace(observed, array=observed.array.rename(dict(zip(theirs, ours, strict=True))))
+    if not all({"lat", "lon"} <= set(variable.array.coords) for variable in (forecast, observed)):
+        return forecast, observed
+
+    def without_mapping(variable: Variable) -> Variable:
+        mappings = [name for name, coord in variable.array.coords.items() if "grid_mapping_name" in coord.attrs]
+        return dataclasses.replace(variable, array=variable.array.drop_vars(mappings))
+
+    return without_mapping(forecast), without_mapping(observed)
+
+
+def _grid_dims(array: xr.DataArray) -> list[Any]:
+    found = [[dim for dim in array.dims if axes.axes_of(array.coords.to_dataset(), dim) == {axis}] for axis in "yx"]
+    return [dims[0] for dims in found] if all(len(dims) == 1 for dims in found) else []
+
+
 def _warn_of_guesses(forecast: Variable, observed: Variable) -> None:
-    """Where only one of the files says what its points or periods are, they may be paired wrongly."""
+    """Where only one of the files says what its points are, they may be paired wrongly."""
     for one, other in (forecast, observed), (observed, forecast):
         labelled = [{dim for c in v.array.coords.values() for dim in c.dims} for v in (one, other)]
         if dims := [dim for dim in other.array.dims if dim in labelled[0] - labelled[1]]:
             log.warning("Warning: %s has no labels along %s, so points are paired by position.", other.source, dims)
-        has_bounds = [foreign.PERIOD_END in v.array.coords for v in (one, other)]
-        if has_bounds == [True, False] and not np.array_equal(one.array[foreign.PERIOD_END], one.array["time"]):
-            log.warning(
-                "Warning: %s is not stamped at the end of its periods. %s has no time bounds, and is taken to be "
-                "stamped in the same way.",
-                *(one.source, other.source),
-            )
 
 
 def _case_dims(forecast: Variable, observed: Variable) -> list[Any]:
     """The dimensions whose labels are scored apart. Any other that the observations lack is most likely a mistake."""
     array = forecast.array
     extra = [dim for dim in array.dims if dim not in (*observed.array.dims, "member", *forecast.series_dims())]
-    if set(extra) - {*foreign.lead_names(array), "input_member"} or set(observed.array.dims) - {*array.dims, "time"}:
+    if set(extra) - {*duration_names(array), "input_member"} or set(observed.array.dims) - {*array.dims, "time"}:
         raise InputError(
             f"{forecast.source} has the dimensions {dict(array.sizes)}, and {observed.source} has "
             f"{dict(observed.array.sizes)}. Give the same points the same names in both, and name the members' "
@@ -104,20 +127,20 @@ def _case_dims(forecast: Variable, observed: Variable) -> list[Any]:
 
 
 def _score(forecast: Variable, observed: Variable, options: ScoreOptions) -> dict[str, Interval]:
-    scale, offset = foreign.conversion(forecast, observed)
+    scale, offset = scored_variables.conversion(forecast, observed)
     _, rows, observed_rows = np.intersect1d(*_stamps(forecast, observed), return_indices=True)
     counts = forecast.array.sizes["member"], len(rows), forecast.array.sizes["time"]
     log.info("Members: %d. Observations were found for %d of the forecast's %d times.", *counts)
     settings = _scorecard_settings(forecast, options)
     at_once = max(CHUNK_VALUES * forecast.array.sizes["time"] // forecast.array.size, 1)
-    is_rain = foreign.is_rain(observed.array)
+    is_rain = observed.periods is not None
     # A depth of no period is taken for daily.
     hours = observed.period_hours or (24.0 if units.rain_kind(observed.units) == "depth" else None)
     stacks, observed_points = [], 0
     for start in progress(range(0, len(rows), at_once), "Scoring"):
         ensemble, obs = forecast.read(rows[start : start + at_once]), observed.read(observed_rows[start:][:at_once])
         if is_rain:  # Not the forecast, which may well be negative.
-            reading.require_rain(obs.values, observed.units, hours, observed.source)
+            gaps.require_rain(obs.values, observed.units, hours, observed.source)
         ensemble = ensemble if (scale, offset) == (1, 0) else ensemble.astype(float) * scale + offset
         try:
             tally = named.scorecard.tally(_bare(ensemble), _bare(obs), **settings)
@@ -138,20 +161,42 @@ def _score(forecast: Variable, observed: Variable, options: ScoreOptions) -> dic
 
 def _bare(array: xr.DataArray) -> xr.DataArray:
     """Without its times and units, which have been matched already."""
-    return array.drop_vars(["time", foreign.PERIOD_END], errors="ignore").drop_attrs(deep=False)
+    return array.drop_vars(["time", PERIOD_END], errors="ignore").drop_attrs(deep=False)
 
 
 def _stamps(forecast: Variable, observed: Variable) -> tuple[np.ndarray, np.ndarray]:
     """The times of each, in a form that pairs them."""
-    calendars = [str(variable.array["time"].dt.calendar) for variable in (forecast, observed)]
-    if len({"standard" if "gregorian" in calendar else calendar for calendar in calendars}) > 1:
+    if forecast.calendar != observed.calendar:
         raise InputError(
-            f"{forecast.source} has the calendar {calendars[0]!r} and {observed.source} has {calendars[1]!r}, "
-            "so their dates do not pair up. Convert one."
+            f"{forecast.source} has the calendar {forecast.calendar!r} and {observed.source} has "
+            f"{observed.calendar!r}, so their dates do not pair up. Convert one."
         )
     # One file may be stamped at the start of its periods, and the other at their end.
-    key = foreign.PERIOD_END if all(foreign.PERIOD_END in v.array.coords for v in (forecast, observed)) else "time"
-    return reading.as_stamps(forecast.array[key].to_index()), reading.as_stamps(observed.array[key].to_index())
+    are_placed = [_is_placed(variable) for variable in (forecast, observed)]
+    if any(are_placed) and not all(are_placed):
+        _require_stamped_alike(*(forecast, observed)[:: 1 if are_placed[0] else -1])
+    key = PERIOD_END if all(are_placed) else "time"
+    return as_stamps(forecast.array[key].values), as_stamps(observed.array[key].values)
+
+
+def _is_placed(variable: Variable) -> bool:
+    return PERIOD_END in variable.array.coords and (variable.periods is None or variable.periods.are_placed)
+
+
+def _require_stamped_alike(placed: Variable, other: Variable) -> None:
+    """Only one file says when its periods end, so the other's time stamps may mean either end of them.
+
+    Times of day are taken for ends, as the field has it, where the first file has them so. A date may name a day.
+    """
+    if not (placed.periods and other.periods and (hours := placed.period_hours)):
+        return
+    is_end_stamped = np.array_equal(as_stamps(placed.array[PERIOD_END].values), as_stamps(placed.array["time"].values))
+    is_in_doubt = not other.periods.basis and (hours >= 24 or bool(units.counted_hours(other.units)))
+    if is_in_doubt or not is_end_stamped:
+        cause = f"{placed.source} says when its periods start and end, but {other.source} has no time bounds"
+        raise InputError(
+            other.declared.question(cause, *["daily"] * (hours == 24), "period", "start-stamped", hours=hours)
+        )
 
 
 def _scorecard_settings(forecast: Variable, options: ScoreOptions) -> dict[str, Any]:
@@ -168,7 +213,8 @@ def _scorecard_settings(forecast: Variable, options: ScoreOptions) -> dict[str, 
         raise InputError(f"{forecast.source} would be one block, with no pair for the variogram score. Lower --block.")
     weights = None
     if options.area_weights:
-        found = (array[name] for name in ("lat", "rlat", "grid_latitude") if name in array.indexes)
+        rotated = [name for name in array.indexes if array[name].attrs.get("standard_name") == "grid_latitude"]
+        found = (array[name] for name in ("lat", "rlat", "grid_latitude", *rotated) if name in array.indexes)
         if not (latitudes := [lat for lat in found if lat.dtype.kind in "iuf" and abs(lat).max() < 90.001]):
             raise InputError(f"{forecast.source} is on no latitude-longitude grid. Leave out --area-weights.")
         weights = np.cos(np.deg2rad(latitudes[0].reset_coords(drop=True).astype(float)))

@@ -36,6 +36,7 @@ class Forecast(NamedTuple):
 
     ensembles: Callable[[Region, int], Iterable[np.ndarray]]  # `[M, H, W]` for each case of some times.
     request: str  # Tells it from any other.
+    blank: np.ndarray | bool = False  # [H, W]: the cells in which it has no rain.
 
     @classmethod
     def in_file(cls, path: Path, times: Region, scale: float = 1.0) -> "Forecast":
@@ -43,7 +44,7 @@ class Forecast(NamedTuple):
             stream = output.read_ensembles(path, times.grid, np.isin(times.stamps, wanted.stamps), members)
             return stream if scale == 1 else (rain * np.float32(scale) for rain in stream)
 
-        return cls(ensembles, output.read_attribute(path, "request"))
+        return cls(ensembles, output.read_attribute(path, "request"), output.read_blank(path, times.grid))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,9 +114,11 @@ class Trial:
     def _cases(
         self, region: Region, models: Mapping[str, Forecast], baselines: Baselines
     ) -> Iterator[tuple[np.ndarray, Ensembles]]:
-        """Observations and forecasts, in the target's units. Any gap in an outside forecast is left out for all."""
+        """Observations and forecasts, in the target's units. A gap in any forecast is left out for all."""
         streams = {name: iter(one.ensembles(region, self.members)) for name, one in self._given(models).items()}
         scale = np.float32(1 / self.criteria.to_rate)
+
+        blank = np.any([np.broadcast_to(model.blank, region.grid.shape) for model in models.values()], axis=0)
 
         def ensembles(outside: dict[str, np.ndarray], case: Case) -> Ensembles:
             yield from ((name, next(streams[name])) for name in models)
@@ -126,7 +129,7 @@ class Trial:
         for obs, case in zip(region.observations(), baselines.cases(region, self.members), strict=True):
             outside = {name: next(streams[name]) for name in self.outside}
             gaps = np.any([np.isnan(rain).any(axis=0) for rain in outside.values()], axis=0)
-            yield np.where(gaps, np.nan, obs * scale), ensembles(outside, case)
+            yield np.where(gaps | blank, np.nan, obs * scale), ensembles(outside, case)
 
     def _add_case(
         self, sums: Sums, row: int, case: int, obs: np.ndarray, ensembles: Ensembles, models: Container[str], heavy: Any

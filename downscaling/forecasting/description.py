@@ -7,6 +7,7 @@ import msgspec
 
 from downscaling.data.calibration import Calibration
 from downscaling.data.grid import LARGEST_FACTOR
+from downscaling.data.summary import YEAR, TrainingSummary
 from downscaling.data.transforms import Transforms
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
@@ -65,6 +66,7 @@ class Description:
     sampler: dict[str, Any] | None = None
     calibration: Calibration | None = None
     patch: tuple[Count, Count] = (0, 0)
+    summary: TrainingSummary | None = None
 
     def __post_init__(self) -> None:
         rain, root, knots = self.transforms.rain, self.transforms.root, self.calibration
@@ -75,6 +77,7 @@ class Description:
             "predictors": len(self.transforms.predictors) > 0,
             "transforms of rain": rain.hours >= 1 and rain.cap > 0 and (not root or min(root.scale, root.cap) > 0),
             "scales": all(channel.scale for channel in self.transforms.predictors + self.transforms.static),
+            "summaries": not self.summary or _is_possible(self.summary, len(self.transforms.predictors)),
             "knots": not knots or len(knots.outputs) == len(knots.targets) > 0,
             "patches": self.patch == (0, 0) or all(side and side % self.factor == 0 for side in self.patch),
             "dates": set(seen) <= set(self.sites) and all(len(ends) % 2 == 0 for ends in spans),
@@ -82,3 +85,9 @@ class Description:
         }
         if wrong := [what for what, holds in claims.items() if not holds]:
             raise ValueError(f"its {wrong[0]} are impossible")
+
+
+def _is_possible(summary: TrainingSummary, predictors: int) -> bool:
+    rows = summary.least_peaks + summary.least_evenness
+    has_rows = len(summary.least_peaks) == len(summary.least_evenness) and {len(row) for row in rows} == {predictors}
+    return has_rows and summary.step_hours >= 0 and all(0 <= day < YEAR for day in summary.days)

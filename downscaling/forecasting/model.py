@@ -14,21 +14,24 @@ import xarray as xr
 from flax.errors import FlaxError
 
 from downscaling import devices, files
-from downscaling.data import units
+from downscaling.cf import units
+from downscaling.cf.declaration import Declaration, declare
+from downscaling.cf.periods import same_period
 from downscaling.data.adjustment import Adjustment
 from downscaling.data.calibration import Calibration
 from downscaling.data.joining import join
 from downscaling.data.paired import as_paired
-from downscaling.data.reading import same_period
 from downscaling.data.region import Region
+from downscaling.data.summary import TrainingSummary
 from downscaling.data.transforms import Transforms, fields_of
 from downscaling.errors import Diverged, InputError
 from downscaling.family import Family, Layout, Sampler
-from downscaling.forecasting import output
+from downscaling.forecasting import output, suitability
 from downscaling.forecasting.members import Block, MemberProgram, case_key
 from downscaling.forecasting.products import Products
 from downscaling.forecasting.site import Site, find_site
-from downscaling.settings import LARGEST_SEED, MOST_MEMBERS, ProductSettings, build
+from downscaling.forecasting.timeline import timeline_of
+from downscaling.settings import LARGEST_SEED, MOST_MEMBERS, Allowed, ProductSettings, build
 
 _program_of = functools.lru_cache(8)(MemberProgram)  # Models that differ only in weights or inputs compile once.
 
@@ -50,17 +53,31 @@ class Model:
     calibration: Calibration | None = None
     adjustments: dict[str, Adjustment] = dataclasses.field(default_factory=dict, repr=False)  # Those stored,
     adjust: str = ""  # and the name of the one in use.
+    summary: TrainingSummary | None = dataclasses.field(default=None, repr=False)  # Earlier models lack it.
+    allowed: Allowed = Allowed()  # For the forecast in hand. It is not stored.
 
-    def sample(self, inputs: xr.Dataset, members: int, seed: int = 0, *, adjust: str = "") -> xr.Dataset:
-        """An ensemble for each time of `inputs`, as `precipitation(time, member, y, x)`.
+    def sample(
+        self,
+        inputs: xr.Dataset,
+        members: int,
+        seed: int = 0,
+        *,
+        adjust: str = "",
+        allow: str | Iterable[str] = (),
+        **declared: Any,
+    ) -> xr.Dataset:
+        """Returns an ensemble for each time of `inputs`, as `precipitation(time, member, y, x)`.
 
         Args:
             inputs: A paired dataset, which needs no target. On a training grid it needs no static fields either.
             members: How many to draw. Asking for more gives the same first ones.
             seed: With the valid time, lead, input member and its number, it settles each member.
             adjust: For a GCM's own fields, the name of the stored adjustment to the training climate.
+            allow: What to accept though it is unlike training, such as "season". The error names it.
+            declared: `variable`, `product`, `period_hours` and `units` say what the coarse rain is, as they do for
+                `open_rainfall`.
         """
-        frame, blocks = (self.adjusted(adjust) if adjust else self)._begin(inputs, members, seed)
+        frame, blocks = self._begin(inputs, members, seed, adjust, allow, declare(**declared))
         remedy = "Take fewer times or members, or use `products` or the command, which hold none of them."
         devices.require_memory(4 * math.prod(frame.sizes.values()), "The forecast", remedy)
         return output.to_dataset(frame, blocks)
@@ -74,8 +91,10 @@ class Model:
         thresholds: Iterable[float] = (),
         quantiles: Iterable[float] = ProductSettings.quantiles,
         adjust: str = "",
+        allow: str | Iterable[str] = (),
+        **declared: Any,
     ) -> xr.Dataset:
-        """The mean, quantiles, class counts and exceedance probabilities of what `sample` would give, in its place.
+        """Returns the mean, quantiles, class counts and exceedance probabilities of what `sample` would give.
 
         Args:
             thresholds: In mm over the period. If there are none, some that suit it.
@@ -83,18 +102,28 @@ class Model:
         """
         levels = {"thresholds": [*map(float, thresholds)], "quantiles": [*map(float, quantiles)]}
         chosen = build(ProductSettings, levels, "products.")
-        frame, blocks = (self.adjusted(adjust) if adjust else self)._begin(inputs, members, seed)
+        frame, blocks = self._begin(inputs, members, seed, adjust, allow, declare(**declared))
         return Products(frame, chosen, self.transforms.rain).to_dataset(blocks)
 
-    def _begin(self, inputs: xr.Dataset, members: int, seed: int) -> tuple[output.Frame, Iterator[Block]]:
+    def _begin(
+        self,
+        inputs: xr.Dataset,
+        members: int,
+        seed: int,
+        adjust: str,
+        allow: str | Iterable[str],
+        declared: Declaration,
+    ) -> tuple[output.Frame, Iterator[Block]]:
         for name, value, low, high in ("members", members, 1, MOST_MEMBERS), ("seed", seed, 0, LARGEST_SEED):
             if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
                 raise InputError(f"{name} is {value!r}. Give a whole number between {low} and {high:,}.")
         if not isinstance(inputs, xr.Dataset):
             raise InputError(f"inputs is a {type(inputs).__name__}. Give a Dataset, such as xr.open_dataset(path).")
-        region = join("inputs", [as_paired(inputs, "the input dataset", self.factor)])
-        site = self.check(region)
-        return self.frame(region, site, members, seed, self.rain_units), self.blocks(region, site, members, seed)
+        model = dataclasses.replace(self.adjusted(adjust) if adjust else self, allowed=Allowed.of(allow))
+        vars(model)["checksum"] = self.checksum  # It has the same weights, which are slow to hash.
+        region = join("inputs", [as_paired(inputs, "the input dataset", self.factor, declared)], by_start=True)
+        site = model.check_new(region)
+        return model.frame(region, site, members, seed, self.rain_units), model.blocks(region, site, members, seed)
 
     @property
     def implied_period(self) -> float | None:
@@ -138,12 +167,32 @@ class Model:
     def check(self, region: Region) -> Site:
         """Reads through all the inputs, and raises `InputError` unless they suit the model. Gives their site."""
         site = self.site(region)
-        if self.adjust and self.sites[self.adjustments[self.adjust].region].grid.matches(region.grid) is False:
-            raise InputError(
-                f"The adjustment {self.adjust!r} is for the grid of {self.adjustments[self.adjust].region}, and "
-                f"{region.source} is on another. Use one that was fitted on its own grid, or none."
-            )
+        if self.adjust:
+            self.check_adjustment(region)
         self.check_fields(region, site.static)
+        return site
+
+    def check_adjustment(self, region: Region) -> None:
+        adjustment = self.adjustments[self.adjust]
+        if self.sites[adjustment.region].grid.matches(region.grid) is False:
+            raise InputError(
+                f"The adjustment {self.adjust!r} is for the grid of {adjustment.region}, and {region.source} is on "
+                "another. Use one that was fitted on its own grid, or none."
+            )
+        adjustment.require_same_gcm(region, self.adjust)
+
+    def check_new(self, region: Region) -> Site:
+        """Does the same for the inputs of a user's forecast, which must also be like those of training."""
+        site, predictors = self.check(region), self.transforms.predictors
+        for file in region.files:
+            suitability.require_period(file, self.implied_period, self.rain_units, predictors)
+        if trained := [known for known in self.sites.values() if known.grid.matches(region.grid)]:
+            suitability.require_static(region, site, trained, self.transforms.static, self.allowed)
+        else:
+            suitability.require_cell_size(region, self.sites, self.allowed)
+        if self.summary:
+            suitability.require_season(region, self.summary, self.allowed)
+            suitability.require_values(region, predictors, self.summary, site.ever_missing, self.allowed)
         return site
 
     def check_fields(self, region: Region, static: np.ndarray) -> None:
@@ -189,8 +238,8 @@ class Model:
                 values = chunk.predictors(fields_of(transforms.predictors))
                 values = self.adjustments[self.adjust](values) if self.adjust else values
                 times = transforms.forward(transforms.predictors, values)
-                for stamp, time in zip(chunk.stamps.tolist(), times, strict=True):
-                    for label, predictors in zip(region.first.case_labels, time, strict=True):
+                for stamp, labels, time in zip(chunk.stamps.tolist(), chunk.labels(), times, strict=True):
+                    for label, predictors in zip(labels, time, strict=True):
                         yield predictors, case_key(int(seed), stamp, *label)
 
         def finish(values: np.ndarray) -> np.ndarray:
@@ -208,7 +257,7 @@ class Model:
 
     def frame(self, region: Region, site: Site, members: int, seed: int, rain_units: str) -> output.Frame:
         """All of a forecast but its values."""
-        period = region.first.period_hours if self.period_hours is None else self.period_hours
+        period = region.first.timing.known_hours if self.period_hours is None else self.period_hours
         attributes = {"source": f"{self.family.name} model {self.digest}", "seed": int(seed)}
         if self.sampling:
             attributes["sampler"] = " ".join(f"{name}={value}" for name, value in vars(self.sampling).items())
@@ -217,4 +266,10 @@ class Model:
         if self.history["synthetic"]:
             attributes["warning"] = "The model was trained on synthetic weather."
         scale = 1 / units.rain_scale(rain_units, period)
-        return output.Frame(region.times(), region.first.cases, members, site, rain_units, scale, period, attributes)
+        modelled, is_blank = site.modelled, False
+        if self.family.has_location_map(self.architecture):  # It has learnt nothing about the other cells.
+            modelled = modelled if site.ever_observed is None or site.ever_observed.all() else site.ever_observed
+            is_blank = modelled is not None and "unobserved-cells" not in self.allowed.names
+        return output.Frame(
+            timeline_of(region), members, site.grid, modelled, is_blank, rain_units, scale, period, attributes
+        )

@@ -1,8 +1,10 @@
 """The form of a forecast, as a dataset in memory or as a CF NetCDF file that is written block by block."""
 
+import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,17 +15,27 @@ import xarray as xr
 from isal import isal_zlib
 
 from downscaling import files
-from downscaling.data.form import COARSE, FINE, TARGET
+from downscaling.cf import units
+from downscaling.cf.georeference import mapping_name
+from downscaling.data.form import FINE, TARGET
 from downscaling.data.grid import Grid
 from downscaling.forecasting.members import Block
-from downscaling.forecasting.site import Site
+from downscaling.forecasting.timeline import BOUNDS, Timeline
 from downscaling.progress import progress
 
 INDEPENDENCE = (
     "Members are independent draws, and so are times: a member has no continuity from one time to the next, "
     "and sums over time have too little spread."
 )
-MODELLED = {"long_name": "1 where rain was observed in training; any other cell repeats the nearest such cell"}
+MODELLED = {"long_name": "1 where rain was observed in training; the model knows nothing of any other cell"}
+REVISION = 2  # Raise it when forecast files come to say more, so that an experiment draws its own again.
+CHECKSUM = "chunk_checksum"  # A global attribute: the sum of the CRC-32 of each stored field.
+_STANDARD_NAMES = {
+    "mm": "lwe_thickness_of_precipitation_amount",
+    "kg m-2": "precipitation_amount",
+    "mm/h": "lwe_precipitation_rate",
+    "kg m-2 h-1": "precipitation_flux",
+}
 
 
 class Chunk(NamedTuple):
@@ -46,56 +58,67 @@ class Form(NamedTuple):
 class Frame:
     """A forecast without its values."""
 
-    times: xr.Variable
-    cases: dict[str, xr.Variable]
+    timeline: Timeline
     members: int
-    site: Site
+    grid: Grid
+    modelled: np.ndarray | None  # [H, W], unless the model knows every cell.
+    is_blank: bool  # Whether the other cells are NaN.
     units: str
     scale: float  # From mm/h to `units`.
     period_hours: float | None
     attributes: dict[str, Any]
 
     @property
-    def grid(self) -> Grid:
-        return self.site.grid
-
-    @property
     def sizes(self) -> dict[str, int]:
-        leading = {"time": len(self.times)} | {dim: len(labels) for dim, labels in self.cases.items()}
+        leading = self.timeline.sizes | self.timeline.cases
         return leading | {"member": self.members} | dict(zip(FINE, self.grid.shape, strict=True))
 
     @property
     def fields_per_time(self) -> int:
-        return math.prod(list(self.sizes.values())[1:-2])
+        return math.prod(self.timeline.cases.values()) * self.members
+
+    def place(self, time: int, field: int) -> tuple[int, ...]:
+        """Returns the index of a field along all dimensions but the grid's."""
+        within = np.unravel_index(field, (*self.timeline.cases.values(), self.members))
+        return tuple(map(int, (*self.timeline.places[time], *within)))
 
     def coordinates(self) -> xr.Dataset:
         member = xr.Variable("member", np.arange(self.members, dtype=np.int32), {"standard_name": "realization"})
-        dataset = self.grid.coords.drop_dims(COARSE, errors="ignore")
-        dataset = dataset.assign_coords({"time": self.times, "member": member} | self.cases).drop_encoding().copy()
-        if self.site.cells is not None and (self.site.cells < 0).any():
-            dataset.coords["modelled"] = FINE, self.grid.restore(self.site.cells >= 0).astype(np.int8), MODELLED
-        for coordinate in dataset.coords.values():
-            # Bounds are not carried over, and Zarr has kinds of attribute that NetCDF lacks.
-            kept = {k: v for k, v in coordinate.attrs.items() if np.asarray(v, object).ndim < 2 and k != "bounds"}
-            coordinate.attrs = {k: v for k, v in kept.items() if np.asarray(v).dtype.kind in "iufSU"}
-        attributes = {"Conventions": "CF-1.8", "format_version": files.FORMAT_VERSION, "comment": INDEPENDENCE}
-        return dataset.assign_attrs(attributes | self.attributes)
+        dataset = self.grid.fine_coordinates().assign_coords(self.timeline.coords.coords).assign_coords(member=member)
+        if self.modelled is not None:
+            dataset.coords["modelled"] = FINE, self.grid.restore(self.modelled).astype(np.int8), MODELLED
+        dataset = dataset.drop_encoding()
+        for name, coordinate in dataset.variables.items():
+            coordinate.encoding = self.timeline.encoding.get(name, {"_FillValue": None})
+        attributes = {"Conventions": "CF-1.8", "title": "Downscaled rainfall ensemble", "comment": INDEPENDENCE}
+        attributes["history"] = "Drawn by rainfall-downscaling."
+        return dataset.assign_attrs(attributes | {"format_version": files.FORMAT_VERSION} | self.attributes)
 
     def rain_attributes(self) -> dict[str, Any]:
-        attributes: dict[str, Any] = {"long_name": "precipitation", "units": self.units}
+        unit = units.cf_spelling(self.units)
+        attributes: dict[str, Any] = {"long_name": "precipitation", "units": unit}
+        attributes |= {"standard_name": name for known, name in _STANDARD_NAMES.items() if units.converts(unit, known)}  # noqa: B035
         if self.period_hours is not None:
             attributes["period_hours"] = self.period_hours
-        mappings = [name for name, coord in self.grid.coords.coords.items() if "grid_mapping_name" in coord.attrs]
-        return attributes | ({"grid_mapping": mappings[0]} if mappings else {})
+        if BOUNDS in self.timeline.coords:
+            attributes["cell_methods"] = "time: sum" if units.rain_kind(unit) == "depth" else "time: mean"
+        return attributes | self._mapping
+
+    @functools.cached_property
+    def _mapping(self) -> dict[str, Any]:
+        name = mapping_name(self.grid.fine_coordinates())
+        return {"grid_mapping": name} if name else {}
+
+    def finished(self, fields: np.ndarray, blank: float = np.nan) -> np.ndarray:
+        """Returns `[..., H, W]` fields in the file's directions, with `blank` where the model knows nothing."""
+        return self.grid.restore(np.where(self.modelled, fields, blank) if self.is_blank else fields)  # type: ignore[arg-type]
 
     def fields(self, blocks: Iterable[Block], times: int) -> Iterator[tuple[int, int, np.ndarray]]:
         """The time among `times`, the number within it and the values of each, in the target's units and directions."""
         each = self.fields_per_time
         with progress(None, "Sampling", total=times * each, unit="member") as bar:
             for block in blocks:
-                for case, members in enumerate(
-                    self.grid.restore(block.values) * np.float32(self.scale), block.first_case
-                ):
+                for case, members in enumerate(self.finished(block.values) * np.float32(self.scale), block.first_case):
                     for number, field in enumerate(members, case * self.members + block.first_member):
                         yield (*divmod(number, each), field)
                     bar.update(len(members))
@@ -108,33 +131,40 @@ class Frame:
 
 
 def to_dataset(frame: Frame, blocks: Iterable[Block]) -> xr.Dataset:
-    rain = np.empty(tuple(frame.sizes.values()), np.float32)
-    for time, number, field in frame.fields(blocks, len(rain)):
-        rain.reshape(len(rain), -1, *field.shape)[time, number] = field
+    rain = np.full(tuple(frame.sizes.values()), np.nan, np.float32)
+    for time, number, field in frame.fields(blocks, len(frame.timeline.places)):
+        rain[frame.place(time, number)] = field
     return frame.coordinates().assign({TARGET: (tuple(frame.sizes), rain, frame.rain_attributes())})
 
 
-def to_file(path: Path, frame: Frame, chunks: Iterable[Chunk]) -> None:
+def to_file(path: Path, frame: Frame, chunks: Iterable[Chunk], before_replacing: Callable[[], None]) -> None:
     with files.atomically(path) as partial:
         rain = Form(tuple(frame.sizes), np.float32, frame.rain_attributes())
         create_file(partial, frame.coordinates(), frame.grid, {TARGET: rain})
         with h5py.File(partial, "r+") as file:
-            stored, places = file[TARGET].id, list(np.ndindex(file[TARGET].shape[1:-2]))
+            stored, checksum = file[TARGET].id, 0
             for time, number, data in chunks:
-                stored.write_direct_chunk((time, *places[number], 0, 0), data)
+                stored.write_direct_chunk((*frame.place(time, number), 0, 0), data)
+                checksum += isal_zlib.crc32(data)
+            file.attrs[CHECKSUM] = np.bytes_(str(checksum))
+        before_replacing()
 
 
 def create_file(path: Path, coordinates: xr.Dataset, grid: Grid, variables: Mapping[str, Form]) -> None:
     """With room for the variables, each field of which is a compressed chunk."""
     coordinates.reset_coords().to_netcdf(path, engine="netcdf4")
-    auxiliary = " ".join(str(name) for name in coordinates.coords if name not in coordinates.dims)
+    auxiliary = " ".join(str(name) for name in coordinates.coords if name not in (*coordinates.dims, BOUNDS))
     with netCDF4.Dataset(path, "a") as file:
+        file.setncatts({"coordinates": BOUNDS} if BOUNDS in coordinates else {})  # So xarray takes it for no field.
         for dim, size in zip(FINE, grid.shape, strict=True):
             if dim not in file.dimensions:
                 file.createDimension(dim, size)
         for name, (dims, dtype, attributes) in variables.items():
             chunk = (1,) * (len(dims) - 2) + grid.shape
-            stored = file.createVariable(name, dtype, dims, "zlib", complevel=1, shuffle=True, chunksizes=chunk)
+            fill = np.nan if np.dtype(dtype).kind == "f" else None
+            stored = file.createVariable(
+                name, dtype, dims, "zlib", complevel=1, shuffle=True, chunksizes=chunk, fill_value=fill
+            )
             stored.setncatts(attributes | ({"coordinates": auxiliary} if auxiliary else {}))
 
 
@@ -143,8 +173,26 @@ def read_attribute(path: Path, name: str) -> Any:
     try:
         with netCDF4.Dataset(path) as file:
             return file.__dict__.get(name)
-    except OSError:
+    except (OSError, RuntimeError, AttributeError, UnicodeError):
         return None
+
+
+def is_whole(path: Path) -> bool:
+    """Returns whether every field of a forecast file is as it was written. It decompresses none of them."""
+    try:
+        with h5py.File(path) as file:
+            stored, corners = file[TARGET].id, list[tuple[int, ...]]()
+            stored.chunk_iter(lambda chunk: corners.append(chunk.chunk_offset))
+            checksum = sum(isal_zlib.crc32(stored.read_direct_chunk(corner)[1]) for corner in corners)
+            return checksum == int(file.attrs[CHECKSUM])
+    except (OSError, RuntimeError, KeyError, ValueError):
+        return False
+
+
+def read_blank(path: Path, grid: Grid) -> np.ndarray:
+    """Returns `[H, W]`: the cells in which a forecast file has no rain, since its model knows nothing of them."""
+    with contextlib.closing(read_ensembles(path, grid, members=1)) as ensembles:
+        return np.isnan(next(ensembles)[0])
 
 
 def read_members(path: Path) -> int:
@@ -152,13 +200,13 @@ def read_members(path: Path) -> int:
     try:
         with netCDF4.Dataset(path) as file:
             return len(file.dimensions.get("member", ()))
-    except OSError:
+    except (OSError, RuntimeError, AttributeError, UnicodeError):
         return 0
 
 
 def read_ensembles(
     path: Path, grid: Grid, kept: np.ndarray | None = None, members: int | None = None
-) -> Iterator[np.ndarray]:
+) -> Generator[np.ndarray, None, None]:
     """Each case of the `kept` times in turn, `[member, H, W]` in the file's units and the networks' directions."""
     with netCDF4.Dataset(path) as file:
         file.set_auto_mask(False)

@@ -1,15 +1,16 @@
 """What forecasters issue in place of members. It is gathered as they are drawn, so memory does not grow with them."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import netCDF4
 import numpy as np
 import xarray as xr
 
 from downscaling import files
-from downscaling.data import units
+from downscaling.cf import units
 from downscaling.data.form import FINE
 from downscaling.data.transforms import RainTransform
 from downscaling.forecasting.members import Block
@@ -35,12 +36,12 @@ class Products:
         self.bin_width = math.log1p(rain.cap * self.hours / LIGHT) / (BINS - 1)
         self.inputs = frame.sizes.get("input_member", 1)
         self.members = self.inputs * frame.members
-        self.leading = {dim: size for dim, size in frame.sizes.items() if dim in ("time", "lead_time")}
+        self.leading = {dim: size for dim, size in frame.sizes.items() if dim not in ("input_member", "member", *FINE)}
 
     def gather(self, blocks: Iterable[Block]) -> Iterator[tuple[tuple[int, ...], Fields]]:
         """Each time and lead's index with its fields, in the target's units and directions, once it is complete."""
-        tallies, shape = dict[int, _Tally](), tuple(self.leading.values())
-        with progress(None, "Sampling", total=math.prod(shape) * self.members, unit="member") as bar:
+        tallies, frame = dict[int, _Tally](), self.frame
+        with progress(None, "Sampling", total=len(frame.timeline.places) * frame.fields_per_time, unit="member") as bar:
             for block in blocks:
                 for case, members in enumerate(block.values, block.first_case):
                     if (group := case // self.inputs) not in tallies:
@@ -49,14 +50,16 @@ class Products:
                         tallies[group].add(member)
                     bar.update(len(members))
                     if tallies[group].members == self.members:
-                        yield tuple(map(int, np.unravel_index(group, shape))), tallies.pop(group).fields()
+                        place = frame.place(*divmod(group * self.members, frame.fields_per_time))
+                        yield place[: len(self.leading)], tallies.pop(group).fields()
 
     def variables(self) -> dict[str, Form]:
         rain = self.frame.rain_attributes()
         plain = {"units": "1"} | {name: rain[name] for name in rain if name == "grid_mapping"}
+        amount = {name: value for name, value in rain.items() if name != "standard_name"}
         found = {
             MEAN: ((), np.float32, rain | {"long_name": "mean of the members"}),
-            QUANTILES: (("quantile",), np.float32, rain | {"long_name": "quantile of the members"}),
+            QUANTILES: (("quantile",), np.float32, amount | {"long_name": "quantile of the members"}),
             CHANCES: (("threshold",), np.float32, plain | {"long_name": "share of members at or above the threshold"}),
             COUNTS: (("rain_class",), np.int32, plain | {"long_name": "members from this class's edge to the next's"}),
         }
@@ -68,30 +71,41 @@ class Products:
         depth = {"units": "mm" if period == self.hours else "mm h-1"}
         dataset = self.frame.coordinates().drop_vars(["member", "input_member"], errors="ignore")
         dataset = dataset.assign_coords(
-            threshold=("threshold", self.thresholds.astype(float), depth),
+            threshold=("threshold", self.thresholds.astype(float), depth | {"long_name": "threshold of rain"}),
             rain_class=("rain_class", np.append(0.0, self.thresholds), depth | {"long_name": "lower edge"}),
         )
         if len(self.levels):
-            dataset.coords["quantile"] = "quantile", self.levels, {"units": "1"}
+            dataset.coords["quantile"] = "quantile", self.levels, {"units": "1", "long_name": "level of the quantile"}
+        for name in dataset.coords.keys() & {"threshold", "rain_class", "quantile"}:
+            dataset.variables[name].encoding["_FillValue"] = None
         return dataset.assign_attrs(members=self.members)
 
     def to_dataset(self, blocks: Iterable[Block]) -> xr.Dataset:
         dataset = self.coordinates()
         sizes = self.frame.sizes | dict(dataset.sizes)
         for name, (dims, dtype, attributes) in self.variables().items():
-            dataset[name] = dims, np.empty([sizes[dim] for dim in dims], dtype), attributes
+            dataset[name] = dims, np.full([sizes[dim] for dim in dims], _blank(dtype), dtype), attributes
         for index, fields in self.gather(blocks):
             for name, values in fields.items():
                 dataset[name].values[index] = values
         return dataset
 
-    def to_file(self, path: Path, blocks: Iterable[Block]) -> None:
+    def to_file(self, path: Path, blocks: Iterable[Block], before_replacing: Callable[[], None]) -> None:
         with files.atomically(path) as partial:
             create_file(partial, self.coordinates(), self.frame.grid, self.variables())
             with netCDF4.Dataset(partial, "a") as file:
+                if len(self.frame.timeline.places) < math.prod(self.frame.timeline.sizes.values()):
+                    for index in np.ndindex(*self.leading.values()):  # Some starts lack some leads.
+                        file[COUNTS][index] = 0
                 for index, fields in self.gather(blocks):
                     for name, values in fields.items():
                         file[name][index] = values
+            before_replacing()
+
+
+def _blank(dtype: Any) -> float:
+    """Returns the value of a cell that has no members: none are counted, and all else is unknown."""
+    return np.nan if np.dtype(dtype).kind == "f" else 0
 
 
 class _Tally:
@@ -124,7 +138,10 @@ class _Tally:
         if len(self._histograms):
             parts = np.split(self._histograms, range(ROWS_AT_ONCE, len(self._histograms), ROWS_AT_ONCE))
             found[QUANTILES] = np.concatenate([self._quantiles(part) for part in parts], axis=1) * to_units
-        return {name: frame.grid.restore(a.reshape(*a.shape[:-1], *frame.grid.shape)) for name, a in found.items()}
+        return {
+            name: frame.finished(a.reshape(*a.shape[:-1], *frame.grid.shape), _blank(a.dtype))
+            for name, a in found.items()
+        }
 
     def _quantiles(self, histograms: np.ndarray) -> np.ndarray:
         """As `np.quantile` would give them, `[level, cell]`, had each member been in the middle of its bin."""

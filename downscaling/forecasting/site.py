@@ -8,7 +8,7 @@ import numpy as np
 
 from downscaling.data.form import FINE
 from downscaling.data.grid import Grid, nearest_cells
-from downscaling.data.paired import Fields
+from downscaling.data.paired import Fields, Paired
 from downscaling.data.region import Region
 from downscaling.errors import InputError
 
@@ -18,6 +18,13 @@ class Site:
     grid: Grid
     static: np.ndarray  # [H, W, S], in the model's units
     cells: np.ndarray | None = None  # [H, W]: see `Family.numbers_cells`.
+    ever_observed: np.ndarray | None = None  # [H, W], in training. Earlier models lack this and the next.
+    ever_missing: np.ndarray | None = None  # [h, w, P]: where each predictor had a gap in training.
+
+    @property
+    def modelled(self) -> np.ndarray | None:
+        """`[H, W]`: the cells that the network draws, or None if it draws them all."""
+        return None if self.cells is None or (self.cells >= 0).all() else self.cells >= 0
 
     def fill(self, fields: np.ndarray) -> np.ndarray:
         """Gives each cell of `[..., H, W]` that the model does not draw the value of the nearest that it does."""
@@ -30,7 +37,7 @@ class Site:
 
     @functools.cached_property
     def _nearest(self) -> np.ndarray | None:
-        return None if self.cells is None or (self.cells >= 0).all() else nearest_cells(self.cells < 0)
+        return None if self.modelled is None else nearest_cells(~self.modelled)
 
 
 def find_site(region: Region, sites: Mapping[str, Site], static: Fields, is_tied: bool) -> Site:
@@ -53,14 +60,24 @@ def find_site(region: Region, sites: Mapping[str, Site], static: Fields, is_tied
     fields = np.empty((*file.grid.shape, len(static)), np.float32) if known is None else known.static.copy()
     fields[..., [name in given for name in static]] = file.read_static(given)
     if known:
-        return Site(file.grid if FINE[0] in file.dataset.sizes else known.grid, fields, known.cells)
+        return dataclasses.replace(known, grid=_with_coordinates(file, known.grid), static=fields)
     for site in sites.values():
         if site.is_at(file.grid, fields):
-            return Site(file.grid, fields, site.cells)
+            return dataclasses.replace(site, grid=file.grid, static=fields)
     if is_tied:
         raise _elsewhere(region, sites)
     is_numbered = any(site.cells is not None for site in sites.values())
     return Site(file.grid, fields, np.zeros(file.grid.shape, np.int32) if is_numbered else None)
+
+
+def _with_coordinates(file: Paired, trained: Grid) -> Grid:
+    """Returns the inputs' own grid, or that of training if they have no fine one or no coordinates on it."""
+    if FINE[0] not in file.dataset.sizes:
+        return trained
+    if set(FINE) <= set(file.grid.coords.dims):
+        return file.grid
+    turned = {dim: slice(None, None, -1) for dim in {*trained.reversed_dims} ^ {*file.grid.reversed_dims}}
+    return dataclasses.replace(file.grid, coords=trained.coords.isel(turned, missing_dims="ignore"))
 
 
 def _elsewhere(region: Region, sites: Mapping[str, Site]) -> InputError:

@@ -14,9 +14,11 @@ import xarray as xr
 from flax import traverse_util
 
 from downscaling import files, settings
+from downscaling.cf.members import other_model
 from downscaling.data.adjustment import Adjustment
 from downscaling.data.form import COARSE, FINE
 from downscaling.data.grid import Grid
+from downscaling.data.transforms import Transforms
 from downscaling.errors import InputError
 from downscaling.family import Family, find_family
 from downscaling.forecasting.description import Description, GridDescription
@@ -26,6 +28,7 @@ from downscaling.forecasting.site import Site
 DESCRIPTION, WEIGHTS, SITES, ADJUSTMENTS = "model.json", "weights.npz", "sites.npz", "adjustments"
 SEAL = "description_checksum"  # A changed digit would otherwise give a plausible forecast. Early models lack it.
 MOST_GROWTH = 2**31  # In bytes.
+_SITE_ARRAYS = ("static", "cells", "ever_observed", "ever_missing")
 _AS_THEY_ARE = ("precision", "factor", "rain_units", "period_hours", "history")
 
 
@@ -37,14 +40,14 @@ def save_model(model: Model, folder: Path) -> None:
         "sampler": model.sampling and dataclasses.asdict(model.sampling),
         "calibration": model.calibration and dataclasses.asdict(model.calibration),
         "patch": model.patch,
+        "summary": model.summary and dataclasses.asdict(model.summary),
         **{name: getattr(model, name) for name in _AS_THEY_ARE},
         "transforms": dataclasses.asdict(model.transforms),
         "sites": {name: _describe(site.grid) for name, site in model.sites.items()},
     }
     arrays: dict[str, Any] = {}
     for name, site in model.sites.items():
-        arrays[f"{name}/static"] = site.static
-        arrays |= {} if site.cells is None else {f"{name}/cells": site.cells}
+        arrays |= {f"{name}/{key}": array for key, array in _arrays_of(site).items()}
         arrays |= {f"{name}/coords/{key}": coord.values for key, coord in site.grid.coords.coords.items()}
     with files.atomically(folder) as partial:
         files.write_json(partial / DESCRIPTION, description | {SEAL: _seal(description, model)})
@@ -84,15 +87,19 @@ def load_model(workdir: str | os.PathLike[str], family: Family | None = None) ->
 def _seal(description: dict[str, Any], model: Model) -> str:
     """Of all but the weights that a forecast depends on."""
     sites = model.sites.values()
-    arrays = [a for s in sites for a in (s.static, s.cells, *s.grid.coords.coords.values()) if a is not None]
+    arrays = [a for s in sites for a in (*_arrays_of(s).values(), *s.grid.coords.coords.values())]
     parts = {name: part for name, part in description.items() if name != "history"}
     return files.digest(parts, [zlib.crc32(np.asarray(array).tobytes()) for array in arrays])
+
+
+def _arrays_of(site: Site) -> dict[str, np.ndarray]:
+    return {key: array for key in _SITE_ARRAYS if (array := getattr(site, key)) is not None}
 
 
 def _assemble(stored: dict[str, Any], folder: Path, family: Family) -> Model:
     description, sampler = msgspec.convert(stored, Description), family.sections.get("sampler")
     arrays, transforms = _read_arrays(folder / SITES), description.transforms
-    sites = {name: _site(name, grid, arrays, len(transforms.static)) for name, grid in description.sites.items()}
+    sites = {name: _site(name, grid, arrays, transforms) for name, grid in description.sites.items()}
     adjustments = (folder / ADJUSTMENTS).glob("[!.]*.npz")
     model = Model(
         family=family,
@@ -101,6 +108,7 @@ def _assemble(stored: dict[str, Any], folder: Path, family: Family) -> Model:
         sampling=sampler and settings.build(sampler, stored["sampler"], "sampler."),
         calibration=description.calibration,
         patch=description.patch,
+        summary=description.summary,
         adjustments={path.stem: _adjustment(path, sites, len(transforms.predictors)) for path in adjustments},
         sites=sites,
         weights=traverse_util.unflatten_dict(_read_arrays(folder / WEIGHTS), sep="/"),
@@ -121,6 +129,7 @@ def _read_arrays(path: Path) -> dict[str, Any]:
 
 def _adjustment(path: Path, sites: Mapping[str, Site], predictors: int) -> Adjustment:
     found = Adjustment(**{name: array if array.ndim else array.item() for name, array in _read_arrays(path).items()})
+    other_model(found.names, found.names)  # It raises if they are not names.
     shape = *sites[found.region].grid.coarse_shape, predictors
     if {found.gain.shape, found.shift.shape, found.gcm_moments.shape[1:]} != {shape} or not len(found.months):
         raise ValueError(f"{path.name} is not for its grid and predictors")
@@ -132,12 +141,17 @@ def _describe(grid: Grid) -> dict[str, Any]:
     return vars(grid) | {"coords": {name: {"dims": c["dims"], "attrs": c["attrs"]} for name, c in coords.items()}}
 
 
-def _site(name: str, grid: GridDescription, arrays: Mapping[str, np.ndarray], static_fields: int) -> Site:
+def _site(name: str, grid: GridDescription, arrays: Mapping[str, np.ndarray], transforms: Transforms) -> Site:
     coords = {key: (c["dims"], arrays[f"{name}/coords/{key}"], c["attrs"]) for key, c in grid["coords"].items()}
     nested = Grid(grid["shape"], grid["coarse_shape"], grid["reversed_dims"], xr.Dataset(coords=coords))
-    static, cells = arrays[f"{name}/static"], arrays.get(f"{name}/cells")
+    site = Site(nested, arrays[f"{name}/static"], *(arrays.get(f"{name}/{key}") for key in _SITE_ARRAYS[1:]))
+    shapes = {
+        "static": (*nested.shape, len(transforms.static)),
+        "ever_missing": (*nested.coarse_shape, len(transforms.predictors)),
+    }
+    fits = all(array.shape == shapes.get(key, nested.shape) for key, array in _arrays_of(site).items())
+    are_masks = all(array.dtype == bool for key, array in _arrays_of(site).items() if key.startswith("ever"))
     sizes = set(zip(FINE + COARSE, nested.shape + nested.coarse_shape, strict=True))
-    fits = static.shape == (*nested.shape, static_fields) and (cells is None or cells.shape == nested.shape)
-    if not (fits and nested.coords.sizes.items() <= sizes):
+    if not (fits and are_masks and nested.coords.sizes.items() <= sizes):
         raise ValueError(f"the arrays of {name} do not fit its grid")
-    return Site(nested, static, cells)
+    return site

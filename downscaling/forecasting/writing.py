@@ -2,6 +2,7 @@
 
 import dataclasses
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from downscaling.errors import InputError
 from downscaling.forecasting import output
 from downscaling.forecasting.journal import Journal
 from downscaling.forecasting.model import Model
+from downscaling.forecasting.site import Site
 from downscaling.progress import log
 
 MEMORY_ADVICE = "Keep --config.precision=bfloat16, forecast a smaller area, or use a device with more memory."
@@ -30,11 +32,11 @@ class Share(NamedTuple):
 def request_of(model: Model, region: Region, data: Any, members: int, seed: int, rain_units: str) -> str:
     """What a forecast file is marked with, to tell whether it is current. `data` stands for the inputs' values."""
     place = region.grid.reversed_dims, region.grid.describe()
-    return files.digest(model.digest, data, members, seed, rain_units, place)
+    return files.digest(model.digest, data, members, seed, rain_units, place, output.REVISION)
 
 
 def is_current(path: Path, request: str) -> bool:
-    return cluster.by_leader(lambda: output.read_attribute(path, "request") == request)
+    return cluster.by_leader(lambda: output.read_attribute(path, "request") == request and output.is_whole(path))
 
 
 def write_forecast(
@@ -46,17 +48,24 @@ def write_forecast(
     rain_units: str,
     marks: dict[str, str],
     share: Share | None = None,
+    site: Site | None = None,
+    require_own: Callable[[], None] = lambda: None,
 ) -> None:
     """Goes on from where any jobs with the same model and inputs stopped. `marks` become global attributes.
 
     A job with a `share` draws only that part of the times, and leaves the file to one with none.
+
+    Args:
+        site: That of the inputs, if they have been checked already.
+        require_own: Raises if a file at `path` may not be replaced. It is called while no other job can write there.
     """
-    site = model.check(region)
+    site = site or model.check(region)
     frame = model.frame(region, site, members, seed, rain_units)
     inputs = (
         inputs_digest(region, fields_of(model.transforms.predictors)),
         zlib.crc32(site.static.tobytes()),
         frame.scale,
+        frame.is_blank,
     )
     journal = Journal(
         path, request_of(model, region, inputs, members, seed, rain_units), len(region), frame.fields_per_time
@@ -77,7 +86,7 @@ def write_forecast(
                 f"{journal.folder} lacks {len(lost)} times. All processes must see that folder. Run it again."
             )
         files.require_space(path.parent, journal.size)
-        output.to_file(path, frame, journal.chunks())
+        output.to_file(path, frame, journal.chunks(), require_own)
         journal.remove()
 
     if share:
@@ -85,6 +94,7 @@ def write_forecast(
         log.info("Drew share %d of %d. When all are done, the same command with no share writes %s.", *share, path)
         return
     with cluster.held_by_leader(lambda: files.exclusively(path)):
+        cluster.by_leader(require_own)
         draw(np.arange(len(region)))
         cluster.by_leader(merge)
     log.info("Wrote %s.", path)

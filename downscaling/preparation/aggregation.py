@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from downscaling.errors import InputError
+from downscaling.cf.calendars import HOUR, MINUTE
 from downscaling.geometry.meshes import Mesh
 from downscaling.geometry.regridding import Regridder, Window
-from downscaling.preparation.recipe import Recipe
-from downscaling.readers.records import HOUR, RAINS, Record, joined
+from downscaling.preparation.recipe import Mismatch, Recipe
+from downscaling.readers.records import RAINS, Record, joined
 
 NO_FILES = "is in none of the files"
 
@@ -79,10 +79,14 @@ def _scans(snapshots: dict[int, Record], hour: int, recipe: Recipe) -> _Piece:
         raise Incomplete(
             "has an hour with no scans", is_empty=all(time >= hour + HOUR for time in snapshots) and len(snapshots) == 1
         )
-    if not (minutes := recipe.target.scan_minutes or scans[0].scan_minutes):
-        raise InputError(
-            f"{scans[0].source} holds snapshots. Say how far apart they are, with --config.target.scan_minutes."
+    minutes: float = recipe.target.scan_minutes or scans[0].scan_minutes
+    if not minutes:
+        raise Mismatch(
+            f"{scans[0].source} holds snapshots, and does not say how often. Give totals or means over periods.",
+            "say how many minutes apart they are, with --config.target.scan_minutes=N",
         )
+    if len(scans) > 1 and not recipe.target.scan_minutes:  # Products of one format differ, as ODIM's do.
+        minutes = min(minutes, float(np.median(np.diff(sorted(scan.end for scan in scans)))) / MINUTE)
     least = math.ceil(recipe.target.least_scans * 60 / minutes - 1e-9)
     if len(scans) < least:
         raise Incomplete(f"has an hour with fewer than {least} scans")

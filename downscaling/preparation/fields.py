@@ -3,11 +3,14 @@
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from downscaling.data import units
+from downscaling.cf import units
+from downscaling.cf.calendars import HOUR, stamp
+from downscaling.cf.quantities import RAIN
 from downscaling.data.form import TARGET
 from downscaling.errors import InputError
 from downscaling.geometry import winds
@@ -19,7 +22,10 @@ from downscaling.preparation.plan import Chunk, Plan, queries
 from downscaling.preparation.store import Result, pack
 from downscaling.preparation.survey import FileSurvey, predictors, winds_of
 from downscaling.readers import catalogue
-from downscaling.readers.records import HOUR, RAIN, Damaged, Query, Record, stamp
+from downscaling.readers.records import Damaged, Query, Record
+from downscaling.settings import comma_separated
+
+NO_INPUTS, NO_LEAD = f"that time {NO_FILES}", "no forecast has a lead in config.inputs.leads"
 
 Lookup = Callable[[str], Sequence[Record]]  # By a field's name, its records of one member and forecast.
 
@@ -34,10 +40,11 @@ def make_chunk(plan: Plan, chunk: Chunk) -> Result:
     )
     for end in chunk.ends:
         try:
-            fields = _inputs(plan, inputs, end)
+            fields, issued = _inputs(plan, inputs, end)
             if TARGET in plan.variables:
                 fields[TARGET], problem = _target(plan, target, end)
                 result.notes |= {end: f"the target {problem}"} if problem else {}
+            result.starts |= {} if issued is None else {end: issued}
             result.fields[end] = {name: pack(values) for name, values in fields.items()}
         except Incomplete as error:
             result.notes[end] = str(error)
@@ -68,6 +75,9 @@ class _Shelf:
         """A field that belongs to no member, or to no forecast, serves them all."""
         keys = [(owner, start) for owner in (member, "") for start in (issued, None)]
         return lambda name: next((self._records[name, *key] for key in keys if (name, *key) in self._records), [])
+
+    def reaches(self, start: int, end: int) -> bool:
+        return any(one.end > start and (one.start < end or one.end == end) for one in self.every(None))
 
     def every(self, member: str | None) -> list[Record]:
         return [record for key, found in self._records.items() if member in (None, key[1]) for record in found]
@@ -105,40 +115,72 @@ def _target(plan: Plan, shelf: _Shelf, end: int) -> tuple[np.ndarray, str]:
     return np.array(fields), str(problems[0]) if problems else ""
 
 
-def _inputs(plan: Plan, shelf: _Shelf, end: int) -> dict[str, np.ndarray]:
-    """Each is `[lead, member, h, w]`, with no members if they are summarised."""
-    leads = [_forecast(plan, shelf, end, window) for window in plan.recipe.inputs.windows]
+def _inputs(plan: Plan, shelf: _Shelf, end: int) -> tuple[dict[str, np.ndarray], int | None]:
+    """Returns each predictor, `[lead, member, h, w]`, and the start of the first lead's forecast, if it is one.
+
+    There are no members if they are summarised.
+    """
+    try:
+        leads, starts = zip(*(_forecast(plan, shelf, end, one) for one in plan.recipe.inputs.windows), strict=True)
+    except Incomplete:
+        if shelf.reaches(end - plan.recipe.period_hours * HOUR, end):
+            raise
+        raise Incomplete(NO_INPUTS) from None
     fields = {name: np.array([lead[name] for lead in leads]) for name in leads[0]}
     if plan.recipe.inputs.ensemble == "members":
-        return fields
-    return {name: values.mean(axis=1) for name, values in fields.items()} | {
-        f"{name}_spread": values.std(axis=1, ddof=1) for name, values in fields.items()
-    }
+        return fields, starts[0]
+    spreads = {f"{name}_spread": values.std(axis=1, ddof=1) for name, values in fields.items()}
+    return {name: values.mean(axis=1) for name, values in fields.items()} | spreads, starts[0]
 
 
-def _forecast(plan: Plan, shelf: _Shelf, end: int, window: tuple[float, float]) -> dict[str, np.ndarray]:
-    """From the latest start in the window of leads that has every field and member; or from an analysis."""
+def _forecast(
+    plan: Plan, shelf: _Shelf, end: int, window: tuple[float, float]
+) -> tuple[dict[str, np.ndarray], int | None]:
+    """Returns the fields and the start of the latest forecast in the window that is complete, or of an analysis."""
     starts = sorted((s for s in shelf.forecasts[end] if window[0] <= (end - s) / HOUR <= window[1]), reverse=True)
     if len(starts) > 1 and not plan.recipe.inputs.leads:
-        leads = ", ".join(f"{(end - start) / HOUR:g}" for start in starts)
+        leads = [f"{(end - start) / HOUR:g}" for start in starts]
+        longest = max((time - min(issued) for time, issued in shelf.forecasts.items() if issued)) / HOUR
         raise InputError(
-            f"The inputs have forecasts for {stamp(end, plan.calendar)} at leads of {leads} hours. Choose among them, "
-            "with --config.inputs.leads=LOW/HIGH."
+            f"The inputs have forecasts for {stamp(end, plan.calendar)} at leads of {', '.join(leads)} hours. Choose "
+            f"the shortest and the longest lead to use, as in --config.inputs.leads=0/{math.ceil(longest)}. Each time "
+            "then takes its latest forecast among those."
         )
     if not starts and plan.recipe.inputs.leads:
-        raise Incomplete("no forecast has a lead in config.inputs.leads")
-    problems = []
+        raise Incomplete(NO_LEAD)
+    problems, fields = [], predictors(plan.recipe.inputs.variables)
     for issued in starts or [None]:  # type: ignore[list-item]
         try:
-            return {
-                name: np.array(
-                    [_predictor(plan, shelf.lookup(member, issued), end, name, field) for member in plan.members]
-                )
-                for name, field in predictors(plan.recipe.inputs.variables).items()
-            }
+            return {name: _of_members(plan, shelf, end, issued, name, fields[name]) for name in fields}, issued
         except Incomplete as error:
             problems.append(error)
+    if plan.needs_all_members and (partial := next((e for e in problems if isinstance(e, _SomeMembers)), None)):
+        left_out = ",".join([*comma_separated(plan.recipe.inputs.without_members), *partial.members])
+        raise InputError(
+            f"In the period that ends at {stamp(end, plan.calendar)}, {partial}. Download what is missing, or go on "
+            f"without {'them' if partial.members[1:] else 'it'} by adding --config.inputs.without_members={left_out}."
+        )
     raise problems[0]
+
+
+class _SomeMembers(Incomplete):
+    """Some members lack a field that the others have."""
+
+    def __init__(self, cause: Incomplete, members: Sequence[str]) -> None:
+        super().__init__(f"{cause} for member{'s' * (len(members) > 1)} {', '.join(members)}")
+        self.members = members
+
+
+def _of_members(plan: Plan, shelf: _Shelf, end: int, issued: int | None, name: str, field: str) -> np.ndarray:
+    values, problems = [], {}
+    for member in plan.members:
+        try:
+            values.append(_predictor(plan, shelf.lookup(member, issued), end, name, field))
+        except Incomplete as error:
+            problems[member] = error
+    if first := next(iter(problems.values()), None):
+        raise _SomeMembers(first, list(problems)) if values else first
+    return np.array(values)
 
 
 def _predictor(plan: Plan, lookup: Lookup, end: int, name: str, field: str) -> np.ndarray:
@@ -151,8 +193,7 @@ def _predictor(plan: Plan, lookup: Lookup, end: int, name: str, field: str) -> n
         try:
             return over_period(lookup(part), end, plan.recipe, part_units, move)
         except Incomplete as error:
-            member = " for some member" if len(plan.members) > 1 else ""
-            raise Incomplete(f"the input {'rain' if part == RAIN else part} {error}{member}") from None
+            raise Incomplete(f"the input {'rain' if part == RAIN else part} {error}") from None
 
     if is_derived or (field in winds_of(field) and _axes(lookup(field)) != GEOGRAPHIC):
         u, v = (read(part, "m s-1") for part in winds_of(field))

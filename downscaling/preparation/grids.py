@@ -6,11 +6,11 @@ import functools
 import numpy as np
 import xarray as xr
 
+from downscaling.cf.georeference import axis_attributes, mesh_coordinates
 from downscaling.data.form import COARSE, FINE
 from downscaling.geometry.meshes import GEOGRAPHIC, Mesh, Rectilinear, rotated_pole, transform, wrap
 from downscaling.geometry.regridding import Regridder, regridder
 from downscaling.preparation.recipe import GridRecipe
-from downscaling.readers.axes import axis_attributes, mapping_attributes
 
 FINER = 1.3  # Source cells across a target cell, above which interpolation would skip some.
 
@@ -23,13 +23,13 @@ class Grids:
     working: Rectilinear
 
     def coordinates(self) -> xr.Dataset:
-        coords, crs = dict[str, tuple](), self.fine.crs
+        coords = mesh_coordinates(self.coarse, COARSE) | mesh_coordinates(self.fine, FINE)
         for mesh, dims, suffix in (self.fine, FINE, ""), (self.coarse, COARSE, "_coarse"):
-            for axis, (name, dim, values) in enumerate(zip(("lat", "lon"), dims, (mesh.y, mesh.x), strict=True)):
-                coords[name + suffix if crs == GEOGRAPHIC else dim] = dim, values, axis_attributes(crs, axis)
-                if crs != GEOGRAPHIC:
-                    coords[name + suffix] = dims, mesh.lon_lat()[1 - axis], axis_attributes(GEOGRAPHIC, axis)
-        return xr.Dataset(coords=coords | ({} if crs == GEOGRAPHIC else {"crs": ((), 0, mapping_attributes(crs))}))
+            for axis, name in enumerate(("lat", "lon")):
+                along = dims[axis : axis + 1] if mesh.crs == GEOGRAPHIC else dims
+                values = (mesh.y, mesh.x)[axis] if mesh.crs == GEOGRAPHIC else mesh.lon_lat()[1 - axis]
+                coords[name + suffix] = xr.Variable(along, values, axis_attributes(GEOGRAPHIC, axis))
+        return xr.Dataset(coords=coords)
 
 
 @functools.cache

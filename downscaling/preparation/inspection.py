@@ -11,17 +11,19 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from downscaling import files
+from downscaling.cf.calendars import stamp
+from downscaling.cf.declaration import Declaration
+from downscaling.cf.units import RAIN_UNITS
+from downscaling.data.alignment import check_alignment
 from downscaling.data.form import COARSE_RAIN, TARGET
 from downscaling.data.joining import open_regions
 from downscaling.data.paired import is_paired
 from downscaling.data.region import Region
-from downscaling.data.units import RAIN_UNITS
 from downscaling.errors import InputError
 from downscaling.geometry.meshes import GEOGRAPHIC, Mesh, Rectilinear
 from downscaling.geometry.regridding import regridder
-from downscaling.preparation.alignment import check_alignment
-from downscaling.readers import archives, catalogue, terrain
-from downscaling.readers.records import RAINS, Query, Record, stamp
+from downscaling.readers import archives, catalogue, rasters, terrain
+from downscaling.readers.records import RAINS, Query, Record
 
 MOST_MAPS, CANDIDATES, MAP_SIDE = 12, 8, 300
 SIGNATURE = "python -m downscaling inspect"
@@ -33,15 +35,21 @@ class Map(NamedTuple):
     extent: tuple[float, float, float, float] | None = None
 
 
-def inspect(patterns: Sequence[str], product: str | None, output: Path | None) -> None:
+def inspect(patterns: Sequence[str], declared: Declaration, output: Path | None) -> None:
     paths = archives.find_files(patterns)
     output = output or Path(f"{files.safe_name(paths[0].name)}.png")
+    files.require_format(output, ".png")
+    with files.exclusively(output):
+        _inspect(paths, declared, output)
+
+
+def _inspect(paths: Sequence[Path], declared: Declaration, output: Path) -> None:
     if output.exists() and SIGNATURE.encode() not in output.read_bytes()[:300]:
         raise InputError(f"{output} exists, and 'inspect' did not write it. Choose another --output.")
     if is_paired(paths[0]):
-        maps = [found for region in open_regions(paths) for found in _paired(region)]
+        maps = [found for region in open_regions(paths, declared=declared, by_start=True) for found in _paired(region)]
     else:
-        maps = _provided(paths, catalogue.product_name(product))
+        maps = _provided(paths, declared)
     if maps:
         with files.atomically(output) as partial:
             _figure(maps[:MOST_MAPS]).savefig(partial, format="png", dpi=110, metadata={"Software": SIGNATURE})
@@ -77,20 +85,21 @@ def _paired(region: Region) -> list[Map]:
         return maps
 
 
-def _provided(paths: Sequence[Path], product: str) -> list[Map]:
+def _provided(paths: Sequence[Path], declared: Declaration) -> list[Map]:
     series, maps = collections.defaultdict[tuple, list[Record]](list), []
     for path in paths:
-        if tiles := terrain.tiles_in(path):
+        if (tiles := terrain.tiles_in(path)) and not any(map(rasters.is_dated, tiles)):
             maps += [found for tile in tiles for found in _tile(tile)]
             continue
-        for record in catalogue.scan(path, Query(product=product)):
+        for record in catalogue.scan(path, Query(declared=declared)):
             series[record.name not in RAINS, record.name, record.mesh, record.doubt].append(record)
     if not series and not maps:
         raise InputError(f"{paths[0]} holds no rain, and no other map that is read here. See docs/providers.md.")
     for (_, name, mesh, doubt), found in sorted(series.items(), key=lambda item: item[0][:2]):
-        records = found if doubt else catalogue.settle(found)
+        if not (records := found if doubt else catalogue.settle(found)):
+            doubt = "It is a running total, and gives no period without a later one."
         print(f"{name} ({found[0].read_units}): {mesh}\n    {doubt or _times(records)}")
-        if len(maps) < MOST_MAPS and not (doubt and name in RAINS):
+        if len(maps) < MOST_MAPS and records and not (doubt and name in RAINS):
             maps.append(_quick_look(records, mesh))
     return maps
 
@@ -124,8 +133,8 @@ def _quick_look(records: Sequence[Record], mesh: Mesh) -> Map:
 
 
 def _tile(blob: archives.Blob) -> Iterator[Map]:
-    with terrain.open_tile(blob) as tile:
-        mesh = terrain.tile_mesh(tile, blob.name)
+    with rasters.open_raster(blob) as tile:
+        mesh = rasters.raster_mesh(tile, blob.name)
         print(f"{blob.name}: a GeoTIFF of {tile.dtypes[0]}, {mesh}.")
         values = tile.read(1, out_shape=(min(tile.height, MAP_SIDE), min(tile.width, MAP_SIDE)), masked=True)
         left, bottom, right, top = tile.bounds

@@ -9,21 +9,24 @@ from typing import NamedTuple
 import numpy as np
 
 from downscaling import files
+from downscaling.cf.calendars import DAY, HOUR, dates, seconds
+from downscaling.cf.declaration import declared_in
+from downscaling.cf.members import member_order
+from downscaling.cf.quantities import RAIN
 from downscaling.data import periods
 from downscaling.data.form import COARSE, FINE, TARGET
 from downscaling.errors import InputError
 from downscaling.preparation.grids import Grids, grids_of
-from downscaling.preparation.recipe import MOST_VALUES, Recipe
+from downscaling.preparation.recipe import MOST_VALUES, Mismatch, Recipe
 from downscaling.preparation.survey import FileSurvey, Holding, predictors, winds_of
-from downscaling.readers import catalogue
-from downscaling.readers.arrays import member_order
-from downscaling.readers.records import DAY, HOUR, RAIN, RAINS, Query, dates, seconds
+from downscaling.readers.records import RAINS, Query
+from downscaling.settings import comma_separated
 
 CHUNK_VALUES = 2**25
 MOST_TIMES = 3 * 10**6  # From the first to the last: 340 years of hours.
 # The dataset's own names.
 RESERVED = {*FINE, *COARSE, "lat", "lon", "lat_coarse", "lon_coarse", "crs", "time", "time_bounds", "bounds"}
-RESERVED |= {"lead_time", "input_member", "preparation"}
+RESERVED |= {"lead_time", "input_member", "preparation", "realization", "forecast_reference_time"}
 
 
 class Variable(NamedTuple):
@@ -38,6 +41,9 @@ class Plan:
     members: tuple[str, ...]  # Of the inputs. There is one, with no name, unless they are an ensemble.
     shared: frozenset[str]  # Fields that only the control or the deterministic run has. They serve every member.
     variables: dict[str, Variable]
+    lone_member: str = ""  # The label of that one member, if the files give it one.
+    model: tuple[tuple[str, str], ...] = ()  # The attributes that name the climate model of the inputs.
+    needs_all_members: bool = False  # If so, a time that only some members have is an error, and is not left out.
 
     @property
     def grids(self) -> Grids:
@@ -107,8 +113,9 @@ def queries(recipe: Recipe) -> tuple[Query, Query]:
         ends = [seconds(year, 1, 1, calendar=c) for year in years for c in ("360_day", "all_leap")]
         span = min(ends) - DAY, max(ends) + DAY
     names = frozenset([*fields, *(wind for field in fields for wind in winds_of(field))])
-    target, inputs = (catalogue.product_name(part.product) for part in (recipe.target, recipe.inputs))
-    return Query(frozenset([RAIN]), span, target), Query(names, span, inputs)
+    target, inputs = declared_in(recipe.target, "--config.target."), declared_in(recipe.inputs, "--config.inputs.")
+    left_out = frozenset(comma_separated(recipe.inputs.without_members))
+    return Query(frozenset([RAIN]), span, target), Query(names, span, inputs, without_members=left_out)
 
 
 def make_plan(
@@ -126,9 +133,9 @@ def make_plan(
             "fields: give the same members for both, and keep config.inputs.ensemble at 'members'."
         )
     if is_summarised and len(members) < 2:
-        raise InputError(
-            f"{inputs[0].path} holds no ensemble to take a spread of. Give all its members, "
-            "or set --config.inputs.ensemble=members."
+        raise Mismatch(
+            f"{inputs[0].path} holds no ensemble to take a spread of. Give all its members.",
+            "set --config.inputs.ensemble=members",
         )
     rain_units = "mm/day" if recipe.period_hours == 24 else "mm/h"
     cases = ("lead_time",) * recipe.inputs.keeps_leads + ("input_member",) * (len(members) > 1 and not is_summarised)
@@ -138,7 +145,9 @@ def make_plan(
             cases + COARSE, rain_units if field in RAINS else held[field].units if field in held else "s-1"
         )
         variables |= dict.fromkeys([name, f"{name}_spread"][: 1 + is_summarised], variable)
-    plan = Plan(recipe, next(iter(calendars)), members if len(members) > 1 else ("",), shared, variables)
+    lone_member = members[0] if len(members) == 1 else ""
+    model = next((survey.model for survey in inputs if survey.model), ())
+    plan = Plan(recipe, next(iter(calendars)), members if members[1:] else ("",), shared, variables, lone_member, model)
     _require_few_values(plan.values)
     return plan
 

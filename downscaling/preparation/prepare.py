@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
@@ -9,22 +10,23 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from downscaling import files
+from downscaling.cf.calendars import HOUR, stamp
+from downscaling.cf.quantities import RAIN
+from downscaling.data.alignment import check_alignment
 from downscaling.data.form import COARSE_RAIN, TARGET
 from downscaling.data.joining import open_regions
 from downscaling.errors import InputError
 from downscaling.preparation.aggregation import NO_FILES
-from downscaling.preparation.alignment import check_alignment
-from downscaling.preparation.fields import make_chunk
+from downscaling.preparation.fields import NO_INPUTS, NO_LEAD, make_chunk
 from downscaling.preparation.grids import grids_of
 from downscaling.preparation.identities import identity_of
 from downscaling.preparation.plan import Chunk, Plan, make_chunks, make_plan, queries, require_possible
-from downscaling.preparation.recipe import Recipe
+from downscaling.preparation.recipe import Mismatch, Recipe
 from downscaling.preparation.store import Result, Store
 from downscaling.preparation.survey import FileSurvey, Holding, predictors, require_fields, survey_file
 from downscaling.preparation.workers import Workers
 from downscaling.progress import log
 from downscaling.readers.archives import find_files
-from downscaling.readers.records import HOUR, RAIN, stamp
 from downscaling.readers.terrain import read_terrain
 from downscaling.settings import comma_separated
 
@@ -32,15 +34,21 @@ FILES_AT_ONCE = 8
 MOST_LISTED = 4
 
 
-def prepare(recipe: Recipe, workers: Workers, inputs: Sequence[Path] | None = None) -> str:
-    """Writes `recipe.output`, and gives an account of its times. `inputs` replaces the recipe's own."""
+def prepare(recipe: Recipe, workers: Workers, inputs: Sequence[Path] | None = None, allows_holes: bool = True) -> str:
+    """Writes `recipe.output`, and returns an account of its times.
+
+    Args:
+        inputs: Today's files for a forecast, in place of the recipe's own. Then no member may lack a field.
+        allows_holes: Whether to leave out the times for which the files have only some fields, between others.
+    """
     require_possible(recipe)
     target, elevation, land = map(_find, (recipe.target.paths, recipe.terrain.elevation, recipe.terrain.land))
+    is_forecast = inputs is not None
     path, inputs = Path(recipe.output).expanduser(), inputs or _find(recipe.inputs.paths)
     with files.exclusively(path):
         of_inputs, held = _survey(recipe, inputs, workers, "inputs")
         of_target, held_rain = _survey(recipe, target, workers, "target") if target else ([], {})
-        plan = make_plan(recipe, of_target, of_inputs, held)
+        plan = dataclasses.replace(make_plan(recipe, of_target, of_inputs, held), needs_all_members=is_forecast)
         surveys = of_target + of_inputs
         terrain = {identity_of(file, "elevation") for file in elevation} | {identity_of(file, "land") for file in land}
         store = Store(path, plan, terrain | {survey.identity for survey in surveys})
@@ -61,6 +69,8 @@ def prepare(recipe: Recipe, workers: Workers, inputs: Sequence[Path] | None = No
         if not store.places.keys() - store.notes.keys():
             raise _nothing_complete(recipe, account, [*held.items(), *held_rain.items()])
         store.finish()
+        if not allows_holes:
+            _require_no_holes(plan, store)
     return account
 
 
@@ -83,10 +93,25 @@ def prepare_and_check(recipe: Recipe, workers: Workers) -> None:
 
 def _nothing_complete(recipe: Recipe, account: str, held: Sequence[tuple[str, Holding]]) -> InputError:
     examples = "; ".join(f"{name}: {holding.example}" for name, holding in held[-MOST_LISTED:])
-    return InputError(
-        f"No period of {recipe.period_hours} hours is complete. {account} The files have periods such as "
-        f"these: {examples}. Check config.period_hours, day_start, inputs.snapshot_hours and inputs.leads."
+    leads = f" Its leads are {recipe.inputs.leads} hours, which --config.inputs.leads=LOW/HIGH changes."
+    return Mismatch(
+        f"No period of {recipe.period_hours} hours is complete. {account} The files have periods such as these: "
+        f"{examples}. One of the recipe's periods starts at {recipe.day_start:02d} UTC."
+        f"{leads * bool(recipe.inputs.leads)} Give files that fill its periods.",
+        "change --config.period_hours, --config.day_start or --config.inputs.snapshot_hours",
     )
+
+
+def _require_no_holes(plan: Plan, store: Store) -> None:
+    """Times may lie apart, but a run of times that the files reach and do not fill shows that something was lost."""
+    period = plan.recipe.period_hours * HOUR
+    for before, after in itertools.pairwise(sorted(store.places)):
+        notes = {end: store.notes.get(end, NO_INPUTS) for end in range(before + period, after, period)}
+        if notes and not {NO_INPUTS, NO_LEAD} & set(notes.values()):
+            raise InputError(
+                f"The inputs are incomplete for {_stretches(list(notes), plan)}: {notes[before + period]}. Download "
+                "what is missing, or go on without those times by adding --allow=missing-times."
+            )
 
 
 def _find(paths: str) -> list[Path]:

@@ -4,13 +4,14 @@ import dataclasses
 import json
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from downscaling import config, settings
 from downscaling.errors import InputError
-from downscaling.settings import between, comma_separated, one_of
+from downscaling.settings import Declaring, between, comma_separated, one_of
 
 METHODS = ("auto", "bilinear", "nearest", "conservative")  # "auto" is conservative from a finer grid, else bilinear.
 PERIODS = (1, 2, 3, 4, 6, 8, 12, 24)
@@ -19,6 +20,17 @@ MOST_VALUES = 5 * 10**8  # Of one time, in all its fields, leads and members.
 MOST_ITEMS, LONGEST_LEAD = 1000, 100_000  # Of a list, and in hours.
 
 Rules = dict[str, tuple[Any, str]]  # By a field's name: whether it is possible, and what it should be.
+
+
+class Mismatch(InputError):
+    """Files that do not suit a recipe. A trained model's recipe is fixed, so the advice to change it is kept apart."""
+
+    def __init__(self, message: str, change: str) -> None:
+        super().__init__(message, change)
+        self.message, self.change = message, change
+
+    def __str__(self) -> str:
+        return f"{self.message} Or {self.change}."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,22 +50,21 @@ class GridRecipe:
 
 
 @dataclasses.dataclass(frozen=True)
-class TargetRecipe:
+class TargetRecipe(Declaring):
     paths: str = ""  # Files, folders or patterns, separated by commas. With none, the dataset has inputs only.
-    product: str = ""  # For files that cannot speak for themselves.
     method: str = one_of(*METHODS)
     scan_minutes: int = between(0, 60, default=0)  # How often a radar has a snapshot; as its product does, if 0.
     least_scans: float = between(0.01, 1, default=0.8)  # The share of an hour's snapshots that a cell needs.
 
 
 @dataclasses.dataclass(frozen=True)
-class InputRecipe:
+class InputRecipe(Declaring):
     paths: str = ""
-    product: str = ""
     variables: str = "precipitation_coarse"  # ECMWF's short names or the files' own, with any pressure level: "u700".
     method: str = one_of(*METHODS)
     leads: str = ""  # In hours: "6/18" takes the latest forecast in that window, and "24,48" keeps each.
     ensemble: str = one_of("members", "statistics")  # Each member, or their mean and spread.
+    without_members: str = ""  # The labels of members to leave out, separated by commas.
     snapshot_hours: int = between(0, 24, default=0)  # Average the snapshots this far apart; take the last, if 0.
     via: tuple[float, ...] = between(1e-3, 30, default=())  # The steps in latitude and longitude of a GCM's grid.
 
@@ -113,8 +124,11 @@ def read_recipe(argument: str, overrides: dict[str, str]) -> Recipe:
     return recipe
 
 
-def stored_recipe(text: Any) -> Recipe:
-    """From the JSON of a `treatment`, which may be a stranger's. Whatever else it has, such as paths, is ignored."""
+def stored_recipe(text: Any, overrides: Mapping[str, str]) -> Recipe:
+    """Returns the recipe in the JSON of a `treatment`, with the user's `overrides` for today's files.
+
+    The text may be a stranger's, so whatever else it has, such as paths, is ignored.
+    """
     try:
         known, stored = config.flatten(Recipe().treatment()), config.flatten(json.loads(text))
         recipe = _overridden(Recipe(), {name: str(stored[name]) for name in known if name in stored})
@@ -122,10 +136,14 @@ def stored_recipe(text: Any) -> Recipe:
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         cause = str(error).partition(". Set ")[0][:300]
         raise InputError(f"The model's recipe cannot be used ({cause}). Give inputs as a paired dataset.") from error
+    if {"inputs.product", "inputs.period_hours"} & overrides.keys():  # Together they say one thing.
+        overrides = {"inputs.product": "", "inputs.period_hours": "0", **overrides}
+    recipe = _overridden(recipe, overrides)
+    _require(recipe, _field_rules(recipe))
     return recipe
 
 
-def _overridden(recipe: Recipe, texts: dict[str, str]) -> Recipe:
+def _overridden(recipe: Recipe, texts: Mapping[str, str]) -> Recipe:
     return settings.build(Recipe, config.with_overrides(dataclasses.asdict(recipe), texts))
 
 

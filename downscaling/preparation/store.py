@@ -19,13 +19,14 @@ import xarray as xr
 from isal import isal_zlib
 
 from downscaling import files
+from downscaling.cf.calendars import HOUR, cf_calendar
+from downscaling.cf.members import member_coordinate
+from downscaling.cf.times import START
 from downscaling.config import flatten
-from downscaling.data.form import FINE
+from downscaling.data.form import FINE, TARGET
 from downscaling.errors import InputError
 from downscaling.preparation.identities import are_among
 from downscaling.preparation.plan import Plan
-from downscaling.readers.arrays import member_labels
-from downscaling.readers.records import HOUR, cf_calendar
 
 LOG = "preparation/log"  # In a group, where readers of the dataset do not look.
 STATIC_UNITS = {"elevation": "m", "land_fraction": "1"}
@@ -33,16 +34,27 @@ STATIC_UNITS = {"elevation": "m", "land_fraction": "1"}
 
 @dataclasses.dataclass
 class Result:
-    """Both are by the end of a period. A time with a note but no fields is left out."""
+    """Fields, notes and starts are by the end of a period. A time with a note but no fields is left out."""
 
     fields: dict[int, dict[str, bytes]] = dataclasses.field(default_factory=dict)
     notes: dict[int, str] = dataclasses.field(default_factory=dict)
+    starts: dict[int, int] = dataclasses.field(default_factory=dict)  # Of the inputs' forecasts.
     static: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     damage: list[str] = dataclasses.field(default_factory=list)  # That was skipped.
 
 
 def pack(values: np.ndarray) -> bytes:
     return isal_zlib.compress(values.astype("<f4").tobytes(), 2)
+
+
+def remove_dataset(path: Path) -> None:
+    """Deletes a dataset, and any chunks that wait to join it."""
+    files.remove(path)
+    files.remove(_parts_of(path))
+
+
+def _parts_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.parts")
 
 
 class Store:
@@ -53,11 +65,12 @@ class Store:
         self._path, self._plan = path, plan
         self._description = json.loads(json.dumps(plan.description()))
         self._origin = files.digest(plan.recipe.target.paths, plan.recipe.inputs.paths)
-        self._parts = path.with_name(f".{path.name}.parts") / files.digest(self._description, self._origin)
+        self._parts = _parts_of(path) / files.digest(self._description, self._origin)
         self._foreign: set[int] = set()  # Times from files at other paths, which are no longer given.
         self._done: dict[str, list[str]] = {}  # By a piece of work, the files that it was made from.
         self._spans: dict[str, list[int]] = {}  # And its first and last time.
         self._static: dict[str, np.ndarray] = {}
+        self._starts: dict[int, int] = {}
         self.places: dict[int, Path | int] = {}  # Of each time: a part, or a row of the file.
         self.notes: dict[int, str] = {}
         self.kept: set[int] = set()  # Times that the present files no longer give whole.
@@ -82,6 +95,7 @@ class Store:
             "sources": sorted(sources),
             "ends": list(result.fields),
             "notes": result.notes,
+            "starts": result.starts,
         }
         log["span"] = [*ends[:1], *ends[-1:]]
         arrays: dict[str, Any] = {
@@ -114,6 +128,7 @@ class Store:
                 self.places = {int(end) * HOUR: row for row, end in enumerate(file["time"][:])}
             self._done, self._spans = dict(log["done"]), dict(log.get("spans", {}))
             self.notes = {int(end): note for end, note in log["notes"].items()}
+            self._starts = {int(end): int(start) for end, start in log.get("starts", {}).items()}
             if log["origin"] != self._origin and not are_among(itertools.chain(*self._done.values()), sources):
                 self._foreign = self.places.keys() - self.notes.keys()
         except InputError:
@@ -151,6 +166,8 @@ class Store:
                 self.notes.pop(end, None)
             if end not in notes or end not in self.places:
                 self.places[end] = path
+                self._starts.pop(end, None)
+                self._starts |= {end: start} if (start := log.get("starts", {}).get(str(end))) is not None else {}
 
     def _create(self, path: Path) -> None:
         plan, ends = self._plan, np.array(sorted(self.places)) // HOUR
@@ -158,22 +175,31 @@ class Store:
         time = {"units": "hours since 1970-01-01", "calendar": cf_calendar(plan.calendar), "standard_name": "time"}
         cases = {
             "lead_time": ("lead_time", [low for low, _ in plan.recipe.inputs.windows], {"units": "hours"}),
-            "input_member": ("input_member", member_labels(plan.members)),
+            "input_member": ("input_member", member_coordinate(plan.members)),
         }
         coordinates = plan.grids.coordinates()
         dataset = coordinates.reset_coords().assign({dim: cases[dim] for dim in cases if dim in used})
         dataset["time"] = "time", ends, time | {"bounds": "time_bounds"}
         dataset["time_bounds"] = ("time", "bounds"), np.c_[ends - hours, ends]
+        labels: dict[str, Any] = {}
+        if self._starts.keys() >= self.places.keys() and "lead_time" not in used:
+            starts = [self._starts[end] / HOUR for end in sorted(self.places)]
+            labels[START] = "time", starts, time | {"standard_name": START}
+        if plan.lone_member:
+            labels["realization"] = (), member_coordinate([plan.lone_member])[0]
+        dataset = dataset.assign(labels)
         for name, values in self._static.items():
             dataset[name] = FINE, values, {"units": STATIC_UNITS[name]} | _placing(coordinates, FINE)
         dataset.attrs = {"Conventions": "CF-1.8", "period_hours": hours, "recipe": json.dumps(plan.recipe.treatment())}
+        dataset.attrs |= dict(plan.model)
         dataset.to_netcdf(path, engine="netcdf4", encoding={name: {"_FillValue": None} for name in coordinates.coords})
         with netCDF4.Dataset(path, "a") as file:
             for name, (dims, units) in plan.variables.items():
                 options: dict[str, Any] = {"shuffle": False, "chunksizes": (1, *plan.shape(name)), "endian": "little"}
                 variable = file.createVariable(name, "<f4", ("time", *dims), "zlib", fill_value=np.nan, **options)
-                variable.setncatts({"units": units} | _placing(coordinates, dims))
+                variable.setncatts({"units": units} | _placing(coordinates, dims, [] if name == TARGET else labels))
             work = {"origin": self._origin, "done": self._done, "spans": self._spans, "notes": self.notes}
+            work["starts"] = self._starts
             log = json.dumps({"description": self._description} | work).encode()
             group, name = LOG.split("/")
             file.createGroup(group).createDimension("byte", len(log))
@@ -210,8 +236,8 @@ def _is_as_packed(variable: Any) -> bool:
     return bool(found == (np.dtype("<f4"), (1, *variable.shape[1:]), "gzip", False, False))
 
 
-def _placing(coordinates: xr.Dataset, dims: tuple[str, ...]) -> dict[str, str]:
+def _placing(coordinates: xr.Dataset, dims: tuple[str, ...], labels: Iterable[str] = ()) -> dict[str, str]:
     names = [
         str(name) for name, coord in coordinates.coords.items() if coord.dims and {*coord.dims} <= {*dims} - {name}
     ]
-    return {"coordinates": " ".join(names)} | ({"grid_mapping": "crs"} if "crs" in coordinates else {})
+    return {"coordinates": " ".join([*names, *labels])} | ({"grid_mapping": "crs"} if "crs" in coordinates else {})

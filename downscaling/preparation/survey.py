@@ -5,14 +5,17 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from downscaling.cf.calendars import stamp
+from downscaling.cf.quantities import RAIN
 from downscaling.data.form import COARSE_RAIN
 from downscaling.errors import InputError
 from downscaling.geometry.meshes import Rectilinear
 from downscaling.preparation.grids import cover
 from downscaling.preparation.identities import identity_of
+from downscaling.preparation.recipe import Mismatch
 from downscaling.readers import catalogue
-from downscaling.readers.cf import field_name
-from downscaling.readers.records import RAIN, Damaged, Query, stamp
+from downscaling.readers.netcdf import field_name
+from downscaling.readers.records import Damaged, Query
 from downscaling.settings import comma_separated
 
 
@@ -36,6 +39,7 @@ class FileSurvey:
     calendars: set[str] = dataclasses.field(default_factory=set)
     members: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # With their fields' names.
     fields: dict[str, Holding] = dataclasses.field(default_factory=dict)
+    model: tuple[tuple[str, str], ...] = ()  # The attributes that name the climate model which made it.
     elsewhere: str = ""  # A grid of it that misses the region.
     damage: list[str] = dataclasses.field(default_factory=list)
 
@@ -66,14 +70,16 @@ def survey_file(path: Path, query: Query, region: Rectilinear, role: str, skips_
         if record.doubt:
             raise InputError(record.doubt)
         if role == "inputs" and share < 1:
-            raise InputError(
+            raise Mismatch(
                 f"{record.source} ({record.mesh}) covers only {share:.0%} of the region ({region}). Download a larger "
-                "area, or shrink --config.grid.box."
+                "area.",
+                "shrink --config.grid.box",
             )
         found.start, found.end = min(found.start, record.start), max(found.end, record.end)
         found.calendars.add(record.calendar)
         found.members.add((record.name, record.member))
-        hours = 0 if record.kind == "running" else record.hours  # What a running total gives depends on the others.
+        found.model = record.model
+        hours = 0 if record.is_running else record.hours  # What a running total gives depends on the others.
         if record.name not in found.fields or hours < found.fields[record.name].shortest_hours:
             example = f"{record.hours:g} hours to {stamp(record.end, record.calendar)} in {record.source}"
             found.fields[record.name] = Holding(record.read_units, hours, example)
@@ -91,9 +97,9 @@ def require_fields(
         first = held.setdefault(name, holding)
         held[name] = dataclasses.replace(min(first, holding, key=lambda one: one.shortest_hours), units=first.units)
     if not held and (outside := next((survey for survey in surveys if survey.elsewhere), None)):
-        raise InputError(
-            f"The region ({region}) is outside {outside.path} ({outside.elsewhere}). Correct --config.grid.box, "
-            "which is SOUTH,NORTH,WEST,EAST, or give files that cover it."
+        raise Mismatch(
+            f"The region ({region}) is outside {outside.path} ({outside.elsewhere}). Give files that cover it.",
+            "correct --config.grid.box, which is SOUTH,NORTH,WEST,EAST",
         )
     for field in fields:
         parts = [field] if field in held or not field.startswith("vo") else winds_of(field) or [field]
@@ -101,7 +107,7 @@ def require_fields(
             if part not in held:
                 paths = [survey.path for survey in surveys]
                 raise catalogue.lacking(
-                    paths, part, query.product, "" if query.span == Query().span else " within config.dates"
+                    paths, part, query.declared, "" if query.span == Query().span else " within config.dates"
                 )
             if held[part].shortest_hours > period_hours:
                 raise _too_long(part, held[part], period_hours)
@@ -110,7 +116,8 @@ def require_fields(
 
 def _too_long(name: str, holding: Holding, period_hours: int) -> InputError:
     kind = "are monthly or longer means" if holding.shortest_hours >= 28 * 24 else "are too long"
-    return InputError(
+    return Mismatch(
         f"The periods of {name!r} {kind}, such as the {holding.example}, but the recipe's are of {period_hours} hours. "
-        "Give files of periods that short, or set a longer --config.period_hours."
+        "Give files of periods that short.",
+        "set a longer --config.period_hours",
     )

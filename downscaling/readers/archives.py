@@ -1,17 +1,20 @@
 """Finds the data files inside archives and compressed files. Formats go by first bytes, since names mislead."""
 
+import bz2
 import contextlib
 import dataclasses
 import errno
 import functools
 import glob
 import itertools
+import lzma
 import os
+import re
 import shutil
 import tarfile
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,6 +28,8 @@ DEEPEST = 4  # A gzip of a month's tar of days' tars of gzips.
 MARKS = {
     b"\x1f\x8b": "gzip",
     b"\x1f\x9d": "compress",
+    b"BZh": "bzip2",
+    b"\xfd7zXZ": "xz",
     b"PK\x03\x04": "zip",
     b"\x00\x00\x02\x00": "nimrod",
     b"\x00\x00\x01\x00": "pp",
@@ -32,6 +37,10 @@ MARKS = {
     b"\x89HDF": "hdf5",
     **dict.fromkeys([b"II*\x00", b"MM\x00*", b"II+\x00", b"MM\x00+"], "geotiff"),
 }
+_RADOLAN = re.compile(rb"[A-Z%][A-Z\d]\d{15}BY")  # The product, the time, the site and the month.
+# What GIS programs and providers put beside a raster.
+_SIDE_FILE = re.compile(r"(?i)(\.\w+){,2}\.(hdr|prj|stx|xml|tfw|ovr|txt|csv|json)")
+_BIL_PARTS = (".hdr", ".prj")
 _NO_FAULT_OF_THE_FILE = (errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ESTALE)
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -46,6 +55,8 @@ class Blob:
     allowance: Allowance = dataclasses.field(compare=False)
     open: Callable[[], contextlib.AbstractContextManager[IO[bytes]]] = dataclasses.field(compare=False)
     path: Path | None = None  # If it is a plain file.
+    file_name: str = ""  # Its own, with no folders. It is never used as a path.
+    side_files: Mapping[str, "Blob"] = dataclasses.field(default_factory=dict, compare=False)  # Of a BIL, by suffix.
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -67,7 +78,7 @@ class Blob:
         self.allowance.spend((self.status, purpose), size, parts)
 
     def inside(self, name: str, number: int, opener: Callable[[], Any]) -> "Blob":
-        return Blob(name, (*self.status, number), self.allowance, opener)
+        return Blob(name, (*self.status, number), self.allowance, opener, file_name=self.file_name)
 
 
 def find_files(paths: Paths) -> list[Path]:
@@ -81,7 +92,7 @@ def find_files(paths: Paths) -> list[Path]:
         found += files
     if not found:
         raise InputError("No files were given. Give one or more paths or patterns.")
-    return list(dict.fromkeys(path.absolute() for path in found))
+    return _without_side_files(list(dict.fromkeys(path.absolute() for path in found)))
 
 
 def mention(paths: Sequence[Path]) -> str:
@@ -92,7 +103,10 @@ def mention(paths: Sequence[Path]) -> str:
 def blob_of(path: Path) -> Blob:
     status = path.stat()
     marks = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return Blob(str(path), marks, Allowance(str(path), status.st_size), lambda: path.open("rb"), path)
+    sides = [path.with_suffix(suffix) for suffix in _BIL_PARTS] if path.suffix.lower() == ".bil" else []
+    side_files = {side.suffix: blob_of(side) for side in sides if side.is_file()}
+    allowance = Allowance(str(path), status.st_size)
+    return Blob(str(path), marks, allowance, lambda: path.open("rb"), path, path.name, side_files)
 
 
 def unpack(blob: Blob, on_damage: Callable[[Damaged], None]) -> Iterator[tuple[str, Blob]]:
@@ -115,6 +129,17 @@ def on_disk(blob: Blob) -> Any:
     return file
 
 
+def _without_side_files(paths: list[Path]) -> list[Path]:
+    rasters = {path.with_suffix("") for path in paths if path.suffix.lower() in (".bil", ".tif", ".tiff")}
+
+    def is_side_file(path: Path) -> bool:
+        stems = (path.name.rsplit(".", count)[0] for count in (1, 2, 3))
+        endings = (path.name.removeprefix(stem) for stem in stems if stem and path.with_name(stem) in rasters)
+        return any(map(_SIDE_FILE.fullmatch, endings))
+
+    return [path for path in paths if not is_side_file(path)] if rasters else paths
+
+
 def _files_in(path: Path, above: tuple[Path, ...] = ()) -> list[Path]:
     if path.is_file() or any((path / mark).exists() for mark in (".zgroup", "zarr.json")):
         return [path]
@@ -131,10 +156,10 @@ def _unpack(blob: Blob, within: tuple[str, ...], on_damage: Callable[[Damaged], 
     try:
         with blob.reading(), blob.open() as stream:
             head = stream.read(512)
-        if (kind := _format(head)) in _CONTAINERS:
+        if (kind := "bil" if ".hdr" in blob.side_files else _format(head)) in _CONTAINERS:
             if len(within) == DEEPEST:
                 raise InputError(f"{blob.name} is packed more than {DEEPEST} deep. Unpack it first.")
-            if within[-1:] == ("gzip",) and kind in _STREAMS:  # Nothing else would measure the outer stream.
+            if within and within[-1] in _DECOMPRESSORS and kind in _STREAMS:  # Nothing else measures the outer stream.
                 blob = dataclasses.replace(blob, open=functools.partial(_open_copy, blob))
             with blob.reading():
                 members = _CONTAINERS[kind](blob)
@@ -143,29 +168,45 @@ def _unpack(blob: Blob, within: tuple[str, ...], on_damage: Callable[[Damaged], 
         elif kind:
             yield kind, blob
         elif set(within) <= _STREAMS.keys():
-            text = " ".join(head[:80].decode("utf-8", "replace").split())
-            if not head or not text.isprintable() or "\ufffd" in text[:-1]:
-                raise Damaged(blob.name, "it is in no format that is read here" if head else "it is empty")
-            raise Damaged(
-                f"{blob.name} holds no data but text, such as a server's error page: {text!r}. "
-                "Download it again, or leave it out."
-            )
+            raise _no_data(blob, head)
     except Damaged as error:
         on_damage(error)
+
+
+def _no_data(blob: Blob, head: bytes) -> Damaged:
+    """Returns the error for a file in no known format. It may be skipped like a damaged one, but may well be sound."""
+    text = " ".join(head[:80].decode("utf-8-sig", "replace").split())
+    if not head.strip(b"\0"):
+        return Damaged(blob.name, "it starts with nothing but zeros" if head else "it is empty")
+    if not text.isprintable() or "\ufffd" in text[:-1]:
+        return Damaged(
+            f"{blob.name} is in no format that is read here. Convert it to NetCDF, GRIB or GeoTIFF, or leave it out."
+        )
+    if re.search(r"(?i)^[<{]|error|not found|forbidden|denied|log ?in", text):
+        return Damaged(
+            f"{blob.name} holds no data but text, such as a server's error page: {text!r}. "
+            "Download it again, or leave it out."
+        )
+    return Damaged(
+        f"{blob.name} is a table or other text ({text!r}), and only grids are read here. Convert it to NetCDF, or "
+        "leave it out."
+    )
 
 
 def _format(head: bytes) -> str | None:
     if head[257:262] == b"ustar":
         return "tar"
+    if _RADOLAN.match(head):
+        return "radolan"
     # A bulletin's heading may come before a GRIB message.
     is_grib = (place := head.find(b"GRIB")) >= 0 and head[place + 7 : place + 8] in (b"\x01", b"\x02")
     return next((kind for mark, kind in MARKS.items() if head.startswith(mark)), "grib" if is_grib else None)
 
 
-def _gzip(blob: Blob) -> list[Blob]:
+def _stream(decompressor: Callable[[IO[bytes]], Any], blob: Blob) -> list[Blob]:
     @contextlib.contextmanager
     def opener() -> Iterator[Any]:
-        with blob.open() as packed, igzip.IGzipFile(mode="rb", fileobj=packed) as stream:
+        with blob.open() as packed, decompressor(packed) as stream:
             yield stream
 
     return [blob.inside(blob.name, 0, opener)]
@@ -222,7 +263,14 @@ def _members(blob: Blob, members: list[tuple[str, int, Any]]) -> list[Blob]:
     blobs = [blob.inside(f"{name!r} in {blob.name}", n, opener) for n, (name, _, opener) in enumerate(members)]
     for member, (_, size, _) in zip(blobs, members, strict=True):
         member.spend("content", size)
-    return blobs
+    by_name = {name: member for (name, _, _), member in zip(members, blobs, strict=True)}
+
+    def named(name: str, member: Blob) -> Blob:
+        sides = {suffix: name[:-4] + suffix for suffix in _BIL_PARTS if name.lower().endswith(".bil")}
+        side_files = {suffix: by_name[side] for suffix, side in sides.items() if side in by_name}
+        return dataclasses.replace(member, file_name=name.rpartition("/")[2], side_files=side_files)
+
+    return [named(name, member) for (name, _, _), member in zip(members, blobs, strict=True)]
 
 
 @dataclasses.dataclass
@@ -238,5 +286,8 @@ class _Limited:
         return getattr(self.file, name)
 
 
-_STREAMS = {"gzip": _gzip, "compress": _compress}
+_DECOMPRESSORS: dict[str, Any] = {"gzip": igzip.open, "bzip2": bz2.open, "xz": lzma.open}
+_STREAMS = {kind: functools.partial(_stream, opener) for kind, opener in _DECOMPRESSORS.items()} | {
+    "compress": _compress
+}
 _CONTAINERS = _STREAMS | {"tar": _tar, "zip": _zip}

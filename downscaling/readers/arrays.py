@@ -3,46 +3,57 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from xarray.backends import BackendArray
-from xarray.core import indexing
 
+from downscaling.cf import lazy
+from downscaling.cf.axes import find_mesh
+from downscaling.cf.calendars import HOUR, stamp, to_dates
+from downscaling.cf.declaration import Declaration, declare
+from downscaling.cf.georeference import axis_attributes, mapping_attributes
+from downscaling.cf.limits import require_at_most
+from downscaling.cf.members import member_coordinate, member_order
+from downscaling.cf.quantities import RAIN
 from downscaling.errors import InputError
 from downscaling.geometry.meshes import GEOGRAPHIC, Mesh, Pair, Rectilinear, Reduced, transform, wrap
 from downscaling.geometry.regridding import regridder
 from downscaling.readers import catalogue
 from downscaling.readers.archives import Paths, find_files, mention
-from downscaling.readers.axes import axis_attributes, find_mesh, mapping_attributes
-from downscaling.readers.cf import field_name
-from downscaling.readers.grib import HRAP
-from downscaling.readers.limits import MOST_FIELDS, require_at_most
-from downscaling.readers.records import HOUR, RAIN, Query, Record, dates, stamp
+from downscaling.readers.grib_grids import HRAP
+from downscaling.readers.limits import MOST_FIELDS
+from downscaling.readers.netcdf import field_name
+from downscaling.readers.records import Query, Record
+
+Leads = tuple[float, float] | None
 
 
 def open_rainfall(
     paths: Paths,
     *,
+    variable: str | None = None,
     product: str | None = None,
-    leads: tuple[float, float] | None = None,
     period_hours: float | None = None,
+    units: str | None = None,
+    leads: Leads = None,
 ) -> xr.DataArray:
-    """Any supported product's rain in mm/h, with NaN where there is no value. The rest is as in `open_field`."""
-    return open_field(paths, RAIN, product=product, leads=leads, period_hours=period_hours)
+    """Opens the rain of providers' files lazily, in mm/h, with NaN where there is no value.
+
+    The result and the other arguments are as in `open_field`.
+
+    Args:
+        variable: The file's own name for its rain, if that is not a known one.
+        units: The units of the rain, if the file gives none or wrong ones.
+    """
+    return open_declared(paths, RAIN, declare(variable, product, period_hours, units), leads)
 
 
 def open_field(
-    paths: Paths,
-    name: str,
-    *,
-    product: str | None = None,
-    leads: tuple[float, float] | None = None,
-    period_hours: float | None = None,
+    paths: Paths, name: str, *, product: str | None = None, leads: Leads = None, period_hours: float | None = None
 ) -> xr.DataArray:
-    """One field of providers' files, lazily, as `(time, [input_member,] y, x)` with `lat` and `lon`.
+    """Opens one field of providers' files lazily, as `(time, [input_member,] y, x)` with `lat` and `lon`.
 
     `time` is the end of each period, and `attrs["period_hours"]` its length, which is 0 for a snapshot. Where periods
     differ that is their mean, and the coordinate `period_hours` has each. Rows run south to north.
@@ -50,20 +61,28 @@ def open_field(
     Args:
         paths: Files, folders or patterns. They may be packed in any way.
         name: ECMWF's short name or the file's own, with any pressure level in hPa: `sp`, `u700`.
-        product: For a file that cannot speak for itself; the error lists the choices.
+        product: What the values are, for a file that does not state its periods. The error lists the choices.
         leads: The shortest and the longest lead to use, in hours. Each time takes its latest forecast among those.
-        period_hours: The period to keep, where files mix several.
+        period_hours: The period to keep, where files mix several. For a file that states none, it declares that
+            each period is so long and ends at its time stamp.
     """
-    files, name, declared = find_files(paths), field_name(name), catalogue.product_name(product)
-    query = Query(frozenset([name]), product=declared)
+    return open_declared(paths, field_name(name), declare(None, product, period_hours), leads)
+
+
+def open_declared(paths: Paths, name: str, declared: Declaration, leads: Leads = None) -> xr.DataArray:
+    """Does what `open_field` does, with errors that name the options in the way of `declared`."""
+    files, query = find_files(paths), Query(frozenset([name]), declared=declared)
     records = [record for path in files for record in catalogue.scan(path, query)]
+    if not records:
+        raise catalogue.lacking(files, name, declared)
+    if name != RAIN and all(record.is_rain for record in records):
+        records = [dataclasses.replace(record, name=RAIN) for record in records]
     records = [record for record in records if record.mesh is HRAP] or records  # Its tars also hold Alaska's grid.
     if len({record.member for record in records} - {""}) == 1:  # Only some formats label a lone member.
         records = [dataclasses.replace(record, member="") for record in records]
-    records = catalogue.settle(records)
-    if not records:
-        raise catalogue.lacking(files, name, declared)
-    return _as_array(_one_series(_whole_hours(records), leads, period_hours), mention(files))
+    if not (records := catalogue.settle(records)):
+        raise InputError(f"{mention(files)} has no period: a running total needs a later one too. Give more steps.")
+    return _as_array(_one_series(_whole_hours(records), leads, declared), mention(files))
 
 
 def _as_array(records: Sequence[Record], source: str) -> xr.DataArray:
@@ -73,19 +92,19 @@ def _as_array(records: Sequence[Record], source: str) -> xr.DataArray:
     found = {(record.end, record.member): record for record in records}
     table = np.array([[found.get((end, member)) for member in members] for end in by_time], object)
     hours = np.array([record.hours for record in by_time.values()])
-    coords = {"time": time_coordinate(list(by_time), first.calendar)}
+    coords: dict[str, Any] = {"time": ("time", to_dates(list(by_time), first.calendar), {"standard_name": "time"})}
     coords |= {"period_hours": ("time", hours)} if np.ptp(hours) else {}
     if all(record.issued is not None for record in records):
         coords["lead_time"] = "time", [catalogue.lead_hours(record) for record in by_time.values()], {"units": "hours"}
-    coords |= {"input_member": member_labels(members)} if len(members) > 1 else {}
+    coords |= {"input_member": member_coordinate(members)} if len(members) > 1 else {}
     plane, order, grid = _coordinates(first.mesh)
     dims = "time", *(["input_member"] if len(members) > 1 else []), *plane
-    read = functools.partial(_read, table if len(members) > 1 else table[:, 0], order, first.read_units)
     shape = *table.shape[: len(dims) - len(plane)], *first.mesh.shape[-len(plane) :]
+    read = functools.partial(_read, table if len(members) > 1 else table[:, 0], order, first.read_units, shape)
     attributes = {"units": first.read_units, "period_hours": float(hours.mean())} | (
         {"grid_mapping": "crs"} if "crs" in grid else {}
     )
-    return xr.Dataset({first.name: (dims, _lazy(shape, np.float32, read), attributes)}, coords | grid)[first.name]
+    return xr.Dataset({first.name: (dims, lazy.lazy(shape, np.float32, read), attributes)}, coords | grid)[first.name]
 
 
 def regrid(field: xr.DataArray, like: xr.DataArray | xr.Dataset, method: str = "bilinear") -> xr.DataArray:
@@ -116,25 +135,8 @@ def regrid(field: xr.DataArray, like: xr.DataArray | xr.Dataset, method: str = "
     )
 
 
-def time_coordinate(times: Sequence[int], calendar: str) -> Any:
-    if calendar == "standard" and max(map(abs, times)) < 2**63 / 1e9:
-        return np.array(times, "M8[s]").astype("M8[ns]")
-    return dates(np.array(times), calendar)
-
-
-def member_order(member: str) -> tuple[int, str]:
-    return len(member), member
-
-
-def member_labels(members: Sequence[str]) -> np.ndarray:
-    return np.array(members, int if all(member.isdigit() for member in members) else str)
-
-
 def _find_mesh(array: xr.DataArray, what: str) -> tuple[Mesh, tuple[Any, ...]] | None:
-    mappings = [key for key, coord in array.coords.items() if "grid_mapping_name" in coord.attrs]
-    return find_mesh(
-        array.coords.to_dataset(), array.assign_attrs(grid_mapping=mappings[0]) if mappings else array, what
-    )
+    return find_mesh(array.coords.to_dataset(), array, what)
 
 
 def _mesh_of(array: xr.DataArray, what: str) -> tuple[Mesh, tuple[Any, ...]]:
@@ -159,7 +161,7 @@ def _whole_hours(records: list[Record]) -> list[Record]:
     ]
 
 
-def _one_series(records: list[Record], leads: tuple[float, float] | None, period_hours: float | None) -> list[Record]:
+def _one_series(records: list[Record], leads: Leads, declared: Declaration) -> list[Record]:
     """On one grid and calendar, with no two periods of a member that overlap."""
     first = records[0]
     for record in records:
@@ -167,7 +169,7 @@ def _one_series(records: list[Record], leads: tuple[float, float] | None, period
             raise catalogue.different_grids(first, record)
         if record.calendar != first.calendar:
             raise InputError(f"{first.source} and {record.source} have different calendars. Open them apart.")
-    kept = [record for record in records if period_hours is None or np.isclose(record.hours, period_hours)]
+    kept = records if declared.period_hours is None else _of_length(records, declared.period_hours)
     if leads:
         timely = (record for record in kept if leads[0] <= (catalogue.lead_hours(record) or 0) <= leads[1])
         latest = {
@@ -175,17 +177,34 @@ def _one_series(records: list[Record], leads: tuple[float, float] | None, period
         }
         kept = sorted(latest.values(), key=lambda record: record.end)
     if not kept:
+        lengths = ", ".join(f"{hours:g}" for hours in sorted({record.hours for record in records})[:10])
         raise InputError(
-            f"Nothing in {first.source} has those leads and that period. See it with 'python -m downscaling inspect'."
+            f"Nothing in {first.source} has those leads and that period; it has periods of {lengths} hours. "
+            "See it with 'python -m downscaling inspect'."
         )
     for a, b in itertools.pairwise(sorted(kept, key=lambda record: record.member)):
         if a.member == b.member and (b.start < a.end or a.end == b.end):
-            remedy = "leads=(LOW, HIGH)" if a.issued != b.issued else f"period_hours={a.hours:g} or {b.hours:g}"
             raise InputError(
                 f"The periods that end at {stamp(a.end, a.calendar)} in {a.source} and at "
-                f"{stamp(b.end, b.calendar)} in {b.source} overlap. Choose one series, with {remedy}."
+                f"{stamp(b.end, b.calendar)} in {b.source} overlap. {_remedy_for_overlap(a, b, declared)}"
             )
     return kept
+
+
+def _of_length(records: list[Record], hours: float) -> list[Record]:
+    """Returns the records of so many hours. A running total counts whole too, as GEFS's 6 hours beside its 3."""
+    wholes = [dataclasses.replace(one, start=one.before.start, before=None) for one in records if one.before]
+    found = (record for record in [*wholes, *records] if np.isclose(record.hours, hours, rtol=1e-3))
+    return sorted({(one.end, one.member, one.issued): one for one in found}.values(), key=lambda record: record.end)
+
+
+def _remedy_for_overlap(a: Record, b: Record, declared: Declaration) -> str:
+    if a.issued != b.issued and declared.prefix in ("", "--config.evaluate."):
+        option = declared.option("leads", "LOW/HIGH") if declared.prefix else "leads=(LOW, HIGH)"
+        return f"Choose one series, with {option}."
+    if a.issued == b.issued and not np.isclose(a.hours, b.hours):
+        return f"Choose one series, with {declared.option('period_hours', a.hours)} or {b.hours:g}."
+    return f"Give only files whose periods follow each other{', or declare a shorter one' * bool(declared.hours)}."
 
 
 def _coordinates(mesh: Mesh) -> tuple[tuple[str, ...], list[np.ndarray], dict[str, Any]]:
@@ -211,17 +230,21 @@ def _coordinates(mesh: Mesh) -> tuple[tuple[str, ...], list[np.ndarray], dict[st
     def places(rows: tuple[int, ...], columns: tuple[int, ...]) -> Pair:
         cells = np.ix_(order[0][list(rows)], order[1][list(columns)])
         x, y = (np.broadcast_to(part, mesh.shape)[cells] for part in mesh.centres())
-        return transform(x, y, mesh.crs, GEOGRAPHIC)
+        lon, lat = transform(x, y, mesh.crs, GEOGRAPHIC)
+        return wrap(lon), lat
 
-    def read(axis: int, key: list[np.ndarray]) -> np.ndarray:
-        return places(*map(tuple, key))[1 - axis].copy()
+    def read(axis: int, key: lazy.Key) -> np.ndarray:
+        return places(*map(tuple, lazy.indices(key, mesh.shape)))[1 - axis].copy()
 
     for axis, (name, attrs) in enumerate(names):
-        grid[name] = ("y", "x"), _lazy(mesh.shape, np.float64, functools.partial(read, axis)), attrs
+        grid[name] = ("y", "x"), lazy.lazy(mesh.shape, np.float64, functools.partial(read, axis)), attrs
     return ("y", "x"), order, grid
 
 
-def _read(table: np.ndarray, order: list[np.ndarray], wanted_units: str, key: list[np.ndarray]) -> np.ndarray:
+def _read(
+    table: np.ndarray, order: list[np.ndarray], wanted_units: str, shape: tuple[int, ...], parts: lazy.Key
+) -> np.ndarray:
+    key = lazy.indices(parts, shape)
     records, cells = table[np.ix_(*key[: table.ndim])], [a[k] for a, k in zip(order, key[table.ndim :], strict=True)]
     result = np.full(tuple(map(len, key)), np.nan, np.float32)
     for place, record in np.ndenumerate(records) if result.size else ():
@@ -232,22 +255,3 @@ def _read(table: np.ndarray, order: list[np.ndarray], wanted_units: str, key: li
                 values = values.take(part - part.min(), axis)
             result[place] = values
     return result
-
-
-def _lazy(shape: tuple[int, ...], dtype: Any, read: Callable[[list[np.ndarray]], np.ndarray]) -> Any:
-    return indexing.LazilyIndexedArray(_Array(shape, np.dtype(dtype), read))
-
-
-class _Array(BackendArray):
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, read: Callable[[list[np.ndarray]], np.ndarray]) -> None:
-        self.shape, self.dtype, self._read = shape, dtype, read
-
-    def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
-        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._outer)
-
-    def _outer(self, key: tuple[Any, ...]) -> np.ndarray:
-        picked = [np.arange(side)[part] for side, part in zip(self.shape, key, strict=True)]
-        return self._read([np.atleast_1d(part) for part in picked]).reshape([len(part) for part in picked if part.ndim])
-
-    def __deepcopy__(self, memo: Any) -> "_Array":
-        return self  # It cannot change.

@@ -3,18 +3,23 @@
 import collections
 import dataclasses
 import functools
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 
+import h5py
 import numpy as np
 
-from downscaling.data import units
+from downscaling.cf import units
+from downscaling.cf.calendars import HOUR, stamp
+from downscaling.cf.declaration import Declaration
+from downscaling.cf.quantities import RAIN
 from downscaling.errors import InputError
 from downscaling.geometry.regridding import WHOLE, Window
-from downscaling.readers import archives, cf, grib, limits, nimrod, odim
-from downscaling.readers.records import HOUR, PRODUCTS, Damaged, Query, Record, stamp
+from downscaling.readers import archives, grib, knmi, limits, netcdf, nimrod, odim, radolan, rasters
+from downscaling.readers.records import Damaged, Query, Record
 
+_READERS = {"nimrod": nimrod, "grib": grib, "radolan": radolan, "geotiff": rasters, "bil": rasters}
 # The records of one data file, or what lists them for a span: a store may hold millions.
 Part = list[Record] | Callable[[Query], Iterable[Record]]
 
@@ -25,51 +30,64 @@ def refuse(error: Damaged) -> None:
 
 def scan(path: Path, query: Query, on_damage: Callable[[Damaged], None] = refuse) -> Iterator[Record]:
     """The fields of a file that `query` asks for, however it is packed."""
-    listing, damage = _listing(archives.blob_of(path), query._replace(span=Query().span))
+    listing, damage = _listing(archives.blob_of(path), query._replace(span=Query().span, without_members=frozenset()))
     for error in damage:
         on_damage(error)
     for part in listing:
         try:
             for record in part(query) if callable(part) else part:
                 limits.require_sound(record)
-                if query.wants(record.name) and record.end >= query.span[0] and record.start <= query.span[1]:
+                is_timely = record.end >= query.span[0] and record.start <= query.span[1]
+                if query.wants(record.name) and is_timely and record.member not in query.without_members:
                     yield record
         except Damaged as error:
             on_damage(error)
 
 
-def product_name(text: str | None) -> str:
-    name = re.sub(r"[\s_]+", "-", (text or "").strip().lower())
-    if name and name not in PRODUCTS:
-        choices = "; ".join(f"{product} for {meaning}" for product, meaning in PRODUCTS.items())
-        raise InputError(f"There is no product {text!r}. Most files need none; for the others use {choices}.")
-    return name
-
-
-def lacking(paths: Sequence[Path], name: str, product: str, when: str = "") -> InputError:
-    found = sorted({record.name for record in scan(paths[0], Query(product=product, most_times=1), lambda _: None)})
-    others = ", ".join(found[:40]) or "no rain, and no other map that is read here"
-    return InputError(
-        f"There is no field {name!r} in {archives.mention(paths)}{when}; it has {others}. Give files that hold it."
-    )
+def lacking(paths: Sequence[Path], name: str, declared: Declaration, when: str = "") -> InputError:
+    """Returns the error for a field that none of the files has. It lists those that the first one does have."""
+    query = Query(declared=dataclasses.replace(declared, variable=""), most_times=1)
+    found = {record.name: record for record in scan(paths[0], query, lambda _: None)}
+    others = ", ".join(sorted(found)[:40]) or "no rain, and no other map that is read here"
+    remedy = "Give files that hold it."
+    if name == RAIN and (likely := [key for key in sorted(found) if units.rain_kind(found[key].units)]):
+        example = declared.option("variable", likely[0] if len(likely) == 1 else "NAME")
+        remedy = f"Give files that hold it. If one of those is an amount or a rate of rain, add {example}."
+    wanted = declared.variable if name == RAIN and declared.variable else name
+    return InputError(f"There is no field {wanted!r} in {archives.mention(paths)}{when}; it has {others}. {remedy}")
 
 
 def settle(records: Iterable[Record]) -> list[Record]:
-    """In order of time, each period once, and with running totals as the amounts since the one before."""
+    """Returns the records in order of time, each period once, with running totals as the amounts between them."""
     copies: dict[tuple, list[Record]] = collections.defaultdict(list)
-    for record in records:
+    for record in preferred(records):
         if record.doubt:
             raise InputError(record.doubt)
-        copies[record.name, record.member, record.issued, record.start, record.end].append(record)
-    settled, latest = [], dict[tuple, Record]()
+        copies[_period_of(record)].append(record)
+    settled, latest = dict[tuple, Record](), dict[tuple, Record]()
     for record in sorted(map(_one_of, copies.values()), key=lambda record: (record.end, record.start)):
-        run = record.name, record.member, record.issued, record.start
-        before = latest.get(run) if record.kind == "running" else None
+        run = record.name, record.member, record.issued, None if record.kind == "counter" else record.start
+        before, latest[run] = latest.get(run) if record.is_running else None, record
         if before and before.mesh != record.mesh:
             raise different_grids(before, record)
-        latest[run] = record
-        settled.append(dataclasses.replace(record, start=before.end, before=before) if before else record)
-    return settled
+        if before:
+            record = dataclasses.replace(record, start=before.end, before=before)
+        # GFS gives each period twice. The total that started later is the smaller, and so has less noise of packing.
+        if record.hours or record.kind not in ("running", "counter"):
+            settled[_period_of(record)] = record
+    return sorted(settled.values(), key=lambda record: (record.end, record.start))
+
+
+def preferred(records: Iterable[Record]) -> list[Record]:
+    """Returns the best form of each field: its totals, if there are rates too."""
+    records, ranks = list(records), dict[str, int]()
+    for record in records:
+        ranks[record.name] = min(record.rank, ranks.get(record.name, record.rank))
+    return [record for record in records if record.rank == ranks[record.name]]
+
+
+def _period_of(record: Record) -> tuple:
+    return record.name, record.member, record.issued, record.start, record.end
 
 
 def lead_hours(record: Record) -> float | None:
@@ -95,11 +113,16 @@ def _listing(file: archives.Blob, query: Query) -> tuple[list[Part], list[Damage
     return parts, damage
 
 
+def radar_reader(blob: archives.Blob) -> ModuleType | None:
+    """Returns the reader of an HDF5 file that is in a radar's own layout, or None for any other file."""
+    with blob.reading():
+        is_hdf5 = h5py.is_hdf5(archives.on_disk(blob).name)
+        return next((reader for reader in (odim, knmi) if is_hdf5 and reader.is_own(blob)), None)
+
+
 def _part(kind: str, blob: archives.Blob, query: Query) -> Part:
-    if kind == "geotiff":
-        raise InputError(f"{blob.name} is a GeoTIFF, which is read as terrain only. Give it as a recipe's terrain.")
-    reader = odim if kind == "hdf5" and odim.is_odim(blob) else {"nimrod": nimrod, "grib": grib}.get(kind)
-    return list(reader.scan(blob, query)) if reader else functools.partial(cf.scan, blob, kind=kind)
+    reader = radar_reader(blob) if kind == "hdf5" else _READERS.get(kind)
+    return list(reader.scan(blob, query)) if reader else functools.partial(netcdf.scan, blob, kind=kind)
 
 
 def _one_of(copies: list[Record]) -> Record:

@@ -1,4 +1,4 @@
-"""GRIB, through ecCodes: ERA5, ERA5-Land, the IFS, Stage IV and MRMS. What a step means depends on the product."""
+"""GRIB, through ecCodes: which fields a file has, and what each one's steps mean in its product."""
 
 import functools
 from collections.abc import Iterator
@@ -7,109 +7,123 @@ from typing import Any
 
 import numpy as np
 
-from downscaling.errors import InputError
-from downscaling.geometry.meshes import GEOGRAPHIC, Curvilinear, Mesh, Rectilinear, Reduced, rotated_pole
+from downscaling.cf import ecmwf
+from downscaling.cf.calendars import DAY, HOUR, month_of, seconds
+from downscaling.cf.declaration import Declaration
+from downscaling.cf.quantities import RAIN
+from downscaling.geometry.meshes import Mesh
 from downscaling.geometry.regridding import Window
-from downscaling.readers import ecmwf, grib_decoder
+from downscaling.readers import grib_decoder
 from downscaling.readers.archives import Blob, on_disk
 from downscaling.readers.grib_decoder import Stretch, call
-from downscaling.readers.limits import require_at_most, require_shape
-from downscaling.readers.records import (
-    DAY,
-    HOUR,
-    RAIN,
-    Damaged,
-    Query,
-    Record,
-    at_pressure,
-    month_of,
-    optional,
-    seconds,
-)
+from downscaling.readers.grib_grids import HRAP, NCEP, Keys, find_mesh
+from downscaling.readers.records import Damaged, Query, Record, at_pressure, optional
 
-# Stage IV's own. GRIB1 rounds its step and names another radius, which moves cells by up to 4 km.
-HRAP = Rectilinear(
-    "+proj=stere +lat_0=90 +lat_ts=60 +lon_0=-105 +R=6371200",
-    -7_617_605 + 4762.5 * np.arange(881),
-    -1_902_531 + 4762.5 * np.arange(1121),
-)
 # By parameter number, the hours of MRMS's totals; 0 is its rate. ecCodes takes them all for snapshots.
 MRMS_HOURS = {1: 0, 45: 0.25} | {
     first + n: h for first in (2, 9, 30, 37) for n, h in enumerate((1, 3, 6, 12, 24, 48, 72))
 }
 MRMS_SCAN_MINUTES = 2
-MOST_GAUSSIAN_ROWS = 16_000  # Their latitudes take the square of that to compute. The IFS has 2,560.
+ECMWF, STAGE4_PROCESS = 98, 182
+# Of GRIB2's product templates, those of one forecast, member or analysis, and those of a statistic of the members.
+PLAIN_TEMPLATES, DERIVED_TEMPLATES = (0, 1, 8, 11, 60, 61, 70, 71, 72, 73), (2, 3, 4, 12, 13, 14)
+STATISTICS = {5: "probability", 9: "probability", 6: "centile", 10: "centile", 7: "error", 15: "spatial_statistic"}
+MEANS_OF_MEMBERS = (0, 1, 6)
+RATES = ("prate", "tprate", "avg_tprate", "mtpr")  # They are the rain of files that have no totals.
+NAMES = ecmwf.NAMES | {"acpcp": "cp"} | dict.fromkeys(RATES, RAIN)
 # The keys that each step asks for.
 _NAMING = (
-    "centre:i discipline:i parameterCategory parameterNumber indicatorOfParameter table2Version cfVarName "
-    "typeOfLevel level"
+    "edition centre:i discipline:i parameterCategory parameterNumber indicatorOfParameter table2Version cfVarName "
+    "typeOfLevel level productDefinitionTemplateNumber:i derivedForecast:i marsType stepType"
 )
 _MEANING = (
-    "dataDate dataTime validityDate validityTime stepType startStep:i endStep:i units number expver uvRelativeToGrid "
-    "marsClass marsStream marsType dataType gridType md5GridSection"
+    "dataDate dataTime validityDate validityTime startStep:i endStep:i units number expver uvRelativeToGrid "
+    "marsClass marsStream dataType generatingProcessIdentifier:i gridType md5GridSection"
 )
-_PLACING = (
-    "numberOfDataPoints Ni Nj N jPointsAreConsecutive alternativeRowScanning iScansNegatively "
-    "latitudeOfFirstGridPointInDegrees latitudeOfLastGridPointInDegrees latitudeOfSouthernPoleInDegrees "
-    "longitudeOfFirstGridPointInDegrees longitudeOfLastGridPointInDegrees longitudeOfSouthernPoleInDegrees"
-)
-_NCEP = 7
-
-Keys = dict[str, Any]  # None for a key that a message lacks.
-_meshes: dict[str, Mesh] = {}
 
 
 def scan(blob: Blob, query: Query) -> Iterator[Record]:
     optional("eccodes", "grib", f"Reading {blob.name}")
     local = on_disk(blob)
-    for message in _messages(Path(local.name), blob):
-        keys = call(grib_decoder.keys, message, _NAMING)
+    for message, keys in _fields(Path(local.name), blob):
         if keys["cfVarName"] == "unknown":  # Only then, since names are slow to look up.
             keys["cfVarName"] = call(grib_decoder.keys, message, "shortName")["shortName"]
-        if (name := _name(keys)) and query.wants(name):
-            keys |= call(grib_decoder.keys, message, _MEANING)
-            if (digest := keys["md5GridSection"]) not in _meshes:
-                _meshes[digest] = _mesh(message, keys | call(grib_decoder.keys, message, _PLACING), blob)
-            mesh = _meshes[digest]
-            load = functools.partial(_load, blob, message, mesh.shape, _is_mrms(keys))
-            record = Record(name, mesh=mesh, source=blob.name, load=load, **_meaning(keys, name, blob))
-            if record.kind != "running" or record.end != record.start:
+        if not (names := [name for name in _names(keys, query) if query.wants(name)]):
+            continue
+        keys |= call(grib_decoder.keys, message, _MEANING)
+        mesh = find_mesh(message, keys, blob)
+        load = functools.partial(_load, blob, message, mesh.shape, _is_mrms(keys))
+        for name in names:
+            record = Record(name, mesh=mesh, source=blob.name, load=load, **_meaning(keys, name, mesh, blob, query))
+            is_empty = record.end == record.start and (
+                record.kind == "running" or (record.rank and record.issued == record.end)
+            )
+            if not is_empty:  # At step 0 nothing has fallen yet.
                 yield record
 
 
-def _messages(path: Path, blob: Blob) -> list[Stretch]:
-    places = call(grib_decoder.messages, Stretch(str(path), 0, path.stat().st_size), blob.allowance.most_parts + 1)
-    blob.spend("messages", parts=len(places))
+def _fields(path: Path, blob: Blob) -> Iterator[tuple[Stretch, Keys]]:
+    """Yields each field of each message, with the keys that name it."""
+    most = blob.allowance.most_parts + 1
+    places = call(grib_decoder.messages, Stretch(str(path), 0, path.stat().st_size), most)
+    blob.spend("messages", parts=(total := len(places)))
     with path.open("rb") as file:
         file.seek(sum(places[-1]) if places else 0)
         if b"GRIB" in file.read(4096):
             raise Damaged(blob.name, "its last message is incomplete")
-    return [Stretch(str(path), *place) for place in places]
+    for message in (Stretch(str(path), *place) for place in places):
+        keys = call(grib_decoder.keys, message, _NAMING)
+        if keys["edition"] == 1 or (count := call(grib_decoder.count_fields, message, most)) == 1:
+            yield message, keys
+            continue
+        blob.spend("messages", parts=(total := total + count - 1))
+        for field in (message._replace(field=number) for number in range(count)):
+            yield field, call(grib_decoder.keys, field, _NAMING)
 
 
 def _is_mrms(keys: Keys) -> bool:
     return keys["centre"] == 161 and keys["discipline"] == 209
 
 
-def _is_ncep_rain(keys: Keys) -> bool:
-    """In GRIB1, where ecCodes knows it from some sub-centres only."""
-    return keys["centre"] == _NCEP and keys["indicatorOfParameter"] == 61 and keys["table2Version"] <= 3
+def _is_unnamed_total(keys: Keys) -> bool:
+    """Returns whether it is a total of rain in mm that ecCodes, which goes by the centre too, may not call one."""
+    if keys["edition"] == 1:
+        return keys["centre"] == NCEP and keys["indicatorOfParameter"] == 61 and keys["table2Version"] <= 3
+    is_rain = (keys["discipline"], keys["parameterCategory"]) == (0, 1) and keys["parameterNumber"] in (7, 8, 52)
+    return is_rain and keys["stepType"] == "accum" and keys["cfVarName"] != "tp"
 
 
-def _name(keys: Keys) -> str | None:
+def _names(keys: Keys, query: Query) -> list[str]:
+    """Returns the names that a field goes by. A statistic has a suffix, so that it never passes for the field."""
     if _is_mrms(keys):
-        return RAIN if keys["parameterCategory"] == 6 and keys["parameterNumber"] in MRMS_HOURS else None
-    if _is_ncep_rain(keys):
-        return RAIN
-    name, levels = keys["cfVarName"], keys["typeOfLevel"]
-    if name == "unknown":
-        return None
-    name, level = str(ecmwf.NAMES.get(name, name)), str(keys["level"])
-    return {"isobaricInhPa": at_pressure(name, level), "hybrid": f"{name}_level{level}"}.get(levels, name)
+        return [RAIN] if keys["parameterCategory"] == 6 and keys["parameterNumber"] in MRMS_HOURS else []
+    if (own := "tp" if _is_unnamed_total(keys) else keys["cfVarName"]) == "unknown":
+        return []
+    name, variable = str(NAMES.get(own, own)), query.declared.variable
+    if statistic := _statistic(keys, name == RAIN or own == variable):
+        return [f"{name}_{statistic}"]
+    if variable and variable != RAIN and RAIN in (name, RAIN if own == variable else ""):
+        return [RAIN] if own == variable else []
+    level = str(keys["level"])
+    name = {"isobaricInhPa": at_pressure(name, level), "hybrid": f"{name}_level{level}"}.get(keys["typeOfLevel"], name)
+    return [name, own] if own in (*RATES, "acpcp") else [name]
 
 
-def _meaning(keys: Keys, name: str, blob: Blob) -> dict[str, Any]:
-    """The units, times and member of a message."""
+def _statistic(keys: Keys, is_rain: bool) -> str:
+    """Returns what a message gives of its field, such as a probability, or nothing if it gives the field itself."""
+    template = keys["productDefinitionTemplateNumber"] if keys["edition"] == 2 else 0
+    if template in DERIVED_TEMPLATES and keys["derivedForecast"] not in MEANS_OF_MEMBERS:
+        return "spread" if keys["derivedForecast"] in (2, 3, 4) else "statistic"
+    if template not in PLAIN_TEMPLATES + DERIVED_TEMPLATES and (is_rain or template in STATISTICS):
+        return STATISTICS.get(template, "statistic")
+    if keys["marsType"] in ("es", "ep", "efi", "sot", "taes"):
+        return {"es": "spread", "ep": "probability"}.get(keys["marsType"], "statistic")
+    step = str(keys["stepType"])
+    return step if is_rain and step not in ("accum", "instant") and not step.startswith("avg") else ""
+
+
+def _meaning(keys: Keys, name: str, mesh: Mesh, blob: Blob, query: Query) -> dict[str, Any]:
+    """Returns the units, times and member of a message."""
     issued, end = (
         seconds(date // 10000, date // 100 % 100, date % 100, time // 100, time % 100)
         for date, time in ((keys[f"{kind}Date"], keys[f"{kind}Time"]) for kind in ("data", "validity"))
@@ -119,70 +133,51 @@ def _meaning(keys: Keys, name: str, blob: Blob) -> dict[str, Any]:
         rain = {"units": "mm", "kind": "total"} if hours else {"units": "mm/h", "scan_minutes": MRMS_SCAN_MINUTES}
         return rain | {"start": end - round(hours * HOUR), "end": end}
     step, origin, stream = keys["stepType"], keys["marsClass"], keys["marsStream"]
-    is_total = step == "accum" or ecmwf.is_accumulated(name, keys["units"])  # GRIB1 calls the IFS's totals instant.
+    unit = (query.declared.units if name == RAIN else "") or ("mm" if _is_unnamed_total(keys) else keys["units"])
+    is_rate = keys["cfVarName"] in RATES and not _is_unnamed_total(keys)
+    # GRIB1 calls the IFS's totals instant.
+    is_total = step == "accum" or (ecmwf.is_accumulated(name, keys["units"]) and not is_rate)
     first, last = keys["startStep"], keys["endStep"]
     found = {
-        "units": "mm" if _is_ncep_rain(keys) else keys["units"],
+        "units": unit,
         "start": issued + (end - issued) * first // last if last and step in ("accum", "avg") else end,
         "end": end,
         "kind": "total" if is_total else "mean",
         "member": str(keys["number"] or 0),
         "is_preliminary": keys["expver"] == "0005",
         "is_along_grid": keys["uvRelativeToGrid"] == 1,
+        "rank": (1 + (step == "instant")) * is_rate * (name == RAIN),
     }
     if stream in ("mnth", "edmm"):
         return found | {"doubt": f"{blob.name} {ecmwf.DAILY_CYCLE}"}
     if stream in ("moda", "edmo"):
         start, end = month_of(end)
-        return found | {"start": start, "end": end} | (ecmwf.per_day(keys["units"]) if is_total else {})
+        return (
+            found | {"start": start, "end": end} | ({"kind": "mean", "units": ecmwf.per_day(unit)} if is_total else {})
+        )
     if origin == "l5":  # Its steps read 1-2, 2-3, yet its totals are since 00 UTC.
         return found | ({"start": (end - 1) // DAY * DAY, "kind": "running"} if is_total else {})
-    is_stage4 = keys["centre"] == _NCEP and keys["gridType"] == "polar_stereographic"
+    is_stage4 = keys["centre"] == NCEP and (
+        keys["generatingProcessIdentifier"] == STAGE4_PROCESS or (mesh is HRAP and not first)
+    )
     if origin == "ea" or is_stage4:
         return found  # Analyses, though their totals are coded as forecasts.
-    if is_total and (step != "accum" or not first):
+    if is_total and step != "accum" and name == RAIN and keys["centre"] != ECMWF:
+        return found | _of_no_period(query.declared, issued, end, blob)
+    if keys["marsType"] in ("an", "4v") or keys["dataType"] == "an":
+        return found | ({"start": issued, "kind": "running"} if is_total and found["start"] == end else {})
+    if is_total and (step != "accum" or not first or query.declared.product == "running-total"):
         found |= {"start": issued, "kind": "running"}
-    is_analysis = keys["marsType"] in ("an", "4v") or keys["dataType"] == "an"
-    return found | {"issued": None if is_analysis else issued}
+    return found | {"issued": issued}
 
 
-def _mesh(message: Stretch, keys: Keys, blob: Blob) -> Mesh:
-    kind, shape, cells = keys["gridType"], (keys["Nj"], keys["Ni"]), keys["numberOfDataPoints"]
-    array = functools.partial(call, grib_decoder.array, message)
-    require_at_most(2 * (keys["N"] or 0), MOST_GAUSSIAN_ROWS, "Gaussian latitudes", blob.name)
-    if kind == "reduced_gg" and (counts := array("pl")).sum() == cells and len(counts) == 2 * keys["N"]:
-        require_shape((1, cells), blob.name)
-        if counts.min() < 1:
-            raise Damaged(blob.name, "a row of its grid is empty")
-        return Reduced(call(grib_decoder.gaussian_latitudes, message), counts.astype(int))
-    if kind.startswith("reduced") or None in shape or keys["jPointsAreConsecutive"] or keys["alternativeRowScanning"]:
-        raise InputError(
-            f"{blob.name} is spectral, a part of a reduced grid, or otherwise not in rows ({kind}). Ask its "
-            "provider for a regular grid."
-        )
-    if shape[0] * shape[1] != cells:
-        raise Damaged(blob.name, f"its grid of {shape[0]}x{shape[1]} has {cells} cells")
-    require_shape(shape, blob.name)
-    if kind == "polar_stereographic" and shape == HRAP.shape and keys["centre"] == _NCEP:
-        return HRAP
-    if kind in ("regular_ll", "rotated_ll", "regular_gg"):
-        return _regular(keys, array("distinctLatitudes") if kind == "regular_gg" else None)
-    return Curvilinear(array("latitudes").reshape(shape), array("longitudes").reshape(shape))
-
-
-def _regular(keys: Keys, uneven_latitudes: np.ndarray | None) -> Rectilinear:
-    (first_y, last_y), (first_x, last_x) = (
-        [keys[f"{axis}Of{end}GridPointInDegrees"] for end in ("First", "Last")] for axis in ("latitude", "longitude")
-    )
-    y = np.linspace(first_y, last_y, keys["Nj"])
-    if uneven_latitudes is not None:
-        y = np.sort(uneven_latitudes)[:: 1 if first_y < last_y else -1]
-    direction = -1 if keys["iScansNegatively"] else 1
-    x = first_x + direction * np.linspace(0, (direction * (last_x - first_x)) % 360 or 360, keys["Ni"])
-    if keys["gridType"] != "rotated_ll":
-        return Rectilinear(GEOGRAPHIC, y, x)
-    south_pole = keys["latitudeOfSouthernPoleInDegrees"], keys["longitudeOfSouthernPoleInDegrees"]
-    return Rectilinear(rotated_pole(-south_pole[0], south_pole[1] + 180), y, x)
+def _of_no_period(declared: Declaration, issued: int, end: int, blob: Blob) -> dict[str, Any]:
+    """Returns the period of a total that its message codes as a value at an instant."""
+    if declared.product == "running-total" or (end == issued and not declared.hours):
+        return {"start": issued, "kind": "running", "issued": issued, "is_stated": False}
+    if declared.hours and declared.product in ("", "hourly"):
+        return {"start": end - round(declared.hours * HOUR), "issued": issued if end > issued else None}
+    return {"doubt": declared.question(f"{blob.name} has totals with no period", "running-total", "period")}
 
 
 def _load(blob: Blob, message: Stretch, shape: tuple[int, int], is_mrms: bool, window: Window) -> np.ndarray:

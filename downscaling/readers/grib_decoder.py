@@ -11,6 +11,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -30,6 +31,7 @@ class Stretch(NamedTuple):
     path: str
     offset: int
     size: int
+    field: int | None = None  # Which one, if the message has several.
 
 
 def call(function: Callable[..., Any], stretch: Stretch, *arguments: Any) -> Any:
@@ -62,15 +64,25 @@ def messages(stretch: Stretch, most: int) -> list[tuple[int, int]]:
     return [pair for _, pair in zip(range(most), found, strict=False)]
 
 
+def count_fields(stretch: Stretch, most: int) -> int:
+    """Returns how many fields a message has, up to `most`. GRIB2 may repeat a message's later sections."""
+    found = keys(stretch, "edition offsetSection7:i section7Length:i")
+    if found["edition"] != 2 or found["offsetSection7"] + found["section7Length"] + len(b"7777") >= stretch.size:
+        return 1
+    return len(_fields(_bytes(stretch), most))
+
+
 def keys(stretch: Stretch, names: str) -> dict[str, Any]:
     """`names` has spaces between them, and "name:i" asks for an integer. None is for those that the message lacks."""
     import eccodes
 
-    handle = _handle(stretch)
-    return {
-        name: eccodes.codes_get(handle, name, int if kind else None) if eccodes.codes_is_defined(handle, name) else None
-        for name, _, kind in (name.partition(":") for name in names.split())
-    }
+    handle, found = _handle(stretch), {}
+    for name, _, kind in (name.partition(":") for name in names.split()):
+        try:
+            found[name] = eccodes.codes_get(handle, name, int if kind else None)
+        except eccodes.KeyValueNotFoundError:
+            found[name] = None
+    return found
 
 
 def array(stretch: Stretch, name: str) -> np.ndarray:
@@ -103,14 +115,38 @@ _latest: dict[bytes, Any] = {}  # By its bytes, the handle of one message, which
 def _handle(stretch: Stretch) -> Any:
     import eccodes
 
-    with Path(stretch.path).open("rb") as file:
-        file.seek(stretch.offset)
-        message = file.read(stretch.size)
+    message = _bytes(stretch) if stretch.field is None else _fields(_bytes(stretch))[stretch.field]
     if message not in _latest:
         if _latest:
             eccodes.codes_release(_latest.popitem()[1])
         _latest[message] = eccodes.codes_new_from_message(message)
     return _latest[message]
+
+
+def _bytes(stretch: Stretch) -> bytes:
+    with Path(stretch.path).open("rb") as file:
+        file.seek(stretch.offset)
+        return file.read(stretch.size)
+
+
+@functools.lru_cache(1)
+def _fields(message: bytes, most: int | None = None) -> list[bytes]:
+    """Returns each field of a message as a message of its own. ecCodes parts them only when it reads a file."""
+    import eccodes
+
+    fields: list[bytes] = []
+    with tempfile.TemporaryFile() as file:
+        file.write(message)
+        file.seek(0)
+        eccodes.codes_grib_multi_support_on()
+        try:
+            while len(fields) != most and (handle := eccodes.codes_grib_new_from_file(file)):
+                fields.append(eccodes.codes_get_message(handle))
+                eccodes.codes_release(handle)
+        finally:
+            eccodes.codes_grib_multi_support_reset_file(file)
+            eccodes.codes_grib_multi_support_off()
+    return fields
 
 
 @functools.cache

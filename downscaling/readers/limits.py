@@ -2,20 +2,17 @@
 
 import dataclasses
 import functools
-import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 import numpy as np
 import pyproj
 
+from downscaling.cf.calendars import EARLIEST, LATEST
 from downscaling.errors import InputError
 from downscaling.geometry.meshes import Mesh, Rectilinear, is_angular
 from downscaling.readers.records import Damaged, Record
 
-MOST_CELLS = 2 * 10**8  # Of a map. MRMS has 24.5 million.
-LONGEST_AXIS = 2 * 10**7  # The IFS's reduced grid is one row of 6.6 million.
 MOST_FIELDS = 2 * 10**7  # That are wanted of one file. Ten variables of all ERA5's hours are 7.5 million.
-EARLIEST, LATEST = -63 * 10**9, 256 * 10**9  # In seconds: beyond the years 1 and 9999 of every calendar.
 # A file may unpack to this much, and that many times its own size. A day of NIMROD is 30 times its tar.
 FREE_BYTES, LARGEST_RATIO = 2**30, 100
 FREE_PARTS, SMALLEST_PART = 20_000, 10  # It may have so many members and messages, and one for each so many bytes.
@@ -51,18 +48,6 @@ class Allowance:
             f"{self.source} unpacks to over {excess}, the limit for a file of its size. "
             "If you trust it, unpack it yourself."
         )
-
-
-def require_at_most(count: int, most: int, things: str, source: str) -> None:
-    if count > most:
-        raise InputError(
-            f"{source} claims {count:,} {things}, and the limit is {most:,}. If it is not damaged, cut out a part."
-        )
-
-
-def require_shape(shape: Sequence[int], source: str, most: int = MOST_CELLS) -> None:
-    require_at_most(math.prod(map(int, shape)), most, "cells", source)
-    require_at_most(max(shape, default=0), LONGEST_AXIS, "cells in a row", source)
 
 
 def require_sound(record: Record) -> None:

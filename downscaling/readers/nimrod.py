@@ -7,16 +7,21 @@ from typing import IO, Any
 
 import numpy as np
 
-from downscaling.data import units
+from downscaling.cf import units
+from downscaling.cf.calendars import seconds
+from downscaling.cf.limits import require_shape
+from downscaling.cf.quantities import RAIN
 from downscaling.errors import InputError
 from downscaling.geometry.meshes import BRITISH_NATIONAL_GRID, GEOGRAPHIC, Rectilinear
 from downscaling.geometry.regridding import Window
 from downscaling.readers.archives import Blob
-from downscaling.readers.limits import require_shape
-from downscaling.readers.records import RAIN, Damaged, Query, Record, seconds
+from downscaling.readers.records import Damaged, Query, Record
 
 UNSET = -32767
 SCAN_MINUTES = 5
+RAIN_CODES = (61, 63, 213, 214)  # The field codes of amounts and rates, from models and from radar.
+EXTREMES = 4096 | 8192  # The bits of the averaging type that mark a minimum and a maximum.
+SPREAD = -99  # In place of a member's number.
 _FIELDS = {  # With their offsets, which count the four bytes of length before the header.
     "length": (">u4", 0),
     "time": ("(6,)>i2", 4),
@@ -24,13 +29,17 @@ _FIELDS = {  # With their offsets, which count the four bytes of length before t
     "item_size": (">i2", 28),
     "grid": (">i2", 32),
     "shape": ("(2,)>i2", 34),
+    "field_code": (">i2", 40),
     "origin": (">i2", 50),
     "missing_integer": (">i2", 52),
     "period_minutes": (">i2", 54),
+    "member": (">i2", 60),
+    "averaging": (">i2", 64),
     "axes": ("(4,)>f4", 74),  # The first row's y, the step between rows, and the same for columns.
     "missing_float": (">f4", 90),
     "units": ("S8", 358),
     "title": ("S24", 390),
+    "threshold_type": (">i2", 414),  # It is set for probabilities and centiles.
     "period_seconds": (">i2", 514),
     "lengths": ("(2,)>u4", 516),  # Of the header again, and of the data.
 }
@@ -77,7 +86,7 @@ def _record(header: Any, blob: Blob, offset: int) -> Record | None:
     minutes = int(header["period_minutes"])
     period = int(header["period_seconds"]) if minutes == -UNSET else 60 * max(minutes, 0)
     is_total = found is not None and units.rain_kind(found[1]) == "depth"
-    if not found or is_total != (period > 0):  # A rate with a period is a least or a greatest one.
+    if not found or is_total != (period > 0) or not _is_plain_rain(header):  # A rate with a period is an extreme.
         return None
     if header["grid"] not in (0, 1) or header["origin"] not in (0, 1):
         raise InputError(f"{blob.name} is on a grid that is not read here. Use a National Grid or latitude product.")
@@ -85,6 +94,12 @@ def _record(header: Any, blob: Blob, offset: int) -> Record | None:
     mesh = _mesh(int(header["grid"]), int(header["origin"]), *header["shape"].tolist(), *header["axes"].tolist())
     load = functools.partial(_load, blob, offset, header, int(found[2] or 1))
     return Record(RAIN, found[1], end - period, end, mesh, blob.name, load, scan_minutes=SCAN_MINUTES)
+
+
+def _is_plain_rain(header: Any) -> bool:
+    is_extreme = header["averaging"] > 0 and header["averaging"] & EXTREMES
+    is_statistic = is_extreme or header["member"] == SPREAD or header["threshold_type"] > 0
+    return header["field_code"] in RAIN_CODES and not is_statistic
 
 
 @functools.lru_cache(8)

@@ -1,25 +1,25 @@
 """Radar composites in EUMETNET's ODIM HDF5, as OPERA and many national services write them."""
 
 import functools
-import re
 from collections.abc import Iterator
 from typing import Any
 
 import h5py
 import numpy as np
 
+from downscaling.cf.calendars import seconds
+from downscaling.cf.quantities import RAIN
 from downscaling.errors import InputError
 from downscaling.geometry.meshes import GEOGRAPHIC, Rectilinear, transform
-from downscaling.geometry.regridding import Window
+from downscaling.readers import hdf5
 from downscaling.readers.archives import Blob, on_disk
-from downscaling.readers.limits import require_shape
-from downscaling.readers.records import RAIN, Query, Record, seconds
+from downscaling.readers.records import Query, Record
 
-SCAN_MINUTES = 15  # OPERA's.
+SCAN_MINUTES = 15  # OPERA's. Scans that are closer together show that a product has more.
 QUANTITIES = {"RATE": "mm/h", "ACRR": "mm"}
 
 
-def is_odim(blob: Blob) -> bool:
+def is_own(blob: Blob) -> bool:
     with h5py.File(on_disk(blob).name) as file:
         return "what" in file and "dataset1" in file
 
@@ -36,8 +36,7 @@ def scan(blob: Blob, query: Query) -> Iterator[Record]:
             found = sorted({str(what.get("quantity")) for what in fields.values()})
             raise InputError(f"{blob.name} holds no rain, only {', '.join(found)}. Use a product with RATE or ACRR.")
         for data, what in rain.items():
-            if data.file != file or data.external or data.is_virtual:
-                raise InputError(f"{blob.name} takes its values from other files. Use one that holds them.")
+            hdf5.require_own_map(data, file, blob.name)
             yield _record(blob, data, what)
 
 
@@ -45,24 +44,22 @@ def _record(blob: Blob, data: Any, what: dict[str, Any]) -> Record:
     if "projdef" not in (where := _attributes(data.parent, "where")):
         raise InputError(f"{blob.name} holds one radar's polar scans. Use a composite.")
     gain, offset = float(what.get("gain", 1)), float(what.get("offset", 0))
-    if data.ndim != 2 or data.dtype.kind not in "iuf" or not gain or not np.isfinite(gain + offset):
-        raise ValueError(f"it holds {data.dtype} of the shape {data.shape}, with gain {gain} and offset {offset}")
-    require_shape(data.shape, blob.name)
+    if not gain or not np.isfinite(gain + offset):
+        raise ValueError(f"it has a gain of {gain} and an offset of {offset}")
     mesh = _mesh(
         *data.shape, where["projdef"], *(float(where[key]) for key in ("UL_lon", "UL_lat", "yscale", "xscale"))
     )
     # A rate's start and end are only the window of its scans.
     start, end = (_time(what, key if what["quantity"] == "ACRR" else "") for key in ("start", "end"))
     undetect, nodata = (float(what.get(key, np.nan)) for key in ("undetect", "nodata"))
-    load = functools.partial(_load, blob, data.name, gain, offset, undetect, nodata)
+    load = functools.partial(hdf5.load, blob, data.name, gain, offset, (nodata,), undetect)
     return Record(RAIN, QUANTITIES[what["quantity"]], start, end, mesh, blob.name, load, scan_minutes=SCAN_MINUTES)
 
 
 def _attributes(group: Any, kind: str) -> dict[str, Any]:
     """Those of inner groups override those of outer ones."""
     found = {} if group.name == "/" else _attributes(group.parent, kind)
-    own = {key: np.ravel(v)[0] for key, v in (group[kind].attrs.items() if kind in group else []) if np.size(v)}
-    return found | {key: value.decode() if isinstance(value, bytes) else value for key, value in own.items()}
+    return found | (hdf5.attributes(group[kind]) if kind in group else {})
 
 
 def _time(what: dict[str, Any], prefix: str) -> int:
@@ -72,15 +69,6 @@ def _time(what: dict[str, Any], prefix: str) -> int:
 
 @functools.lru_cache(8)
 def _mesh(rows: int, columns: int, crs: str, lon: float, lat: float, dy: float, dx: float) -> Rectilinear:
-    # Only plain parameters are passed on: others could make PROJ open files.
-    crs = " ".join(re.findall(r"(?<!\S)(?!\+?(?:init|\w*grids|file|model|units))[\w.,+=:-]+(?!\S)", crs))
+    crs = hdf5.plain_projection(crs)
     left, top = transform(np.array(lon), np.array(lat), GEOGRAPHIC, crs)  # The outer corner.
     return Rectilinear(crs, top - dy * (np.arange(rows) + 0.5), left + dx * (np.arange(columns) + 0.5), (dy, dx))
-
-
-def _load(
-    blob: Blob, name: str, gain: float, offset: float, undetect: float, nodata: float, window: Window
-) -> np.ndarray:
-    with blob.reading(), h5py.File(on_disk(blob).name) as file:
-        raw = file[name][window]
-    return np.where(raw == nodata, np.nan, np.where(raw == undetect, 0, raw * gain + offset)).astype(np.float32)

@@ -1,35 +1,24 @@
 """One field of a provider's file, and the times that describe it."""
 
 import dataclasses
-import datetime
-import functools
 import importlib
 from collections.abc import Callable, Iterable
 from types import ModuleType
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-import cftime
 import numpy as np
 
-from downscaling.data import units
-from downscaling.data.reading import MOST_RAIN
+from downscaling.cf import gaps, totals, units
+from downscaling.cf.calendars import HOUR, stamp
+from downscaling.cf.declaration import Declaration
+from downscaling.cf.periods import Kind
+from downscaling.cf.quantities import RAIN
 from downscaling.errors import InputError
 from downscaling.geometry.meshes import Mesh
 from downscaling.geometry.regridding import Window
 
-RAIN = "precipitation"
 RAINS = (RAIN, "cp")  # They are read as rates in mm/h.
-HOUR, DAY = 3600, 86_400
-EPOCH = "seconds since 1970-01-01"
-CALENDARS = {"gregorian": "standard", "proleptic_gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
-PRODUCTS = {  # What a file that cannot speak for itself may be declared as.
-    "era5": "ERA5's hourly totals",
-    "era5-land": "ERA5-Land's totals since 00 UTC",
-    "era5-monthly": "monthly means of ERA5 or ERA5-Land",
-    "hourly": "the hour that ends at each stamp",
-    "daily": "the calendar day that holds each stamp",
-    "snapshots": "rates at an instant",
-}
+LEAST_DIFFERENCE = -10  # In mm/h. Coarse packing makes the differences of running totals a little negative.
 
 
 class Damaged(InputError):
@@ -45,8 +34,9 @@ class Query(NamedTuple):
 
     names: frozenset[str] | None = None
     span: tuple[int, int] = (-(2**62), 2**62)  # In seconds. Periods that touch it are wanted.
-    product: str = ""
+    declared: Declaration = Declaration()
     most_times: int | None = None  # Of each field, if a few will do.
+    without_members: frozenset[str] = frozenset()
 
     def wants(self, name: str) -> bool:
         return self.names is None or name in self.names
@@ -63,8 +53,7 @@ class Record:
     mesh: Mesh
     source: str  # Its file, for messages.
     load: Callable[[Window], np.ndarray]  # In the file's own order and `units`, with NaN for gaps.
-    # A running total is since `start`, as are the others of its run. Other rain is told by its units alone.
-    kind: Literal["mean", "total", "running"] = "mean"
+    kind: Kind = "mean"
     calendar: str = "standard"
     issued: int | None = None  # The start of its forecast.
     member: str = ""
@@ -73,10 +62,19 @@ class Record:
     scan_minutes: int = 0  # For a radar's snapshot: how often the product has one.
     doubt: str = ""  # Why its period is not known, which is an error only if it is used.
     before: "Record | None" = None  # The running total that is taken off it.
+    is_stated: bool = True  # For a running total: whether its format says so. If not, it is checked never to fall.
+    rank: int = 0  # Where files give a field in several forms, such as totals and rates, the lowest rank is used.
+    is_rain: bool = False  # Whether it is the file's rain, though it was asked for by another name.
+    model: tuple[tuple[str, str], ...] = ()  # The attributes that name the climate model which made it.
 
     @property
     def hours(self) -> float:
         return (self.end - self.start) / HOUR
+
+    @property
+    def is_running(self) -> bool:
+        """Whether an earlier record of its run may have to be taken off it. Forecasts' means may run too."""
+        return self.kind in ("running", "counter") or (self.issued is not None and self.end > self.start)
 
     @property
     def read_units(self) -> str:
@@ -87,21 +85,27 @@ class Record:
         return units.convert(values, self.read_units, wanted_units, f"{self.name!r} in {self.source}")
 
     def read(self, window: Window) -> np.ndarray:
-        """In `read_units`."""
-        values = self.load(window)
-        if self.before:
-            values = values - units.convert(self.before.load(window), self.before.units, self.units, self.source)
+        """Returns the values of its period, in `read_units`."""
+        values = self._since_before(window, self.before) if self.before else self.load(window)
         if self.name not in RAINS:
             return values
         what = f"The rain of {self.source}"
         rain = values * values.dtype.type(units.rain_scale(self.units, self.hours, what))
         low, high = (float(extreme.reduce(rain, axis=None, initial=0)) for extreme in (np.fmin, np.fmax))
-        if low < -10 or high > 2 * MOST_RAIN:  # Coarse packing makes differences a little negative.
+        if low < (LEAST_DIFFERENCE if self.before else gaps.LEAST_RAIN) or high > 2 * gaps.MOST_RAIN:
             raise InputError(
                 f"{what} runs from {low:.4g} to {high:.4g} mm/h at {stamp(self.end, self.calendar)}. Check its units, "
                 "that its gaps are declared, and that it is the product that you take it for."
             )
         return np.maximum(rain, 0, out=rain) if low < 0 else rain
+
+    def _since_before(self, window: Window, before: "Record") -> np.ndarray:
+        later, earlier = self.load(window), units.convert(before.load(window), before.units, self.units, self.source)
+        if self.kind == "mean":  # Both are means since the start of `before`.
+            return later + (later - earlier) * (before.hours / self.hours)
+        is_checked = self.name in RAINS and not self.is_stated
+        what = f"The rain of {self.source} at {stamp(self.end, self.calendar)}"
+        return totals.amount_between(earlier, later, 1 / units.rain_scale(self.units, 1) if is_checked else 0, what)
 
 
 def at_pressure(name: str, level: str) -> str:
@@ -120,37 +124,6 @@ def joined(records: Iterable[Record]) -> list[Record]:
             record = dataclasses.replace(record, start=first.start, before=first.before)
         result.append(record)
     return result
-
-
-def seconds(*fields: Any, calendar: Any = "standard") -> int:
-    """Of a year, month, day and so on."""
-    if calendar == "standard":  # Many times as quick.
-        return int(datetime.datetime(*fields).replace(tzinfo=datetime.UTC).timestamp())
-    return int(cftime.date2num(functools.partial(cftime.datetime, calendar=calendar)(*fields), EPOCH))
-
-
-def dates(times: Any, calendar: str) -> Any:
-    return cftime.num2date(times, EPOCH, cf_calendar(calendar))
-
-
-def cf_calendar(calendar: str) -> str:
-    return "proleptic_gregorian" if calendar == "standard" else calendar
-
-
-def stamp(time: int, calendar: str) -> str:
-    return str(dates(time, calendar).isoformat()[:16])
-
-
-def month_of(time: int, calendar: str = "standard") -> tuple[int, int]:
-    """Its start and end."""
-    date = dates(time, calendar)
-    following = date.year + date.month // 12, date.month % 12 + 1
-    return seconds(date.year, date.month, 1, calendar=calendar), seconds(*following, 1, calendar=calendar)
-
-
-def ask_for_product(source: str, cause: str, *products: str) -> str:
-    choices = "; ".join(f"{product} for {PRODUCTS[product]}" for product in products)
-    return f"{source} {cause}. Say what it holds, as its product: {choices}."
 
 
 def optional(module: str, extra: str, need: str) -> ModuleType:

@@ -1,24 +1,23 @@
 """Elevation and the share of land on a fine grid, from mosaics of GeoTIFF tiles or from a model's own fields."""
 
-import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from downscaling.data import units
+from downscaling.cf import limits, units
+from downscaling.cf.declaration import Declaration
 from downscaling.errors import InputError
-from downscaling.geometry.meshes import EARTH_RADIUS, GEOGRAPHIC, Rectilinear, is_angular
+from downscaling.geometry.meshes import EARTH_RADIUS, Rectilinear, is_angular
 from downscaling.geometry.regridding import LEAST_COVER, Regridder, finish, regridder
-from downscaling.readers import archives, catalogue, limits
-from downscaling.readers.records import Query, optional
+from downscaling.readers import archives, catalogue
+from downscaling.readers.rasters import open_raster, raster_mesh
+from downscaling.readers.records import Query
 
 GRAVITY = 9.80665
 WATER_CLASSES = (0, 80)  # In WorldCover: the open sea has no class, and other water is "permanent".
 PIXELS_AT_ONCE = 2**24
-MOST_PIXELS = 2**35  # Of a tile. All of GMTED2010 at its finest is a third of that.
 MOST_IN_REGION = 10**9  # Of its pixels, or blocks of them, which are held at once.
 HIGHEST_SEA, LOWEST, HIGHEST = 50.0, -11_500, 9000  # m
 
@@ -47,26 +46,6 @@ def tiles_in(path: Path) -> list[archives.Blob]:
     return [blob for kind, blob in archives.unpack(archives.blob_of(path), catalogue.refuse) if kind == "geotiff"]
 
 
-@contextlib.contextmanager
-def open_tile(blob: archives.Blob) -> Iterator[Any]:
-    rasterio, local = optional("rasterio", "geotiff", f"Reading {blob.name}"), archives.on_disk(blob)
-    # GDAL's cache would take a twentieth of the memory, though few blocks are read twice.
-    with blob.reading(), rasterio.Env(GDAL_CACHEMAX=128 * 2**20), rasterio.open(local.name, driver="GTiff") as tile:
-        limits.require_shape(tile.shape, blob.name, MOST_PIXELS)
-        limits.require_shape(tile.block_shapes[0], f"A block of {blob.name}")
-        yield tile
-
-
-def tile_mesh(tile: Any, source: str) -> Rectilinear:
-    place = tile.transform
-    if not tile.crs or place.b or place.d:
-        raise InputError(f"{source} has no coordinate system, or is turned against it. Reproject it with gdalwarp.")
-    y, x = place.f + place.e * (np.arange(tile.height) + 0.5), place.c + place.a * (np.arange(tile.width) + 0.5)
-    mesh = Rectilinear(GEOGRAPHIC if tile.crs.is_geographic else tile.crs.to_wkt(), y, x, (abs(place.e), abs(place.a)))
-    limits.require_on_earth(mesh, source)
-    return mesh
-
-
 def _mosaic(paths: Sequence[Path], mesh: Rectilinear, method: str, is_land: bool) -> np.ndarray:
     """`[3, H, W]`: the weighted sum of the values, that of their weights, and the same with the gaps' too."""
     sums = np.zeros((3, *mesh.shape))
@@ -85,8 +64,8 @@ def _mosaic(paths: Sequence[Path], mesh: Rectilinear, method: str, is_land: bool
 
 def _tile(blob: archives.Blob, mesh: Rectilinear, method: str, is_land: bool) -> Iterator[tuple[Regridder, np.ndarray]]:
     """Only the window that is needed. Pixels far finer than the cells are first averaged in blocks, strip by strip."""
-    with open_tile(blob) as tile:
-        pixels, is_classes = tile_mesh(tile, blob.name), is_land and tile.dtypes[0] == "uint8"
+    with open_raster(blob) as tile:
+        pixels, is_classes = raster_mesh(tile, blob.name), is_land and tile.dtypes[0] == "uint8"
         method = "conservative" if is_classes else method
         ratio = _cell_height(mesh) / _cell_height(pixels)
         size = _block_size(pixels, ratio) if method == "conservative" else 1
@@ -128,7 +107,7 @@ def _block_size(pixels: Rectilinear, ratio: float) -> int:
 def _model_field(path: Path, mesh: Rectilinear, method: str, is_land: bool) -> Iterator[tuple[Regridder, np.ndarray]]:
     names = ("lsm", "sftlf") if is_land else ("z", "orog", "surface_altitude")
     if not (record := next(catalogue.scan(path, Query(frozenset(names), most_times=1)), None)):
-        raise catalogue.lacking([path], names[0], "")
+        raise catalogue.lacking([path], names[0], Declaration())
     move = regridder(record.mesh, mesh, method)
     values, given = record.load(move.window), record.units
     if units.converts(given, "m2 s-2"):

@@ -10,6 +10,7 @@ from downscaling.config import Config
 from downscaling.data import splits
 from downscaling.data.examples import Examples, prepare_examples
 from downscaling.data.study import Study
+from downscaling.data.summary import summarise_training
 from downscaling.errors import InputError
 from downscaling.family import Layout, Trainer
 from downscaling.forecasting.model import Model
@@ -54,8 +55,10 @@ def untrained_model(config: Config, study: Study, examples: Examples) -> Model:
         for name, found in study.regions.items()
     }
     sites = {
-        region.name: Site(region.grid, region.first.read_static(study.static), cells)
-        for region, cells in zip(regions, examples.cells, strict=True)
+        region.name: Site(
+            region.grid, region.first.read_static(study.static), cells, one.ever_observed, one.ever_missing
+        )
+        for region, cells, one in zip(regions, examples.cells, examples.surveys, strict=True)
     }
     model = Model(
         family=config.family,
@@ -78,6 +81,7 @@ def untrained_model(config: Config, study: Study, examples: Examples) -> Model:
         },
         patch=(examples.patch[0] * study.factor, examples.patch[1] * study.factor),
         sampling=config.sections.get("sampler"),
+        summary=summarise_training(regions, [one.magnitudes for one in examples.surveys]),
     )
     if model.family.has_location_map(model.architecture) and model.layout.cells > MOST_MAPPED_CELLS:
         raise InputError(

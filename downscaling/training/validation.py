@@ -10,7 +10,7 @@ import numpy as np
 
 import verification
 from downscaling import cluster, devices, stopping
-from downscaling.data import units
+from downscaling.cf import units
 from downscaling.data.region import Region
 from downscaling.errors import Stopped
 from downscaling.forecasting.members import whole_cases

@@ -93,7 +93,9 @@ def test_the_model_learns_and_each_run_is_scored_against_its_own_rain(emulated):
 
 
 def test_rain_is_finite_and_never_negative_and_unmodelled_cells_are_marked(emulated):
-    forecast = rain(emulated / "run/forecasts/uplands.nc")
+    mapped = rain(emulated / "run/forecasts/uplands.nc")
+    assert (mapped.notnull() == mapped["modelled"]).all() and mapped.min() == 0
+    forecast = rain(emulated / "run/ablation/forecasts/uplands.nc")  # It has no location map.
     assert np.isfinite(forecast).all() and forecast.min() == 0
     np.testing.assert_array_equal(
         forecast["modelled"], rain(emulated / "uplands.nc").notnull().any(["time", "input_member"])

@@ -23,6 +23,7 @@ CAPPED = """
 import json, resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
 from downscaling import InputError, open_rainfall
+from downscaling.cf.declaration import Declaration
 from downscaling.preparation import inspection, prepare, recipe, workers
 from downscaling.readers import limits
 limits.FREE_BYTES, limits.FREE_PARTS = 10**5, 100  # So that the bombs are quick to make.
@@ -31,7 +32,7 @@ for case in json.load(sys.stdin):
         if isinstance(case, dict):
             prepare.prepare(recipe.read_recipe(sys.argv[1], case), workers.HERE)
         else:
-            inspection.inspect([case], None, None) if case.endswith(".tif") else open_rainfall(case).load()
+            inspection.inspect([case], Declaration(), None) if case.endswith(".tif") else open_rainfall(case).load()
         print("Accepted")
     except InputError as error:
         print(error)

@@ -71,7 +71,7 @@ def test_era5_in_all_its_forms(save, tmp_path, form):
     if form == "zip":
         members = {"../a.nc": path.read_bytes(), "b.nc": save(era5(HOURS, sp=1e5)).read_bytes(), "c.json": b"{}"}
         path = zipped(tmp_path / "download.nc", members)
-    rain = open_rainfall(path)
+    rain = open_rainfall(path, product="era5" if "third" in form else None)
     assert_rain(rain, RATES[kept], HOURS[kept], 1)
     np.testing.assert_allclose([rain["lat"], rain["lon"]], [LAT[::-1], LON])
     assert not (tmp_path.parent / "a.nc").exists()
@@ -133,7 +133,8 @@ def test_era5_land_is_differenced_across_files_and_told_from_era5_on_its_grid(sa
     ("dataset", "message"),
     [
         (era5(HOURS, tp=SINCE_MIDNIGHT), "does not show"),  # ERA5-Land, ordered on a coarser grid.
-        (era5(HOURS, **LAND, tp=DEPTHS.cumsum(0)), "Forecasts are read from GRIB"),
+        (era5(HOURS, **LAND, tp=DEPTHS.cumsum(0)), 'product="running-total"'),
+        (era5(HOURS[::3], tp=DEPTHS[::3]), "sampled hours or sums"),
         (era5(["2020-01-01", "2020-02-01"], old=True, tp=1e-3), "era5-monthly"),
         (era5(["2020-01-01T00", "2020-01-01T12", "2020-02-01"], old=True, tp=1e-3), "by hour of the day"),
         (era5(HOURS, old=True, tp=DEPTHS).drop_attrs(deep=False), "no time bounds"),

@@ -10,6 +10,7 @@ from downscaling.geometry.meshes import GEOGRAPHIC, Rectilinear
 from downscaling.readers.terrain import read_terrain
 
 MONTH = None
+PRODUCTS = {"era5-monthly/old*": "era5-monthly", "era5/tp_cp*": "era5"}
 
 
 @pytest.fixture
@@ -93,7 +94,7 @@ def test_observations(observations, pattern, shape, end, hours, valid, mean, mos
     ],
 )
 def test_models(models, pattern, name, shape, first, last, hours, mean, most):
-    field = open_field(models / pattern, name, product="era5-monthly" if pattern == "era5-monthly/old*" else None)
+    field = open_field(models / pattern, name, product=PRODUCTS.get(pattern))
     assert field.shape == shape and (stamps(field)[0], stamps(field)[-1]) == (f"{first}:00", f"{last}:00")
     if hours is MONTH:
         assert set(field["period_hours"].values / 24) == {28, 29, 30, 31}
@@ -129,13 +130,19 @@ def test_zeros_below_ground_are_gaps(models, file, name, zeros, mean):
         ("observations/nimrod/*temperature*", "temperature_2km.*no rain"),
         ("observations/opera/T_PABV*", "T_PABV.*no rain, only DBZH"),
         ("models/ifs/tp_on*", "two grids"),
-        ("models/era5-monthly/old*", "old_expver.*product: era5-monthly"),
+        ("models/era5-monthly/old*", 'old_expver.*product="era5-monthly"'),
+        ("models/era5/tp_cp*", 'tp_cp.*sampled hours or sums.*product="era5"'),
         ("models/era5/*instant.nc", "no field 'precipitation'.*instant.*sp"),
     ],
 )
 def test_refusals(real_data, pattern, message):
     with pytest.raises(InputError, match=message):
         open_rainfall(real_data / "providers" / pattern)
+
+
+def test_latitudes_prevail_over_a_mapping_that_names_another_domains_pole(models):
+    rain = open_rainfall(models / "cordex/small_rotPole_precipitation.nc")
+    np.testing.assert_allclose([rain["lat"][0, 0], rain["lon"][0, 0]], [26.5861, -5.242045], atol=1e-4)
 
 
 def test_land_cover(observations):

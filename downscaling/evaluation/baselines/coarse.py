@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 
+from downscaling.cf.units import RAIN_UNITS
 from downscaling.data.form import COARSE_RAIN
 from downscaling.data.region import Region
-from downscaling.data.units import RAIN_UNITS
 from downscaling.layers import upsample
 
 _upsample = jax.jit(upsample, static_argnums=1)

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from downscaling.data.form import FINE
+from downscaling.data.grid import Grid
 from downscaling.data.region import Region
 
 WIDTH = 9.0  # Of a full row, in inches like the other lengths.
@@ -43,8 +44,9 @@ class Place:
     coast: list[np.ndarray]
 
     @classmethod
-    def of(cls, region: Region) -> "Place":
-        grid, aspect = region.grid, 1.0
+    def of(cls, region: Region, grid: Grid | None = None) -> "Place":
+        """`grid` replaces the region's own, which may lack the coordinates of its fine cells."""
+        grid, aspect = grid or region.grid, 1.0
         ticks = [_ticks(np.arange(side), "{:g}".format) for side in grid.shape]
         if (places := grid.lat_lon()) is not None and np.isfinite(places).any(axis=(1, 2)).all():
             lat, lon = places

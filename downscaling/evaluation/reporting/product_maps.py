@@ -1,27 +1,26 @@
 """A picture of a file of forecast products."""
 
-import itertools
 from pathlib import Path
 
-import numpy as np
 import xarray as xr
 from matplotlib.colors import Normalize
 
 from downscaling import files
 from downscaling.data.region import Region
 from downscaling.evaluation.reporting import maps
-from downscaling.forecasting.products import CHANCES, MEAN, QUANTILES
+from downscaling.forecasting.products import CHANCES, MEAN, QUANTILES, Products
 
 MOST_ROWS = 8
 
 
-def draw_products(source: Path, region: Region, path: Path, mark: str) -> None:
-    """A row for each of the first times and leads: the mean, the highest quantile, and two chances."""
-    place, restore = maps.Place.of(region), region.grid.restore
+def draw_products(source: Path, region: Region, products_of: Products, path: Path, mark: str) -> None:
+    """Draws a row for each of the first times and leads: the mean, the highest quantile, and two chances."""
+    frame, leading = products_of.frame, products_of.leading
+    place, restore = maps.Place.of(region, frame.grid), frame.grid.restore
     with xr.open_dataset(source, decode_timedelta=False) as products:
-        leading = {dim: size for dim, size in products[MEAN].sizes.items() if dim in ("time", "lead_time")}
-        indices = list(itertools.islice(np.ndindex(*leading.values()), MOST_ROWS))
-        cases = [products.isel(dict(zip(leading, index, strict=True))) for index in indices]
+        fields = range(0, len(region) * frame.fields_per_time, products_of.members)[:MOST_ROWS]
+        indices = [dict(zip(leading, frame.place(*divmod(n, frame.fields_per_time)), strict=False)) for n in fields]
+        cases = [products.isel(index) for index in indices]
         amounts = [{"mean": restore(case[MEAN].values)} for case in cases]
         for case, found in zip(cases, amounts, strict=True):
             if QUANTILES in case:
@@ -30,10 +29,7 @@ def draw_products(source: Path, region: Region, path: Path, mark: str) -> None:
         chance = maps.Scale("PuBu", Normalize(0, 1), "Probability", "neither")
         thresholds, rows = products["threshold"], []
         for index, case, found in zip(indices, cases, amounts, strict=True):
-            when = str(region.stamps[index[0]])[:16]
-            if "lead_time" in leading:
-                leads = list(dict.fromkeys(seconds for seconds, _ in region.first.case_labels))
-                when += f" at {leads[index[1]] / 3600:g} h"
+            when = frame.timeline.title(index)
             row = [maps.Panel(f"{when}\n{title}", field, rain, place) for title, field in found.items()]
             for number in dict.fromkeys([0, len(thresholds) // 2]):
                 title = f"{when}\n{thresholds.values[number]:g} {thresholds.units} or more"

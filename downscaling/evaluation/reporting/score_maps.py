@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from downscaling.data import units
+from downscaling.cf import units
 from downscaling.data.form import COARSE_RAIN
 from downscaling.data.region import Region
 from downscaling.evaluation.case_scores import LOG_OFFSET

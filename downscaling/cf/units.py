@@ -11,6 +11,13 @@ from downscaling.errors import InputError
 RAIN_UNITS = "mm/h"
 # What providers write, where UDUNITS does not know it or takes it for something else.
 SPELLINGS = {"(0 - 1)": "1", "mb": "hPa", "gpm": "m", "m of water equivalent": "m"}
+_SYMBOLS = {"m": "min", "h": "h", "d": "day"}
+_WORDS = {"kg": "kg", "mm": "mm", "dy": "day", "day": "day", "hr": "h", "hrs": "h", "hour": "hour"}  # In any case.
+# As in "mm/3h" and "mm 3h-1". UDUNITS rejects the first, and takes the second for 3 mm/h.
+_COUNTED = re.compile(
+    r"(?P<depth>.+?)(?P<per>\s*/\s*|\s+per\s+|\s+)\(?(?P<count>\d+(?:\.\d+)?)[\s_-]*"
+    r"(?P<unit>min|mins|minutes?|h|hours?|hourly|d|days?)\)?(?P<inverse>(?:\^|\*\*)?-1)?"
+)
 # Of water, 1 kg m-2 is 1 mm.
 RAIN_KINDS = {RAIN_UNITS: "rate", "kg m-2 h-1": "rate", "mm": "depth", "kg m-2": "depth"}
 
@@ -47,7 +54,23 @@ def rain_scale(units: str, period_hours: float | None, what: str = "Rain") -> fl
 
 def implied_period(units: str, period_hours: float | None) -> float | None:
     """The accumulation period. Rain that is given per day, with no other period, is taken for daily."""
-    return 24.0 if period_hours is None and re.search(r"\b(d|days?)(\b|-?\d)", units) else period_hours
+    if period_hours is not None:
+        return period_hours
+    return counted_hours(units) or (24.0 if re.search(r"\b(d|days?)(\b|-?\d)", _respelled(units)) else None)
+
+
+def counted_hours(units: str) -> float | None:
+    """Returns the length of the period that units such as "mm/3h" name. Ordinary rates name none."""
+    found = _COUNTED.fullmatch(_respelled(units))
+    if not found or bool(found["per"].strip()) == bool(found["inverse"]):
+        return None
+    return float(found["count"]) * {"m": 1 / 60, "h": 1, "d": 24}[found["unit"][0]] or None
+
+
+def without_month(units: str) -> str | None:
+    """Returns the depth in units such as "mm/month", which means the month's own total and no fixed rate."""
+    found = re.fullmatch(r"(.+?)(\s*/\s*mon(th)?|\s+mon(th)?\^?-1)", units)
+    return found[1] if found else None
 
 
 def nominal_hours(units: str, period_hours: float | None) -> float:
@@ -60,10 +83,23 @@ def _as_rain(units: str) -> str:
     return next((known for known in RAIN_KINDS if converts(units, known)), "")
 
 
+def _respelled(units: str) -> str:
+    """The capitals of "Mm" and "MM" would mean megametres, which no weather file does."""
+    return re.sub(r"[A-Za-z]+", lambda word: _WORDS.get(word[0].lower(), word[0]), SPELLINGS.get(units, units))
+
+
+def cf_spelling(units: str) -> str:
+    """Returns units that UDUNITS, and so any CF tool, reads as they are read here."""
+    text = _respelled(units)
+    if counted_hours(units) and (found := _COUNTED.fullmatch(text)):
+        return f"{found['depth']}/({found['count']} {_SYMBOLS[found['unit'][0]]})"
+    return units if text == re.sub(r"\bhr\b", "h", units) else text
+
+
 @functools.cache
 def _parse(units: str) -> cf_units.Unit:
     try:
         with cf_units.suppress_errors():
-            return cf_units.Unit(SPELLINGS.get(units, units))
+            return cf_units.Unit(cf_spelling(units))
     except ValueError:
         return cf_units.Unit("unknown")  # It converts to nothing, and the caller's error says so.

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from downscaling.cf.units import RAIN_UNITS
 from downscaling.data.form import COARSE_RAIN
 from downscaling.data.region import Region
-from downscaling.data.units import RAIN_UNITS
 
 STRETCHES, STRETCH = 8, 48  # The times that are read: so many runs of so many.
 MOST_VALUES = 2**24  # Of coarse rain: a larger grid gets fewer runs.
@@ -16,6 +16,7 @@ LONGEST_SHIFT = 12  # Steps.
 FLIPS = {"north to south": (1,), "east to west": (2,), "both ways": (1, 2)}
 # A forecast's own errors of timing can favour a shift a little, and a short sample can favour anything.
 LEAST_GAIN, LEAST_STANDARD_ERRORS, FEWEST_TIMES = 0.05, 3, 6
+LEAST_CORRELATION = 0.3  # Of a shift or a flip. Among so many, one may do nearly so well by chance.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,7 @@ def check_alignment(region: Region) -> Alignment:
         if (is_used := is_shared.any(axis=(1, 2))).sum() >= FEWEST_TIMES:
             theirs, ours = (_shares(rain, fine, is_shared)[is_used] for rain in (other, coarse))
             margin = max(LEAST_GAIN, LEAST_STANDARD_ERRORS * np.std(theirs - ours) * math.sqrt(len(ours)))
-            if theirs.sum() - ours.sum() > margin and not theirs.sum() <= found.best:
+            if theirs.sum() > max(ours.sum() + margin, LEAST_CORRELATION) and not theirs.sum() <= found.best:
                 found = Alignment(found.correlation, name, float(theirs.sum()))
     return found
 
@@ -59,7 +60,7 @@ def _alternatives(coarse: np.ndarray, times: np.ndarray) -> Iterator[tuple[str, 
     for name, axes in FLIPS.items():
         yield f"with the coarse rain flipped {name}", np.flip(coarse, axes)
     hours = np.asarray(times - times[0]).astype("m8[s]").astype(float) / 3600
-    rows, step = {hour: row for row, hour in enumerate(hours.round(4))}, np.diff(hours).min(initial=24)
+    rows, step = {hour: row for row, hour in enumerate(hours.round(4))}, min(np.diff(hours), default=24)
     padded = np.concatenate([coarse, np.full_like(coarse[:1], np.nan)])
     for shift in step * np.r_[-LONGEST_SHIFT:0, 1 : LONGEST_SHIFT + 1]:
         name = f"with the coarse rain of {abs(shift):g} hours {'later' if shift > 0 else 'earlier'}"

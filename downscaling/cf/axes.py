@@ -1,0 +1,201 @@
+"""Which coordinates of a dataset are its latitudes, longitudes and projected axes, and the grid that they make."""
+
+import re
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import pyproj
+import xarray as xr
+from cf_xarray.criteria import coordinate_criteria
+
+from downscaling.cf import units
+from downscaling.cf.limits import require_shape
+from downscaling.errors import InputError
+from downscaling.geometry.meshes import (
+    BRITISH_NATIONAL_GRID,
+    GEOGRAPHIC,
+    Curvilinear,
+    Mesh,
+    Rectilinear,
+    Reduced,
+    is_angular,
+    rotated_pole,
+    transform,
+)
+
+# For files that lack CF's attributes. Any word of a name will do: "lat_2", "coarse_lat", "south_north".
+AXIS_WORDS = {
+    "y": {"y", "lat", "latitude", "rlat", "north", "northing", "j", "nj", "ny", "yc", "row"},
+    "x": {"x", "lon", "longitude", "rlon", "east", "easting", "i", "ni", "nx", "xc", "col", "column"},
+}
+ANGLE_WORDS = {"lat": {"lat", "lats", "latitude", "xlat"}, "lon": {"lon", "lons", "longitude", "xlong"}}
+_ROTATED_WORDS = {"grid", "rlat", "rlon"}
+LARGEST_FALSE_ORIGIN = 2e7  # In m.
+AGREEING_CELLS = 0.25  # How far a grid mapping may put cells from their latitudes and longitudes.
+DATUM_SHIFT = 300.0  # In m. Latitudes are often given on another datum than WGS 84.
+
+
+def angle_of(dataset: xr.Dataset, name: Hashable) -> str | None:
+    """Returns "lat" or "lon" for a coordinate that is truly one. Those of a rotated grid are not."""
+    found = dataset.variables[name]
+    if found.dtype.kind not in "iuf" or _ROTATED_WORDS & words(name, found.attrs.get("standard_name")):
+        return None
+    for kind, long in ("lat", "latitude"), ("lon", "longitude"):
+        is_marked = _meets(found, long, ("standard_name", "units"))
+        if name in dataset.coords or found.ndim == 1:
+            is_named = bool(ANGLE_WORDS[kind] & words(name)) and not words(name) & {"bnds", "bounds"}
+            if is_marked or is_named:
+                return kind
+        elif str(name).lower().removesuffix("_coarse") in ANGLE_WORDS[kind] or (is_marked and _is_plain(dataset, name)):
+            return kind
+    return None
+
+
+def axes_of(dataset: xr.Dataset, dim: Hashable) -> set[str]:
+    """Returns which of y and x a dimension may be, by its name, or else by the attributes of what runs along it."""
+    if by_name := {axis for axis in AXIS_WORDS if AXIS_WORDS[axis] & words(dim)}:
+        return by_name
+    along = [name for name, found in dataset.variables.items() if found.dims == (dim,)]
+    marked = {axis for axis in AXIS_WORDS for name in along if _meets(dataset.variables[name], axis.upper())}
+    return marked | {{"lat": "y", "lon": "x"}[kind] for name in along if (kind := angle_of(dataset, name))}
+
+
+def find_places(dataset: xr.Dataset, field: xr.DataArray) -> dict[str, Hashable]:
+    """Returns the names of a field's "lat" and "lon", of as many as it has."""
+    fitting = (name for name, v in dataset.variables.items() if 0 < v.ndim < 3 and set(v.dims) <= set(field.dims))
+    names = sorted(
+        fitting, key=lambda name: (-dataset.variables[name].ndim, name in ("lat", "lon"), name in field.coords)
+    )
+    return {kind: name for name in names if (kind := angle_of(dataset, name))}  # The last of each kind prevails.
+
+
+def find_mapping(dataset: xr.Dataset, field: xr.DataArray) -> Hashable | None:
+    """Returns the name of a field's grid mapping. Tools often drop the attribute that names it."""
+    mappings = [name for name, variable in dataset.variables.items() if "grid_mapping_name" in variable.attrs]
+    text = str(field.attrs.get("grid_mapping") or field.encoding.get("grid_mapping") or "")
+    named = [name for name in re.findall(r"(\S+):", text) or [text.strip()] if name in mappings]  # As in "crs: x y".
+    named.sort(key=lambda name: str(dataset[name].attrs["grid_mapping_name"]) == "latitude_longitude")
+    return next(iter(named), mappings[0] if len(mappings) == 1 and not text else None)
+
+
+def find_mesh(dataset: xr.Dataset, field: xr.DataArray, source: str) -> tuple[Mesh, tuple[Hashable, ...]] | None:
+    """Returns the grid of a field and its dimensions, or None if the field is no map."""
+    places = [dataset.variables[name] for _, name in sorted(find_places(dataset, field).items())]
+    places = places if len(places) == 2 and places[0].ndim == places[1].ndim else []
+    if places:
+        require_shape([*(dict(places[0].sizes) | dict(places[1].sizes)).values()], source)
+    if places and places[0].ndim == 1:
+        return _of_series(places[0], places[1], source)
+    mapped = _mapped(dataset, field, source)
+    if not places or set(places[0].dims) != set(places[1].dims):
+        return mapped
+    dims = mapped[1] if mapped and set(mapped[1]) == set(places[0].dims) else places[0].dims
+    # Where the two disagree, CF makes the latitudes and longitudes the true ones. Real files have mappings that lack
+    # the model's radius of the Earth, or that name the pole of another domain.
+    if min(places[0].shape) < 2 or (mapped and _agrees(mapped[0], *(place.transpose(*dims) for place in places))):
+        return mapped
+    lat, lon = (place.transpose(*dims).values.astype(float) for place in places)
+    if not np.isfinite(lat + lon).all():
+        raise InputError(f"{source} has gaps in its latitudes or longitudes. Fill them, or give it a grid mapping.")
+    return Curvilinear(lat, lon), dims
+
+
+def spacing_in_degrees(dataset: xr.Dataset) -> float:
+    """Returns the longest step along the dataset's 1-D latitudes and longitudes, or 0 if it has none."""
+    series = [v for name, v in dataset.variables.items() if v.ndim == 1 and v.size > 1 and angle_of(dataset, name)]
+    return max((abs(float(axis.values[1] - axis.values[0])) for axis in series), default=0.0)
+
+
+def words(*texts: object) -> set[str]:
+    return {word for text in texts for word in re.findall("[a-z]+", str(text).lower())}
+
+
+def crs_of(mapping: Mapping[Hashable, Any], metres: float, source: str) -> str:
+    """Returns the coordinate system of a grid mapping, in metres. `metres` is the length of the unit of its axes."""
+    kind = str(mapping["grid_mapping_name"])
+    plain = {str(key): value for key, value in mapping.items() if key not in ("crs_wkt", "spatial_ref")}
+    try:
+        if kind == "latitude_longitude":
+            return GEOGRAPHIC
+        if kind == "rotated_latitude_longitude":  # Whatever its radius, a model's sphere has the Earth's latitudes.
+            pole = (float(mapping[f"grid_north_pole_{part}"]) for part in ("latitude", "longitude"))
+            return rotated_pole(*pole, float(mapping.get("north_pole_grid_longitude", 0)))  # type: ignore[call-arg]
+        # CF gives the false origin in the unit of the axes, but some files give it in metres all the same.
+        origin: dict[str, Any] = {
+            key: metres * float(plain[key]) for key in ("false_easting", "false_northing") if key in plain
+        }
+        plain |= origin if max(map(abs, origin.values()), default=0) < LARGEST_FALSE_ORIGIN else {}
+        place = [plain.get(key) for key in ("longitude_of_central_meridian", "false_easting", "false_northing")]
+        if kind == "transverse_mercator" and place == [-2, 400_000, -100_000]:
+            return BRITISH_NATIONAL_GRID
+        return pyproj.CRS.from_cf(plain).to_wkt()
+    except (KeyError, TypeError, ValueError, pyproj.exceptions.CRSError) as error:
+        raise InputError(f"The grid mapping of {source} is incomplete ({error}). Give it CF's attributes.") from error
+
+
+def _meets(variable: xr.Variable, role: str, keys: tuple[str, ...] = ("standard_name", "axis")) -> bool:
+    return any(str(variable.attrs.get(key)) in coordinate_criteria[role][key] for key in keys)
+
+
+def _is_plain(dataset: xr.Dataset, name: Hashable) -> bool:
+    """Returns whether a variable is on two dimensions of a grid. Bounds are in degrees too, but are not."""
+    dims = dataset.variables[name].dims
+    return len(dims) == 2 and all(words(dim) & (AXIS_WORDS["y"] | AXIS_WORDS["x"]) for dim in dims)
+
+
+def _of_series(lat: xr.Variable, lon: xr.Variable, source: str) -> tuple[Mesh, tuple[Hashable, ...]] | None:
+    y, x = _values(lat), _values(lon)
+    if lat.dims != lon.dims:
+        return _rectilinear(GEOGRAPHIC, y, x, source), lat.dims + lon.dims
+    starts = np.flatnonzero(np.diff(y, prepend=np.nan))
+    mesh = Reduced(y[starts], np.diff(starts, append=len(y)))
+    return (mesh, lat.dims) if len(starts) > 1 and np.allclose(mesh.centres()[0], x % 360, atol=1e-3) else None
+
+
+def _mapped(dataset: xr.Dataset, field: xr.DataArray, source: str) -> tuple[Rectilinear, tuple[Hashable, ...]] | None:
+    """Returns the grid that the field's grid mapping and its axes make, if it has both."""
+    series = {name: v for name, v in dataset.variables.items() if v.ndim == 1 and v.dims[0] in field.dims}
+    found = [
+        next((v for name, v in series.items() if v.dtype.kind in "iuf" and _is_axis(name, v, axis)), None)
+        for axis in AXIS_WORDS
+    ]
+    if (name := find_mapping(dataset, field)) is None or found[0] is None or found[1] is None:
+        return None
+    require_shape([found[0].size, found[1].size], source)
+    mapping, scale = dataset[name].attrs, 1.0
+    if not str(mapping["grid_mapping_name"]).endswith("latitude_longitude"):
+        scale = float(units.convert(np.ones(1), str(found[1].attrs.get("units", "m")), "m", f"The axes of {source}")[0])
+    mesh = _rectilinear(crs_of(mapping, scale, source), scale * _values(found[0]), scale * _values(found[1]), source)
+    return mesh, found[0].dims + found[1].dims
+
+
+def _is_axis(name: Hashable, variable: xr.Variable, axis: str) -> bool:
+    is_named = bool(AXIS_WORDS[axis] & words(name)) and (variable.dims == (name,) or len(words(name)) == 1)
+    return is_named or _meets(variable, axis.upper())
+
+
+def _agrees(mesh: Rectilinear, lat: xr.Variable, lon: xr.Variable) -> bool:
+    """Returns whether some cells of a mesh lie at their latitudes and longitudes."""
+    rows, columns = (np.unique(np.linspace(0, side - 1, 5).astype(int)) for side in mesh.shape)
+    x, y = (place[rows, columns].values.astype(float) for place in (lon, lat))
+    x, y = transform(x, y, GEOGRAPHIC, mesh.crs)
+    across, slack = x - mesh.x[columns], DATUM_SHIFT
+    if is_angular(mesh.crs):
+        across, slack = (across + 180) % 360 - 180, slack / 111_000
+    distance = np.fmax.reduce(np.hypot(across, y - mesh.y[rows, None]), axis=None, initial=0)
+    cell = max(np.abs(np.diff(axis)).max(initial=0) for axis in (mesh.y, mesh.x))
+    return bool(distance <= slack + AGREEING_CELLS * cell)
+
+
+def _values(axis: xr.Variable) -> np.ndarray:
+    """float32 holds 0.1 as 0.100000001, so it is read as the decimal that was meant."""
+    values = axis.values
+    return (values.astype(str) if values.dtype == np.float32 else values).astype(float)
+
+
+def _rectilinear(crs: str, y: np.ndarray, x: np.ndarray, source: str) -> Rectilinear:
+    x = np.unwrap(x, period=360) if is_angular(crs) else x  # A cut across a seam reads 359, 0, 1.
+    if not all(len(axis) and ((np.diff(axis) > 0).all() or (np.diff(axis) < 0).all()) for axis in (y, x)):
+        raise InputError(f"The coordinates of {source} are empty or out of order. Sort them.")
+    return Rectilinear(crs, y, x)

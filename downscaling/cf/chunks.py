@@ -1,0 +1,89 @@
+"""Reads a variable a few times at once, though each of its chunks holds many times.
+
+A library decompresses a whole chunk to give any part of it, and NetCDF's default chunks hold years. So each chunk is
+decompressed once, when it is first needed, and is kept in a temporary file.
+"""
+
+import itertools
+import math
+import shutil
+import tempfile
+import threading
+import weakref
+from collections.abc import Collection, Hashable
+from typing import IO
+
+import numpy as np
+import xarray as xr
+
+from downscaling.cf.lazy import Key, computed, indices
+
+BLOCK_VALUES = 2**22  # Small chunks are read and kept together, in blocks of up to about this size.
+SPARE_BYTES = 2**31  # This much of the temporary folder's disk is left free.
+
+
+def quick_to_read(variable: xr.Variable, time_dims: Collection[Hashable]) -> xr.Variable:
+    """Returns the same values. If the variable is on disk in chunks of several times, each is read only once."""
+    chunks = variable.encoding.get("preferred_chunks") or {}
+    is_on_disk = not variable._in_memory and variable.chunks is None and set(chunks) == set(variable.dims)
+    has_long_chunks = any(min(chunks.get(dim, 1), variable.sizes.get(dim, 1)) > 1 for dim in time_dims)
+    if not (is_on_disk and has_long_chunks and variable.ndim > 2 and variable.dtype.kind in "iuf"):
+        return variable
+    block = [min(chunks[dim], size) for dim, size in variable.sizes.items()]
+    for axis in reversed(range(variable.ndim)):
+        if variable.dims[axis] not in time_dims:
+            block[axis] = min(block[axis] * max(BLOCK_VALUES // max(math.prod(block), 1), 1), variable.shape[axis])
+    return computed(variable, _Blocks(variable, block).read) if variable.size else variable
+
+
+class _Blocks:
+    def __init__(self, variable: xr.Variable, block: list[int]) -> None:
+        self._variable, self._block, self._lock = variable, block, threading.Lock()
+        self._file: IO[bytes] | None = None
+        self._kept: dict[tuple[int, ...], tuple[int, tuple[int, ...]]] = {}  # The offset and the shape of each block.
+
+    def read(self, key: Key) -> np.ndarray:
+        wanted = indices(key, self._variable.shape)
+        result = np.empty([len(part) for part in wanted], self._variable.dtype)
+        by_axis = [_by_block(part, side) for part, side in zip(wanted, self._block, strict=True)]
+        with self._lock:
+            for parts in itertools.product(*by_axis):
+                numbers, inside, outside = zip(*parts, strict=True)
+                result[_outer(outside)] = self._values(numbers)[_outer(inside)]
+        return result
+
+    def _values(self, numbers: tuple[int, ...]) -> np.ndarray:
+        if self._file and numbers in self._kept:
+            return np.memmap(self._file, self._variable.dtype, "r", *self._kept[numbers])
+        window = (slice(n * side, (n + 1) * side) for n, side in zip(numbers, self._block, strict=True))
+        values = np.ascontiguousarray(self._variable[tuple(window)].values, self._variable.dtype)
+        if self._file is None:
+            self._file = tempfile.TemporaryFile(prefix="chunks-")  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        if not _has_room(values.nbytes):  # Times are mostly read in order, so the latest blocks are the useful ones.
+            self._kept.clear()
+            self._file.truncate(0)
+        if _has_room(values.nbytes):
+            offset = self._file.seek(0, 2)
+            self._file.write(values.data)
+            self._file.flush()
+            self._kept[numbers] = offset, values.shape
+        return values
+
+
+def _has_room(size: int) -> bool:
+    usage = shutil.disk_usage(tempfile.gettempdir())
+    return usage.free > size + min(SPARE_BYTES, usage.total // 4)
+
+
+def _by_block(wanted: np.ndarray, side: int) -> list[tuple[int, np.ndarray, np.ndarray]]:
+    """Returns, for each block along an axis: its number, the wanted indices within it, and their places in `wanted`."""
+    numbers = wanted // side
+    places = {number: np.flatnonzero(numbers == number) for number in np.unique(numbers).tolist()}
+    return [(number, wanted[found] % side, found) for number, found in places.items()]
+
+
+def _outer(parts: tuple[np.ndarray, ...]) -> tuple[slice | np.ndarray, ...]:
+    """Returns an index of every combination of these. Slices are much quicker than arrays, where they will do."""
+    key = [slice(part[0], part[-1] + 1) if (np.diff(part) == 1).all() else part for part in parts]
+    return tuple(key) if sum(isinstance(part, np.ndarray) for part in key) < 2 else np.ix_(*parts)

@@ -1,0 +1,92 @@
+"""Coordinates and a grid mapping that CF tools and GDAL both understand."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import pyproj
+import xarray as xr
+
+from downscaling.cf import axes
+from downscaling.errors import InputError
+from downscaling.geometry.meshes import GEOGRAPHIC, Curvilinear, Mesh, Rectilinear, is_angular, wrap
+
+DIMS = ("y", "x")
+MAPPING = "crs"
+_DEGREES = "degrees_north", "degrees_east"
+
+
+def mapping_attributes(crs: str) -> dict[str, Any]:
+    found = pyproj.CRS("EPSG:4326" if crs == GEOGRAPHIC else crs).to_cf()
+    if found.get("grid_mapping_name") == "polar_stereographic":  # CF requires it, and PROJ leaves it out.
+        found.setdefault("latitude_of_projection_origin", 90.0 * float(np.sign(found.get("standard_parallel", 1))))
+    if found.get("grid_mapping_name") == "lambert_conformal_conic":
+        found.setdefault("latitude_of_projection_origin", found["standard_parallel"])
+    return found
+
+
+def axis_attributes(crs: str, axis: int) -> dict[str, str]:
+    """Returns the attributes of y, which is axis 0, or of x."""
+    if crs == GEOGRAPHIC:
+        return {"standard_name": ("latitude", "longitude")[axis], "units": _DEGREES[axis]}
+    if is_angular(crs):
+        return {"standard_name": ("grid_latitude", "grid_longitude")[axis], "units": "degrees"}
+    return {"standard_name": f"projection_{'yx'[axis]}_coordinate", "units": "m"}
+
+
+def mesh_coordinates(mesh: Rectilinear, dims: tuple[str, str] = DIMS) -> dict[Hashable, xr.Variable]:
+    """Returns the two axes of a mesh, under the names of their dimensions, and its grid mapping."""
+    found: dict[Hashable, xr.Variable] = {MAPPING: xr.Variable((), np.int32(0), mapping_attributes(mesh.crs))}
+    for axis, (dim, values) in enumerate(zip(dims, (mesh.y, mesh.x), strict=True)):
+        found[dim] = xr.Variable(dim, values, axis_attributes(mesh.crs, axis) | {"axis": "YX"[axis]})
+    return found
+
+
+def georeferenced(coords: xr.Dataset, shape: tuple[int, int]) -> xr.Dataset:
+    """Returns the coordinates of a grid on `DIMS`, with whatever other programs need to place it.
+
+    A grid with axes gets `y`, `x` and a grid mapping. One that has only 2-D latitudes and longitudes keeps those.
+    """
+    coords = coords.copy()
+    for axis, key in enumerate(("lat", "lon")):
+        if key in coords:
+            coords[key].attrs |= axis_attributes(GEOGRAPHIC, axis)
+            coords[key].attrs.pop("axis", None)
+    mesh, name = _mesh_of(coords, shape), mapping_name(coords)
+    is_mapped = name is not None and coords[name].attrs["grid_mapping_name"] != "latitude_longitude"
+    if isinstance(mesh, Curvilinear) and name is not None and set(DIMS) <= set(coords.coords):
+        return coords.drop_vars(name)  # It contradicts the latitudes and longitudes, and GDAL would believe it.
+    if not isinstance(mesh, Rectilinear) or (mesh.crs != GEOGRAPHIC) != is_mapped:
+        return coords
+    found = mesh_coordinates(mesh)
+    if name is not None:
+        mapping = found.pop(MAPPING).attrs
+        coords[name].attrs = ({} if is_mapped else mapping) | coords[name].attrs
+    for dim in DIMS if is_mapped else ():  # The user's own units go with the user's own mapping.
+        if dim in coords and not is_angular(mesh.crs):
+            found[dim] = xr.Variable(dim, coords[dim].values, found[dim].attrs | _only_units(coords[dim]))
+    if not {"lat", "lon"} <= set(coords.coords):
+        for axis, (key, values) in enumerate(zip(("lat", "lon"), mesh.lon_lat()[::-1], strict=True)):
+            found[key] = xr.Variable(DIMS, values, axis_attributes(GEOGRAPHIC, axis))
+    return coords.assign_coords(found)
+
+
+def mapping_name(coords: xr.Dataset) -> Hashable | None:
+    return next((name for name, coord in coords.variables.items() if "grid_mapping_name" in coord.attrs), None)
+
+
+def _only_units(axis: xr.DataArray) -> dict[str, str]:
+    return {"units": axis.attrs["units"]} if "units" in axis.attrs else {}
+
+
+def _mesh_of(coords: xr.Dataset, shape: tuple[int, int]) -> Mesh | None:
+    field = xr.DataArray(np.broadcast_to(np.int8(0), shape), dims=DIMS)
+    try:
+        mesh, dims = axes.find_mesh(coords, field, "the grid") or (None, ())
+    except InputError:  # Networks need no coordinates, so those of a forecast's inputs may be of no use.
+        return None
+    if isinstance(mesh, Curvilinear):  # A regular grid may have 2-D coordinates too.
+        lat, lon = (part if dims == DIMS else part.T for part in (mesh.lat, mesh.lon))
+        if max(np.abs(lat - lat[:, :1]).max(), np.abs(wrap(lon - lon[:1])).max()) < 1e-5:
+            return Rectilinear(GEOGRAPHIC, lat[:, 0], np.unwrap(lon[0], period=360))
+    return mesh if dims == DIMS or isinstance(mesh, Curvilinear) else None

@@ -1,0 +1,238 @@
+"""Which variables of a dataset hold its valid times, the starts and leads of its forecasts, and its time bounds."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from downscaling.cf import units
+from downscaling.cf.calendars import DAY, calendar_of, is_dates, to_dates, to_seconds
+from downscaling.errors import InputError
+
+START = "forecast_reference_time"
+LEAD_NAMES = ("step", "lead", "lead_time", "leadtime", "forecast_period", "prediction_timedelta")
+START_WORDS = {"reference", "reftime", "init", "initial", "initialization", "initialisation", "start", "issue", "base"}
+LONGEST_LEAD = 400 * DAY  # A climate run has a start too, but it is no forecast.
+BAD_BOUNDS = "The time bounds of {} need a start and an end for each time. Correct them."
+
+
+@dataclasses.dataclass(frozen=True)
+class Times:
+    """The times of some fields. `stamps` and `leads` are in seconds, and have the same dimensions."""
+
+    valid: xr.Variable  # As dates.
+    stamps: xr.Variable
+    leads: xr.Variable | None  # From the start of each forecast to its valid time, if they are forecasts.
+    bounds: xr.Variable | None  # In seconds, with the start and the end along a further first dimension.
+    names: tuple[Hashable, ...]  # Of the variables that state all this. The first has the valid times, if any has.
+    has_linked_bounds: bool = False  # Whether the attribute `bounds` names them, as CF requires.
+
+    @functools.cached_property
+    def calendar(self) -> str:
+        return calendar_of(self.valid)
+
+    @property
+    def dims(self) -> tuple[Hashable, ...]:
+        return self.stamps.dims
+
+    @property
+    def starts(self) -> xr.Variable | None:
+        """The start of the forecast of each valid time, in seconds."""
+        return None if self.leads is None else self.stamps - self.leads
+
+    def isel(self, index: Mapping[Hashable, Any]) -> "Times":
+        parts = {name: part for name, part in vars(self).items() if isinstance(part, xr.Variable)}
+        chosen: dict[str, Any] = {name: part.isel(index, missing_dims="ignore") for name, part in parts.items()}
+        return dataclasses.replace(self, **chosen)
+
+    @property
+    def run_dim(self) -> Hashable | None:
+        """The dimension along which the times of one run follow each other, if they have one."""
+        if (starts := self.starts) is None:
+            return self.dims[0] if len(self.dims) == 1 else None
+        found = [dim for axis, dim in enumerate(self.dims) if not np.ptp(starts.values, axis).any()]
+        return max(found, key=lambda dim: self.stamps.sizes[dim], default=None)
+
+
+def find_times(
+    dataset: xr.Dataset, source: str, dims: Collection[Hashable] | None = None, *, trusts: Collection[str] = ()
+) -> Times | None:
+    """Returns the times of the fields on `dims`, or of the whole dataset, or None if it has no dates.
+
+    Args:
+        trusts: What shows that `time` is the valid time and not a forecast's start, besides its standard name:
+            "observations" if there are some along it, and "lead_time" if that is so beside a lead of this name.
+    """
+    usable = {
+        name: variable
+        for name, variable in dataset.variables.items()
+        if dims is None or all(dim in dims or size == 1 for dim, size in variable.sizes.items())
+    }
+    every_bound = {key for name, variable in dataset.variables.items() for key in bounds_names(name, variable)}
+    dates = {name: v for name, v in usable.items() if name not in every_bound and v.ndim < 3 and is_dates(v)}
+    period_start = next((name for name, variable in dates.items() if _starts_a_period(variable)), None)
+    dates.pop(period_start, None)
+    # A file may have several series, and then the field's own dimensions say which is its own.
+    if dims is not None and any(set(v.dims) & set(dims) for v in dates.values()):
+        dates = {name: v for name, v in dates.items() if set(v.dims) <= set(dims)}
+    lead_name = next((name for name, variable in usable.items() if _is_lead(name, variable)), None)
+    valid_name, start_name = _choose(dates, "observations" in trusts)
+    if valid_name is None and start_name is None:
+        return None
+
+    start = None if start_name is None else to_seconds(dates[start_name])
+    if valid_name is not None:
+        valid, stamps = dates[valid_name].to_base_variable(), to_seconds(dates[valid_name])
+    if valid_name is not None and start is not None and set(start.dims) <= set(stamps.dims) | _single(start):
+        leads = stamps - start.squeeze(list(set(start.dims) - set(stamps.dims)))
+    else:
+        leads = None if lead_name is None else _lead_seconds(usable[lead_name], lead_name, valid_name, source)
+    if valid_name is None:
+        assert start is not None
+        if leads is None and not _is_analysis(dataset):
+            raise InputError(
+                f"{start_name!r} in {source} is when a forecast starts, and nothing says when it is valid. Add the "
+                "coordinate 'valid_time'; or, if this is the valid time, call it so."
+            )
+        stamps = start if leads is None else start + leads
+        valid = xr.Variable(stamps.dims, to_dates(stamps.values, calendar_of(dates[start_name])))
+    elif start is None and leads is not None and leads.values.any() and not (set(trusts) & {"observations", lead_name}):
+        _require_valid(valid_name, valid, lead_name, leads, source)
+
+    if leads is not None and not 0 < np.abs(leads.values).max(initial=0) <= LONGEST_LEAD:
+        leads = None
+    if leads is not None:
+        leads = leads.squeeze(list(_single(leads) - set(stamps.dims)))
+        sizes = dict(stamps.sizes) | dict(leads.sizes)
+        stamps, leads = stamps.set_dims(sizes), leads.set_dims(sizes)
+    bounds, bounds_name = _find_bounds(dataset, valid_name, period_start, source)
+    if bounds is not None:
+        bounds = bounds.set_dims({bounds.dims[0]: 2, **stamps.sizes})
+    is_linked = valid_name is not None and bounds_name == _linked_bounds(dates[valid_name]) is not None
+    names = tuple(name for name in (valid_name, start_name, lead_name, bounds_name) if name is not None)
+    return Times(valid, stamps, leads, bounds, names, is_linked)
+
+
+def bounds_names(name: Hashable, variable: xr.Variable) -> list[str]:
+    """Returns the names that a variable's bounds may have. Some files have bounds, but no attribute that names them."""
+    return [linked] if (linked := _linked_bounds(variable)) else [f"{name}_bnds", f"{name}_bounds"]
+
+
+def duration_names(array: xr.DataArray) -> list[Hashable]:
+    """Returns the coordinates that hold a lead, or any other duration."""
+    return [
+        name
+        for name, coord in array.coords.items()
+        if _is_lead(name, coord.variable) or units.converts(str(coord.attrs.get("units", "1")), "s")
+    ]
+
+
+def _choose(dates: dict[Hashable, xr.Variable], is_observed: bool) -> tuple[Hashable | None, Hashable | None]:
+    """Returns the names of the valid times and of the forecasts' starts."""
+    starts = [name for name, variable in dates.items() if _is_start(name, variable)]
+    if "valid_time" in dates and "time" in dates and "time" not in starts:
+        valid, time = dates["valid_time"], dates["time"]
+        # ERA5's stamp may be left over from a selection, and observations have no start.
+        if valid.size == 1 < time.size or is_observed or bool((valid == time).all()):
+            return "time", next(iter(starts), None)
+        starts.insert(0, "time")
+    others = [name for name in dates if name not in starts]
+    marked = [name for name in others if dates[name].attrs.get("standard_name") == "time"]
+    series = [name for name in others if dates[name].dims == (name,)]
+    named = [name for name in ("valid_time", "time") if name in others]
+    valid_name = next((found[0] for found in (named[:1], marked, series, others) if len(found) == 1), None)
+    if valid_name is None and is_observed and starts:
+        return starts[0], None
+    return valid_name, next(iter(starts), None)
+
+
+def _is_start(name: Hashable, variable: xr.Variable) -> bool:
+    meaning = str(variable.attrs.get("standard_name"))
+    is_named = bool(START_WORDS & set(re.findall("[a-z]+", str(name).lower()))) and meaning != "time"
+    return name != "valid_time" and (meaning == START or is_named)
+
+
+def _starts_a_period(variable: xr.Variable) -> bool:
+    return bool(re.search("start of (the )?accumulation", str(variable.attrs.get("long_name")).lower()))
+
+
+def _is_lead(name: Hashable, variable: xr.Variable) -> bool:
+    is_marked = name in LEAD_NAMES or str(variable.attrs.get("standard_name")) == "forecast_period"
+    return is_marked and variable.ndim < 3 and variable.dtype.kind in "iufm"
+
+
+def _is_analysis(dataset: xr.Dataset) -> bool:
+    """cfgrib calls the time of an analysis a reference time too."""
+    return {str(field.attrs["GRIB_dataType"]) for field in dataset.values() if "GRIB_dataType" in field.attrs} == {"an"}
+
+
+def _single(variable: xr.Variable) -> set[Hashable]:
+    return {dim for dim, size in variable.sizes.items() if size == 1}
+
+
+def lead_seconds(lead: xr.Variable, what: str) -> xr.Variable:
+    """Returns leads in whole seconds. Numbers with no units are hours."""
+    if lead.dtype.kind == "m":
+        found = lead.values / np.timedelta64(1, "s")
+    else:
+        found = units.convert(lead.values.astype(float), str(lead.attrs.get("units", "h")), "s", what)
+    if not np.isfinite(found).all():
+        raise InputError(f"{what} has gaps. Give every lead a value.")
+    return xr.Variable(lead.dims, np.rint(found).astype(np.int64))
+
+
+def _lead_seconds(lead: xr.Variable, name: Hashable, valid_name: Hashable | None, source: str) -> xr.Variable:
+    if (
+        valid_name is None
+        and name != "lead_time"
+        and lead.dtype.kind != "m"
+        and "units" not in lead.attrs
+        and lead.any()
+    ):
+        raise InputError(f"{name!r} in {source} has no units, so the valid times are not known. Give it 'hours'.")
+    return lead_seconds(lead, f"{name!r} in {source}")
+
+
+def _require_valid(name: Hashable, time: xr.Variable, lead_name: Hashable, leads: xr.Variable, source: str) -> None:
+    """Beside a lead, programs use a plain `time` for either the start or the valid time."""
+    is_series = bool(leads.dims) and set(leads.dims) <= set(time.dims)
+    if not (name == "valid_time" or time.attrs.get("standard_name") == "time" or is_series):
+        raise InputError(
+            f"{name!r} in {source} may be when a forecast starts or when it is valid, since there is also "
+            f"{lead_name!r}. Add the coordinate 'valid_time', or give {name!r} the standard_name 'time' if it is the "
+            f"valid time and {START!r} if it is the start."
+        )
+
+
+def _linked_bounds(variable: xr.Variable) -> str | None:
+    name = variable.attrs.get("bounds", variable.encoding.get("bounds"))
+    return name if isinstance(name, str) else None
+
+
+def _find_bounds(
+    dataset: xr.Dataset, name: Hashable | None, period_start: Hashable | None, source: str
+) -> tuple[xr.Variable | None, Hashable | None]:
+    if name is None:
+        return None, None
+    time = dataset.variables[name]
+    if (key := next((key for key in bounds_names(name, time) if key in dataset.variables), None)) is None:
+        if period_start is None:
+            return None, None
+        return xr.Variable.concat([to_seconds(dataset.variables[period_start]), to_seconds(time)], "side"), period_start
+    bounds = dataset.variables[key]
+    *repeats, side = [dim for dim in bounds.dims if dim not in time.dims] or [None]
+    bounds = bounds.isel(dict.fromkeys(repeats, 0))  # xarray repeats every variable along a new dimension.
+    is_sound = bounds.sizes.get(side) == 2 and bounds.size == 2 * time.size and is_dates(bounds)
+    if not is_sound and _linked_bounds(time):
+        raise InputError(BAD_BOUNDS.format(source))
+    if not is_sound:
+        return None, None
+    ends = np.sort(to_seconds(bounds).set_dims((side, *time.dims)).values, axis=0)
+    stamps = to_seconds(time).values
+    if not _linked_bounds(time) and not ((ends[0] <= stamps) & (stamps <= ends[1])).all():
+        return None, None  # They were left over from other times.
+    return xr.Variable(("side", *time.dims), ends), key
