@@ -29,7 +29,10 @@ AXIS_WORDS = {
     "y": {"y", "lat", "latitude", "rlat", "north", "northing", "j", "nj", "ny", "yc", "row"},
     "x": {"x", "lon", "longitude", "rlon", "east", "easting", "i", "ni", "nx", "xc", "col", "column"},
 }
-ANGLE_WORDS = {"lat": {"lat", "lats", "latitude", "xlat"}, "lon": {"lon", "lons", "longitude", "xlong"}}
+ANGLE_WORDS = {
+    "lat": {"lat", "lats", "latitude", "latitudes", "xlat"},
+    "lon": {"lon", "lons", "longitude", "longitudes", "xlong"},
+}
 _ROTATED_WORDS = {"grid", "rlat", "rlon"}
 LARGEST_FALSE_ORIGIN = 2e7  # In m.
 AGREEING_CELLS = 0.25  # How far a grid mapping may put cells from their latitudes and longitudes.

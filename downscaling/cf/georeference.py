@@ -1,5 +1,6 @@
 """Coordinates and a grid mapping that CF tools and GDAL both understand."""
 
+import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -17,7 +18,8 @@ _DEGREES = "degrees_north", "degrees_east"
 
 
 def mapping_attributes(crs: str) -> dict[str, Any]:
-    found = pyproj.CRS("EPSG:4326" if crs == GEOGRAPHIC else crs).to_cf()
+    with warnings.catch_warnings(action="ignore"):  # What CF's attributes cannot say is in crs_wkt.
+        found = pyproj.CRS("EPSG:4326" if crs == GEOGRAPHIC else crs).to_cf()
     if found.get("grid_mapping_name") == "polar_stereographic":  # CF requires it, and PROJ leaves it out.
         found.setdefault("latitude_of_projection_origin", 90.0 * float(np.sign(found.get("standard_parallel", 1))))
     if found.get("grid_mapping_name") == "lambert_conformal_conic":

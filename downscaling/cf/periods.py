@@ -225,9 +225,8 @@ def _implied(case: _Case) -> Periods:
         if units.counted_hours(case.units):
             cause = f"has no time bounds, so it is not known where each period of {case.field.name!r} ends"
         step = shortest_step(case.stamps)
-        usual = ["hourly"] * (step is None) + ["monthly" if (step or 0) >= 28 * DAY else "daily"] * (
-            (step or DAY) >= DAY
-        )
+        usual = ["monthly"] if (step or 0) >= 28 * DAY else ["daily"] if (step or 0) >= DAY else []
+        usual = usual if step else ["hourly", "daily", "monthly"]
         return case.asking(cause, *usual, "period", "start-stamped", last)
     return case.periods(case.stamps, case.stamps, "provider" if step_type == "instant" else "")
 

@@ -50,7 +50,8 @@ def lacking(paths: Sequence[Path], name: str, declared: Declaration, when: str =
     found = {record.name: record for record in scan(paths[0], query, lambda _: None)}
     others = ", ".join(sorted(found)[:40]) or "no rain, and no other map that is read here"
     remedy = "Give files that hold it."
-    if name == RAIN and (likely := [key for key in sorted(found) if units.rain_kind(found[key].units)]):
+    if name == RAIN and found:
+        likely = [key for key in sorted(found) if units.rain_kind(found[key].units)]
         example = declared.option("variable", likely[0] if len(likely) == 1 else "NAME")
         remedy = f"Give files that hold it. If one of those is an amount or a rate of rain, add {example}."
     wanted = declared.variable if name == RAIN and declared.variable else name

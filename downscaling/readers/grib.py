@@ -38,7 +38,8 @@ _NAMING = (
 )
 _MEANING = (
     "dataDate dataTime validityDate validityTime startStep:i endStep:i units number expver uvRelativeToGrid "
-    "marsClass marsStream dataType generatingProcessIdentifier:i gridType md5GridSection"
+    "marsClass marsStream dataType generatingProcessIdentifier:i gridType md5GridSection "
+    "lengthOfTimeRange indicatorOfUnitForTimeRange:i"
 )
 
 
@@ -148,6 +149,8 @@ def _meaning(keys: Keys, name: str, mesh: Mesh, blob: Blob, query: Query) -> dic
         "is_along_grid": keys["uvRelativeToGrid"] == 1,
         "rank": (1 + (step == "instant")) * is_rate * (name == RAIN),
     }
+    if last - first > 2**31 and keys["indicatorOfUnitForTimeRange"] == 1:  # Canada's analyses count hours backwards.
+        return found | {"start": end - (2**32 - keys["lengthOfTimeRange"]) * HOUR}
     if stream in ("mnth", "edmm"):
         return found | {"doubt": f"{blob.name} {ecmwf.DAILY_CYCLE}"}
     if stream in ("moda", "edmo"):
@@ -173,7 +176,7 @@ def _meaning(keys: Keys, name: str, mesh: Mesh, blob: Blob, query: Query) -> dic
 
 def _of_no_period(declared: Declaration, issued: int, end: int, blob: Blob) -> dict[str, Any]:
     """Returns the period of a total that its message codes as a value at an instant."""
-    if declared.product == "running-total" or (end == issued and not declared.hours):
+    if declared.product == "running-total" or (end == issued and not declared.hours and not declared.variable):
         return {"start": issued, "kind": "running", "issued": issued, "is_stated": False}
     if declared.hours and declared.product in ("", "hourly"):
         return {"start": end - round(declared.hours * HOUR), "issued": issued if end > issued else None}

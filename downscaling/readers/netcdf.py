@@ -179,7 +179,7 @@ def _variable(dataset: xr.Dataset, maps: _Maps, name: str, mesh: Mesh, declared:
     levels, labels = members.find_levels(field), members.find_members(dataset, field)
     timing, meaning = _timed(dataset, field, times, declared, source, name, maps.is_rain)
     labelled = [dim for choices in (levels, labels) for dim in next(iter(choices.values()))]
-    if extra := [dim for dim in others if dim not in labelled and field.sizes[dim] > 1]:
+    if times and (extra := [dim for dim in others if dim not in labelled and field.sizes[dim] > 1]):
         meaning["doubt"] = f"{field.name!r} in {source} has the dimensions {extra}. Select one entry of each."
     if name == RAIN and not units.rain_kind(meaning["units"]):
         meaning["doubt"] = quantities.ask_for_units(field, declared, source)

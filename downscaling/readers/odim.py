@@ -16,6 +16,7 @@ from downscaling.readers.archives import Blob, on_disk
 from downscaling.readers.records import Query, Record
 
 SCAN_MINUTES = 15  # OPERA's. Scans that are closer together show that a product has more.
+CORNER_CELLS = 5
 QUANTITIES = {"RATE": "mm/h", "ACRR": "mm"}
 
 
@@ -49,6 +50,11 @@ def _record(blob: Blob, data: Any, what: dict[str, Any]) -> Record:
     mesh = _mesh(
         *data.shape, where["projdef"], *(float(where[key]) for key in ("UL_lon", "UL_lat", "yscale", "xscale"))
     )
+    if "LR_lon" in where and not _ends_at(mesh, float(where["LR_lon"]), float(where["LR_lat"])):
+        raise InputError(
+            f"The corners of {blob.name} do not fit its xscale and yscale, so its place is not known. Correct them: "
+            "UL is the north-western corner, and the scales are in metres."
+        )
     # A rate's start and end are only the window of its scans.
     start, end = (_time(what, key if what["quantity"] == "ACRR" else "") for key in ("start", "end"))
     undetect, nodata = (float(what.get(key, np.nan)) for key in ("undetect", "nodata"))
@@ -65,6 +71,13 @@ def _attributes(group: Any, kind: str) -> dict[str, Any]:
 def _time(what: dict[str, Any], prefix: str) -> int:
     date, time = what[f"{prefix}date"], what[f"{prefix}time"]
     return seconds(*map(int, (date[:4], date[4:6], date[6:], time[:2], time[2:4], time[4:] or 0)))
+
+
+def _ends_at(mesh: Rectilinear, lon: float, lat: float) -> bool:
+    """Returns whether the lower right corner is where the file says. Writers differ about it by a cell or two."""
+    corner = transform(np.array(lon), np.array(lat), GEOGRAPHIC, mesh.crs)
+    slack = CORNER_CELLS * np.ptp(mesh.x) / max(len(mesh.x) - 1, 1)
+    return len(mesh.x) < 2 or bool(np.hypot(corner[0] - mesh.x[-1], corner[1] - mesh.y[-1]) <= slack)
 
 
 @functools.lru_cache(8)
