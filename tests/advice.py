@@ -1,15 +1,17 @@
 """Takes the options out of an error, so that a test can do what the error advises."""
 
-import ast
 import re
 
 
 def options_in(error):
-    """Returns the keyword arguments of each alternative that an error from Python offers."""
-    alternatives = (
-        re.findall(r'(\w+)=("[^"]*"|[\d.]*\d)', part) for part in re.split(r"; or | or (?=\w+=)", str(error))
-    )
-    return [{name: ast.literal_eval(text) for name, text in found} for found in alternatives if found]
+    """Returns the keyword arguments of each alternative that an error offers, in Python's form or a command's."""
+    parts = re.split(r"; or | or (?=[\w.-]+=)", str(error))
+    alternatives = (re.findall(r"""(?:--(?:config\.\w+\.|observed-)?)?(\w[\w-]*)=("[^"]*"|[\w./-]*\w)""", p) for p in parts)
+    return [{name.replace("-", "_"): _value(text) for name, text in found} for found in alternatives if found]
+
+
+def _value(text):
+    return float(text) if re.fullmatch(r"[\d.]+", text) else text.strip('"')
 
 
 def flags_in(message):
