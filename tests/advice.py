@@ -6,7 +6,9 @@ import re
 def options_in(error):
     """Returns the keyword arguments of each alternative that an error offers, in Python's form or a command's."""
     parts = re.split(r"; or | or (?=[\w.-]+=)", str(error))
-    alternatives = (re.findall(r"""(?:--(?:config\.\w+\.|observed-)?)?(\w[\w-]*)=("[^"]*"|[\w./-]*\w)""", p) for p in parts)
+    alternatives = (
+        re.findall(r"""(?:--(?:config\.\w+\.|observed-)?)?(\w[\w-]*)=("[^"]*"|[\w./-]*\w)""", p) for p in parts
+    )
     return [{name.replace("-", "_"): _value(text) for name, text in found} for found in alternatives if found]
 
 

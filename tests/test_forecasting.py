@@ -160,7 +160,7 @@ def test_a_model_of_rain_per_day_with_no_stated_period_refuses_hourly_inputs(mod
 def test_a_grid_mapping_is_carried_over(model, inputs):
     inputs["pole"] = xr.DataArray(np.bytes_(b" "), attrs={"grid_mapping_name": "rotated_latitude_longitude"})
     forecast = model.sample(inputs, 1, 0)
-    assert forecast[forecast["precipitation"].attrs["grid_mapping"]].attrs == inputs["pole"].attrs
+    assert forecast[forecast["precipitation"].attrs["grid_mapping"]].attrs.items() >= inputs["pole"].attrs.items()
 
 
 def test_only_whole_times_of_the_same_request_are_taken_up_again_and_each_once(tmp_path):

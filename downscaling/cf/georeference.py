@@ -8,12 +8,13 @@ import numpy as np
 import pyproj
 import xarray as xr
 
-from downscaling.cf import axes
+from downscaling.cf import axes, units
 from downscaling.errors import InputError
 from downscaling.geometry.meshes import GEOGRAPHIC, Curvilinear, Mesh, Rectilinear, is_angular, wrap
 
 DIMS = ("y", "x")
 MAPPING = "crs"
+MAPPING_NAME = {"long_name": "coordinate reference system"}
 _DEGREES = "degrees_north", "degrees_east"
 
 
@@ -24,7 +25,7 @@ def mapping_attributes(crs: str) -> dict[str, Any]:
         found.setdefault("latitude_of_projection_origin", 90.0 * float(np.sign(found.get("standard_parallel", 1))))
     if found.get("grid_mapping_name") == "lambert_conformal_conic":
         found.setdefault("latitude_of_projection_origin", found["standard_parallel"])
-    return found
+    return MAPPING_NAME | found
 
 
 def axis_attributes(crs: str, axis: int) -> dict[str, str]:
@@ -55,6 +56,8 @@ def georeferenced(coords: xr.Dataset, shape: tuple[int, int]) -> xr.Dataset:
             coords[key].attrs |= axis_attributes(GEOGRAPHIC, axis)
             coords[key].attrs.pop("axis", None)
     mesh, name = _mesh_of(coords, shape), mapping_name(coords)
+    if name is not None:
+        coords[name].attrs = MAPPING_NAME | coords[name].attrs
     is_mapped = name is not None and coords[name].attrs["grid_mapping_name"] != "latitude_longitude"
     if isinstance(mesh, Curvilinear) and name is not None and set(DIMS) <= set(coords.coords):
         return coords.drop_vars(name)  # It contradicts the latitudes and longitudes, and GDAL would believe it.
@@ -63,11 +66,16 @@ def georeferenced(coords: xr.Dataset, shape: tuple[int, int]) -> xr.Dataset:
     found = mesh_coordinates(mesh)
     if name is not None:
         mapping = found.pop(MAPPING).attrs
-        coords[name].attrs = ({} if is_mapped else mapping) | coords[name].attrs
+        if is_mapped:  # GDAL needs the WKT for a rotated pole with no radius, and for a false origin in km.
+            mapping = {"crs_wkt": _wkt_in_units(mesh.crs, str(coords["x"].attrs.get("units", "m")))}
+        coords[name].attrs = mapping | coords[name].attrs
     for dim in DIMS if is_mapped else ():  # The user's own units go with the user's own mapping.
         if dim in coords and not is_angular(mesh.crs):
             found[dim] = xr.Variable(dim, coords[dim].values, found[dim].attrs | _only_units(coords[dim]))
-    if not {"lat", "lon"} <= set(coords.coords):
+    if mesh.crs == GEOGRAPHIC:  # A CF checker wants only one variable of each standard name, and that is the axis.
+        for key in {"lat", "lon"} & set(coords.coords):
+            coords[key].attrs = {"long_name": coords[key].attrs.pop("standard_name")} | coords[key].attrs
+    elif not {"lat", "lon"} <= set(coords.coords):
         for axis, (key, values) in enumerate(zip(("lat", "lon"), mesh.lon_lat()[::-1], strict=True)):
             found[key] = xr.Variable(DIMS, values, axis_attributes(GEOGRAPHIC, axis))
     return coords.assign_coords(found)
@@ -75,6 +83,17 @@ def georeferenced(coords: xr.Dataset, shape: tuple[int, int]) -> xr.Dataset:
 
 def mapping_name(coords: xr.Dataset) -> Hashable | None:
     return next((name for name, coord in coords.variables.items() if "grid_mapping_name" in coord.attrs), None)
+
+
+def _wkt_in_units(crs: str, axis_units: str) -> str:
+    """Returns a coordinate system whose axes are in the same units as those of the file."""
+    found = pyproj.CRS(crs).to_json_dict()
+    if not is_angular(crs) and (metres := float(units.convert(np.ones(1), axis_units, "m", "The axes")[0])) != 1:
+        projected = found.get("source_crs", found)  # A shift of datum wraps it.
+        projected.pop("id", None)
+        for axis in projected["coordinate_system"]["axis"]:
+            axis["unit"] = {"type": "LinearUnit", "name": axis_units, "conversion_factor": metres}
+    return pyproj.CRS.from_json_dict(found).to_wkt()
 
 
 def _only_units(axis: xr.DataArray) -> dict[str, str]:

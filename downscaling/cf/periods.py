@@ -212,7 +212,8 @@ def _implied(case: _Case) -> Periods:
             return case.periods(case.stamps, case.stamps + HOUR // 2, "provider")
         return _of_calendar(case, product, "provider")
     is_declared_ecmwf = declared.product.startswith("era")
-    is_forecast = case.times.leads is not None and step_type == "accum" and not is_declared_ecmwf
+    is_accumulated = step_type == "accum" or (step_type == "instant" and case.is_total)  # GRIB1 calls the IFS's so.
+    is_forecast = case.times.leads is not None and is_accumulated and not is_declared_ecmwf
     if is_forecast and totals.grows_along_runs(case.field, case.times, case.source):
         return dataclasses.replace(case.running(), basis="provider")
     if is_declared_ecmwf or ecmwf.is_from_ecmwf(case.dataset, case.field):

@@ -28,6 +28,7 @@ INDEPENDENCE = (
     "and sums over time have too little spread."
 )
 MODELLED = {"long_name": "1 where rain was observed in training; the model knows nothing of any other cell"}
+MEMBER = {"standard_name": "realization", "units": "1"}
 REVISION = 2  # Raise it when forecast files come to say more, so that an experiment draws its own again.
 CHECKSUM = "chunk_checksum"  # A global attribute: the sum of the CRC-32 of each stored field.
 _STANDARD_NAMES = {
@@ -83,7 +84,7 @@ class Frame:
         return tuple(map(int, (*self.timeline.places[time], *within)))
 
     def coordinates(self) -> xr.Dataset:
-        member = xr.Variable("member", np.arange(self.members, dtype=np.int32), {"standard_name": "realization"})
+        member = xr.Variable("member", np.arange(self.members, dtype=np.int32), MEMBER)
         dataset = self.grid.fine_coordinates().assign_coords(self.timeline.coords.coords).assign_coords(member=member)
         if self.modelled is not None:
             dataset.coords["modelled"] = FINE, self.grid.restore(self.modelled).astype(np.int8), MODELLED

@@ -147,7 +147,9 @@ def _forecast(
             "then takes its latest forecast among those."
         )
     if not starts and plan.recipe.inputs.leads:
-        raise Incomplete(NO_LEAD)
+        runs = (one.issued for one in shelf.every(None) if one.issued is not None and one.start < end < one.end)
+        is_skipped = any(window[0] <= (end - issued) / HOUR <= window[1] for issued in runs)
+        raise Incomplete("the forecast has no step that ends then" if is_skipped else NO_LEAD)
     problems, fields = [], predictors(plan.recipe.inputs.variables)
     for issued in starts or [None]:  # type: ignore[list-item]
         try:

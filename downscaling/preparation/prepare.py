@@ -103,14 +103,18 @@ def _nothing_complete(recipe: Recipe, account: str, held: Sequence[tuple[str, Ho
 
 
 def _require_no_holes(plan: Plan, store: Store) -> None:
-    """Times may lie apart, but a run of times that the files reach and do not fill shows that something was lost."""
+    """Times may lie apart, but periods that the files reach beyond and do not fill show that something was lost."""
     period = plan.recipe.period_hours * HOUR
-    for before, after in itertools.pairwise(sorted(store.places)):
-        notes = {end: store.notes.get(end, NO_INPUTS) for end in range(before + period, after, period)}
-        if notes and not {NO_INPUTS, NO_LEAD} & set(notes.values()):
+
+    def is_unfilled(end: int) -> bool:
+        return end not in store.places and store.notes.get(end, NO_INPUTS) not in (NO_INPUTS, NO_LEAD)
+
+    for end in sorted(store.places):
+        holes = list(itertools.takewhile(is_unfilled, itertools.count(end + period, period)))
+        if len(holes) > 1 or (holes and holes[0] + period in store.places):  # A run may end within its last period.
             raise InputError(
-                f"The inputs are incomplete for {_stretches(list(notes), plan)}: {notes[before + period]}. Download "
-                "what is missing, or go on without those times by adding --allow=missing-times."
+                f"The inputs are incomplete for {_stretches(holes, plan)}: {store.notes[holes[0]]}. Download what is "
+                "missing, or go on without those times by adding --allow=missing-times."
             )
 
 

@@ -27,18 +27,6 @@ LAND = {"lat": 53 - 0.1 * np.arange(9), "lon": 0.1 * np.arange(9)}
 SCAN = nimrod_files.composite(np.array([[1.0, np.nan, 3], [0, 0.5, 0]]), datetime.datetime(2018, 1, 1, 0, 5))
 
 
-@pytest.fixture
-def save(tmp_path):
-    def save(content, name="data"):
-        if isinstance(content, xr.Dataset):
-            content.to_netcdf(tmp_path / name, format="NETCDF3_64BIT" if "history" in content.attrs else "NETCDF4")
-        else:
-            (tmp_path / name).write_bytes(content)
-        return tmp_path / name
-
-    return save
-
-
 def zipped(path, members):
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, data in members.items():
