@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from benchmarks import batches, commands, evaluation, layers, networks, preparation, scores
+from benchmarks import batches, chunking, commands, evaluation, layers, networks, preparation, scores
 from downscaling import cpu
 
 GROUPS = {
@@ -19,6 +19,7 @@ GROUPS = {
     "scores": scores,
     "preparation": preparation,
     "batches": batches,
+    "chunking": chunking,
     "evaluation": evaluation,
 }
 

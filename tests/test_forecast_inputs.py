@@ -202,6 +202,11 @@ def test_a_stored_model_skips_the_checks_for_which_it_lacks_the_facts(model, inp
     assert members_of(model, scaled(inputs, "precipitation_coarse", 1e-3)).notnull().all()
 
 
+def test_a_stored_model_whose_units_were_misread_in_training_is_refused(model, inputs):
+    with pytest.raises(InputError, match="Train it again"):
+        dataclasses.replace(model, rain_units="mm 3h-1").sample(inputs, 1)
+
+
 def test_an_adjustment_is_not_applied_to_a_future_file_of_another_gcm(finished, trained, weather, tmp_path):
     fields = fields_of(trained.transforms.predictors)
     weather = weather.assign_coords(time=pd.date_range("2015", periods=40, freq="10D"))

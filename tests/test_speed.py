@@ -11,16 +11,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
+from xarray.backends.netCDF4_ import NetCDF4ArrayWrapper
 
 from benchmarks import layers as layer_benchmarks
 from downscaling import cpu
+from downscaling.cf.opening import open_dataset
 from downscaling.forecasting.members import MemberProgram, case_key
 from downscaling.layers import convolution
 from downscaling.training import setup
 from downscaling.training.metrics import read_log
-from tests.helpers import ROOT, TINY, assert_close
+from tests.helpers import ROOT, TINY, assert_close, normal
 from tests.processes import code_to_call
 
 
@@ -144,3 +147,18 @@ def test_help_imports_nothing_slow(module):
         line.rpartition("|")[2].strip() for line in as_a_user("-Ximporttime", "-m", module, "--help").splitlines()
     }
     assert "argparse" in imported and not imported & {"jax", "xarray", "matplotlib"}
+
+
+@pytest.mark.parametrize("chunks", [None, (1, 4, 5), (7, 4, 5), (40, 1, 2)])
+def test_any_times_are_read_rightly_from_any_chunks_and_no_long_chunk_twice(tmp_path, monkeypatch, chunks):
+    values, reads, read = normal(40, 4, 5), [], NetCDF4ArrayWrapper._getitem
+    dataset = xr.Dataset({"t": (("time", "y", "x"), values)}, {"time": xr.date_range("2000", periods=40)})
+    dataset.to_netcdf(tmp_path / "a.nc", encoding={"t": {"zlib": True, "chunksizes": chunks}} if chunks else None)
+    with open_dataset(tmp_path / "a.nc") as opened:
+        monkeypatch.setattr(NetCDF4ArrayWrapper, "_getitem", lambda *given: reads.append(read(*given)) or reads[-1])
+        for rows in np.r_[0:9, 20:33], np.r_[30:40, 3:12], np.array([5, 1, 1, 39]), np.arange(0):
+            np.testing.assert_array_equal(opened["t"].isel(time=rows, x=[3, 0]), values[rows][..., [3, 0]])
+    if chunks and chunks[0] > 1:
+        assert sum(part.size for part in reads) <= values.size
+    else:
+        assert [len(part) for part in reads[:2]] == [9, 13]

@@ -1,9 +1,10 @@
-"""Reads a variable a few times at once, though each of its chunks holds many times.
+"""Reads a variable a few times at once, however it is cut into chunks.
 
 A library decompresses a whole chunk to give any part of it, and NetCDF's default chunks hold years. So each chunk is
 decompressed once, when it is first needed, and is kept in a temporary file.
 """
 
+import functools
 import itertools
 import math
 import shutil
@@ -23,17 +24,27 @@ SPARE_BYTES = 2**31  # This much of the temporary folder's disk is left free.
 
 
 def quick_to_read(variable: xr.Variable, time_dims: Collection[Hashable]) -> xr.Variable:
-    """Returns the same values. If the variable is on disk in chunks of several times, each is read only once."""
+    """Returns the same values. If they are on disk, any selection of times is read with little waste."""
     chunks = variable.encoding.get("preferred_chunks") or {}
-    is_on_disk = not variable._in_memory and variable.chunks is None and set(chunks) == set(variable.dims)
-    has_long_chunks = any(min(chunks.get(dim, 1), variable.sizes.get(dim, 1)) > 1 for dim in time_dims)
-    if not (is_on_disk and has_long_chunks and variable.ndim > 2 and variable.dtype.kind in "iuf"):
+    axes = [axis for axis, dim in enumerate(variable.dims) if dim in time_dims]
+    if variable._in_memory or variable.chunks is not None or variable.ndim < 3 or not (axes and variable.size):
         return variable
+    if set(chunks) != set(variable.dims) or all(min(chunks[variable.dims[n]], variable.shape[n]) == 1 for n in axes):
+        return computed(variable, functools.partial(_read_runs, variable, axes[0]))
     block = [min(chunks[dim], size) for dim, size in variable.sizes.items()]
     for axis in reversed(range(variable.ndim)):
         if variable.dims[axis] not in time_dims:
             block[axis] = min(block[axis] * max(BLOCK_VALUES // max(math.prod(block), 1), 1), variable.shape[axis])
-    return computed(variable, _Blocks(variable, block).read) if variable.size else variable
+    return computed(variable, _Blocks(variable, block).read)
+
+
+def _read_runs(variable: xr.Variable, axis: int, key: Key) -> np.ndarray:
+    """Reads each run of consecutive times in one call. Once they have a gap, netCDF4 would make one for each."""
+    rows = key[axis]
+    runs = [] if isinstance(rows, slice) else np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+    if not 1 < len(runs) <= np.size(rows) // 4:
+        return variable[key].values
+    return np.concatenate([variable[*key[:axis], run[0] : run[-1] + 1, *key[axis + 1 :]].values for run in runs], axis)
 
 
 class _Blocks:

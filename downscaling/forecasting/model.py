@@ -166,6 +166,11 @@ class Model:
 
     def check(self, region: Region) -> Site:
         """Reads through all the inputs, and raises `InputError` unless they suit the model. Gives their site."""
+        if not self.summary and units.counted_hours(self.rain_units) not in (None, 1):
+            raise InputError(
+                f"The model was trained by a release before 0.7.0, which misread the units {self.rain_units!r} of its "
+                "target, so its rain would be far too heavy. Train it again."
+            )
         site = self.site(region)
         if self.adjust:
             self.check_adjustment(region)

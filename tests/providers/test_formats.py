@@ -154,7 +154,8 @@ def test_mswep_is_asked_where_its_three_hours_end(save):
     path = save(plain(stamps=after(0, 3, 6, 9), name="precipitation", units="mm/3h"))
     with pytest.raises(InputError) as question:
         open_rainfall(path)
-    assert (options := {"period_hours": 3, "product": "start-stamped"}) in options_in(question.value)
+    options = {"period_hours": 3, "product": "start-stamped"}
+    assert options in options_in(question.value)
     assert_rain(open_rainfall(path, **options), NORTHWARDS / 3, after(3, 6, 9, 12), 3)
 
 
