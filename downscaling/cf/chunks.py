@@ -42,7 +42,7 @@ def _read_runs(variable: xr.Variable, axis: int, key: Key) -> np.ndarray:
     """Reads each run of consecutive times in one call. Once they have a gap, netCDF4 would make one for each."""
     rows = key[axis]
     runs = [] if isinstance(rows, slice) else np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
-    if not 1 < len(runs) <= np.size(rows) // 4:
+    if not 1 < len(runs) <= sum(map(len, runs)) // 4:
         return variable[key].values
     return np.concatenate([variable[*key[:axis], run[0] : run[-1] + 1, *key[axis + 1 :]].values for run in runs], axis)
 

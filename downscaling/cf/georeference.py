@@ -60,7 +60,7 @@ def georeferenced(coords: xr.Dataset, shape: tuple[int, int]) -> xr.Dataset:
         coords[name].attrs = MAPPING_NAME | coords[name].attrs
     is_mapped = name is not None and coords[name].attrs["grid_mapping_name"] != "latitude_longitude"
     if isinstance(mesh, Curvilinear) and name is not None and set(DIMS) <= set(coords.coords):
-        return coords.drop_vars(name)  # It contradicts the latitudes and longitudes, and GDAL would believe it.
+        return coords.drop_vars([name])  # It contradicts the latitudes and longitudes, and GDAL would believe it.
     if not isinstance(mesh, Rectilinear) or (mesh.crs != GEOGRAPHIC) != is_mapped:
         return coords
     found = mesh_coordinates(mesh)
