@@ -49,6 +49,13 @@ def from_cfgrib():
     return dataset.assign_coords(coords).assign_attrs(GRIB_centre="ecmf")
 
 
+def by_cdo(dataset, method):
+    """From hours with no bounds, CDO makes the first and the last stamp the bounds."""
+    dataset = with_attributes(bounded(dataset), precipitation={"cell_methods": f"time: {method}"})
+    dataset["time_bnds"][:, 0] += np.timedelta64(1, "h")
+    return dataset.assign_attrs(history=f"Mon Jan 01 00:00:00 2024: cdo timsel{method},24 hours.nc days.nc")
+
+
 def counter():
     values = 7 + np.concatenate([0 * RAIN[:1], RAIN.cumsum(0)])
     return rain(24, "mm", ENDS.insert(0, ENDS[0] - DAY), values=values)
@@ -75,6 +82,11 @@ READABLE = {
         lambda: rain(0.024, "m", ENDS - DAY, "tp", GRIB_stepType="accum").assign_attrs(GRIB_centre="ecmf"),
         {"product": "daily"},
     ),
+    "CDO's sums of hours": (lambda: by_cdo(rain(24, "mm"), "sum"), {"period_hours": 24}),
+    "CDO's means of hours": (lambda: by_cdo(rain(1, "mm"), "mean"), {"period_hours": 24, "units": "mm/h"}),
+    "a summed rate": (lambda: bounded(rain(24, "mm/h", cell_methods="time: sum")), {"units": "mm"}),
+    "a daily sum per day": (lambda: bounded(rain(24, "mm/day", cell_methods="time: sum")), {}),
+    "bias-corrected": (lambda: bounded(rain(long_name="Precipitation including snow, by quantile delta mapping")), {}),
     "another name": (lambda: bounded(rain(name="Niederschlag")), {"variable": "Niederschlag"}),
     "no units": (lambda: bounded(rain(24, "")), {"units": "mm"}),
 }
@@ -181,9 +193,17 @@ def test_every_interface_refuses_what_is_not_plain_rain(check, form, options):
         check(REFUSED[form](), options)
 
 
-@pytest.mark.parametrize("form", ["calendar days", "ends", "starts", "a running total", "ERA5's daily sums"])
-def test_every_interface_asks_for_an_unknown_period_and_names_the_right_option(check, form):
+@pytest.mark.parametrize(
+    "form",
+    ["calendar days", "ends", "starts", "a running total", "ERA5's daily sums", "CDO's sums of hours", "a summed rate"],
+)
+def test_every_interface_asks_what_is_in_doubt_and_names_the_right_option(check, form):
     make, options = READABLE[form]
     with pytest.raises(InputError) as question:
         check(make(), {})
     assert options in options_in(question.value)
+
+
+def test_every_interface_refuses_a_declaration_that_the_file_contradicts(check):
+    with pytest.raises(InputError, match="states periods of 1 hours, but 24 are declared"):
+        check(rain(24, "mm", ENDS - DAY, period_hours=1.0), {"product": "daily"})

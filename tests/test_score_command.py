@@ -122,8 +122,8 @@ def test_packed_values_stay_on_the_threshold_and_wind_is_no_rain(score):
     ("forecast", "observed", "message"),
     [
         (FORECAST.rename(member="run"), OBSERVED, "--member-dim"),
-        (FORECAST.assign(snow=FORECAST.rain), OBSERVED, "--variable"),
-        (FORECAST, OBSERVED.assign(snow=OBSERVED.rr), "--observed-variable"),
+        (FORECAST.assign(rainfall=FORECAST.rain), OBSERVED, "--variable"),
+        (FORECAST, OBSERVED.assign(precip=OBSERVED.rr), "--observed-variable"),
         (FORECAST, OBSERVED.assign_coords(lat=OBSERVED.lat + 1), "different 'lat'"),
         (FORECAST, OBSERVED.isel(lon=slice(3)), "on the ensemble's dimensions"),
         (FORECAST, OBSERVED.assign_coords(time=OBSERVED.time + np.timedelta64(9, "h")), "no time in common"),
@@ -196,3 +196,8 @@ def test_a_real_ensemble_at_a_point_with_its_observations_in_the_same_file(real_
     path = str(real_data / "real/frankfurt_ifs_ens.nc")
     assert main(["score", path, path, f"--output={tmp_path}/scores.csv"]) == 0
     assert pd.read_csv(tmp_path / "scores.csv", index_col="metric")["value"]["crps"] == pytest.approx(0.9146, abs=5e-5)
+
+
+def test_the_rain_is_found_among_other_fields_and_on_rounded_coordinates(score):
+    rounded = OBSERVED.assign(snow=2 * OBSERVED.rr).assign_coords(lon=OBSERVED.lon + 4e-4)
+    pd.testing.assert_frame_equal(score(FORECAST, rounded), score(FORECAST, OBSERVED))

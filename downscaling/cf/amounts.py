@@ -23,7 +23,7 @@ class Amounts:
     times: Times
     periods: Periods
 
-    def common_hours(self, declared: Declaration, source: str) -> float | None:
+    def common_hours(self, source: str) -> float | None:
         """Returns the one length of the periods, which is 0 for snapshots and None if it is not known."""
         if not self.periods.basis:
             return None
@@ -31,11 +31,6 @@ class Amounts:
         if not same_period(shortest, longest):
             raise InputError(
                 f"The periods of {source} are {shortest:g} to {longest:g} hours long. Keep the times of one length."
-            )
-        if not same_period(longest, declared.hours):
-            raise InputError(
-                f"{source} states periods of {longest:g} hours, but {declared.hours:g} are declared. Leave the option "
-                "out, or correct the file's time bounds or its attribute period_hours."
             )
         return self.periods.stated_hours or longest
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 import re
+import shlex
 from typing import Any
 
 from downscaling.errors import InputError
@@ -45,7 +46,7 @@ class Declaration:
         if not self.prefix:
             return f'{name}="{text}"' if isinstance(value, str) and name != "period_hours" else f"{name}={text}"
         name = name if self.prefix.startswith("--config.") else name.replace("_", "-")
-        return f"{self.prefix}{name}={text}"
+        return f"{self.prefix}{name}={shlex.quote(text)}"
 
     def question(self, cause: str, *products: str, hours: float | None = None) -> str:
         """Returns a message that gives the cause, and the option to add for each thing that the values may be.

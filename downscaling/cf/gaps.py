@@ -32,12 +32,13 @@ def within_valid_range(field: xr.Variable, what: str) -> xr.Variable:
     """Returns an unpacked field with NaN outside its valid range (CF 2.5.1), which xarray itself ignores."""
     if not (limits := _valid_range(field)):
         return field
-    dtype = np.result_type(field.dtype, np.float32)
+    dtype, flags = np.result_type(field.dtype, np.float32), set[float]()
 
     def read(key: Key) -> np.ndarray:
         values = field[key].values.astype(dtype)
         is_invalid = (values < limits[0]) | (values > limits[1])
-        if not _is_stored_as_integers(field) and len(np.unique(values[is_invalid])) > MOST_FLAGS:
+        flags.update([] if _is_stored_as_integers(field) else np.unique(values[is_invalid])[: MOST_FLAGS + 1])
+        if len(flags) > MOST_FLAGS:
             raise InputError(
                 f"{what} has many different values outside its valid range, {limits[0]:.6g} to {limits[1]:.6g}. Tools "
                 "keep that range when they convert or sum values. Remove the attributes valid_range, valid_min and "

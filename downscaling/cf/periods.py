@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from downscaling.cf import ecmwf, providers, totals, units
-from downscaling.cf.calendars import DAY, HOUR, months_of, shortest_step
+from downscaling.cf.calendars import DAY, HOUR, months_of, shortest_step, stamp
 from downscaling.cf.declaration import LONGEST_PERIOD, Declaration
 from downscaling.cf.quantities import rain_units
 from downscaling.cf.times import Times
@@ -71,7 +71,11 @@ def find_periods(
         found = placed
     if isinstance(hours, float) and np.allclose(found.hours, hours, rtol=1e-2):
         found = dataclasses.replace(found, stated_hours=hours)
-    return _agreed_with_units(found, case) if is_rain and not found.doubt else found
+    if not is_rain or found.doubt:
+        return found
+    found = _with_monthly_units(found)
+    doubt = _against_declaration(found, case) or _against_units(found, case) or _partial_sum(found, case)
+    return dataclasses.replace(found, doubt=doubt, is_disputed=bool(doubt))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +107,11 @@ class _Case:
         step_type = self.field.attrs.get("GRIB_stepType")
         return self.is_total or step_type == "avg" or (self.is_rain and step_type != "instant")
 
+    def was_reduced(self, methods: str) -> bool:
+        """Returns whether the file's history has one of CDO's statistics over time, such as "daysum"."""
+        operator = rf"\bcdo\b.*\b(tim|timsel|run|hour|day|mon|seas|year)({methods})\b"
+        return bool(re.search(operator, str(self.dataset.attrs.get("history"))))
+
     def periods(self, starts: np.ndarray, ends: np.ndarray, basis: str, **more: object) -> Periods:
         found = Periods(starts, ends, self.units, "total" if self.is_total else "mean")
         return dataclasses.replace(found, basis=basis, **more)  # type: ignore[arg-type]
@@ -117,7 +126,8 @@ class _Case:
         return self.periods(ends, ends, "declared", kind="counter")
 
     def asking(self, cause: str, *products: str, hours: float | None = None, is_disputed: bool = False) -> Periods:
-        hours = hours or units.counted_hours(self.units) or (shortest_step(self.stamps) or 0) / HOUR
+        if hours is None:
+            hours = units.counted_hours(self.units) or (shortest_step(self.stamps) or 0) / HOUR
         doubt = self.declared.question(f"{self.source} {cause}", *products, hours=hours)
         return self.periods(self.stamps, self.stamps, "", doubt=doubt, is_disputed=is_disputed)
 
@@ -151,11 +161,22 @@ def _stated(case: _Case, hours: float | np.ndarray | None) -> Periods | None:
         return None
     if case.is_total and len(np.unique(starts)) < len(np.unique(ends)):
         return dataclasses.replace(found, kind="running")
-    if (np.maximum(lengths, DAY) % np.clip(lengths, 1, DAY)).any():
+    if (np.maximum(lengths, DAY) % np.clip(lengths, 1, DAY)).any() or _may_be_stamps(case, starts, ends):
         span = " to ".join(dict.fromkeys([f"{shortest:g}", f"{longest:g}"]))
-        cause = f"has time bounds {span} hours apart, which do not fit into days, as tools leave when they sum hours"
-        return case.asking(cause, "period", "daily", is_disputed=True)
+        cause = f"has time bounds {span} hours apart, which may be only the first and last stamps that a tool summed"
+        step = float(np.median(np.diff(np.sort(ends, None)))) / HOUR if ends.size > 1 else 0
+        calendar = ["monthly"] if longest > 24 * 26 else ["daily"] if 12 <= longest <= 24 else []
+        likely = step if longest < step < 28 * 24 else 0
+        return case.asking(cause, "period", "start-stamped", *calendar, hours=likely, is_disputed=True)
     return found
+
+
+def _may_be_stamps(case: _Case, starts: np.ndarray, ends: np.ndarray) -> bool:
+    """From a file with no bounds, CDO gives a sum its first and last stamps as bounds, so that no two periods meet."""
+    first, last = months_of(starts, case.times.calendar)
+    is_whole = ((ends - starts == DAY) | ((starts == first) & (ends == last))).all()
+    do_meet = (starts.ravel()[1:] == ends.ravel()[:-1]).any()
+    return case.was_reduced("sum|mean|avg") and not (is_whole or do_meet)
 
 
 def _attribute(case: _Case, fields: Sequence[xr.DataArray]) -> float | np.ndarray | None:
@@ -175,12 +196,15 @@ def _attribute(case: _Case, fields: Sequence[xr.DataArray]) -> float | np.ndarra
 def _declared(case: _Case) -> Periods | None:
     """Returns what the user has declared, or None if that does not concern this variable."""
     product, hours = case.declared.product, case.declared.hours
+    if hours and case.times.bounds is not None and np.ptp(case.times.bounds.values, axis=0).max() > 1.5 * hours * HOUR:
+        return None  # Bounds may be too short, but no tool makes them too long.
     if product in ("daily", "monthly"):
         return _of_calendar(case, product, "declared")
     if hours is None or not (case.is_rain or case.is_total or case.is_mean) or (case.is_total and not hours):
         return None
     if product == "start-stamped":
-        return case.periods(case.stamps, case.stamps + round(hours * HOUR), "declared")
+        starts = case.stamps if case.times.bounds is None else case.times.bounds.values[0]
+        return case.periods(starts, starts + round(hours * HOUR), "declared")
     found = case.ending(hours, "declared")
     if case.times.bounds is not None:  # They do not have the declared length, but their end is better than a stamp.
         starts, ends = case.times.bounds.values
@@ -251,16 +275,62 @@ def _of_ecmwf(case: _Case) -> Periods:
     return dataclasses.replace(case.ending(hours, "provider"), is_analysis=is_analysis)
 
 
-def _agreed_with_units(found: Periods, case: _Case) -> Periods:
-    """Units such as "mm/3h" and "mm/month" name a period too, which must be the same one."""
-    if (depth := units.without_month(found.units)) and (np.abs(found.hours / 24 - 29.5) < 2).all():
-        return dataclasses.replace(found, units=depth, kind="total")
-    counted = units.counted_hours(found.units)
-    if counted and found.hours.any() and not case.declared.units and not np.allclose(found.hours, counted):
-        doubt = (
-            f"{case.field.name!r} in {case.source} is in {found.units!r}, but its periods are of "
-            f"{found.hours.max():g} hours. Add {case.declared.option('units', 'mm')} if each value is the total of its "
-            f"period, or {case.declared.option('units', f'mm/{counted:g}h')} if it is a mean rate."
-        )
-        return dataclasses.replace(found, doubt=doubt, is_disputed=True)
-    return found
+def _with_monthly_units(found: Periods) -> Periods:
+    """Over a month, "mm/month" is that month's own total."""
+    depth = units.without_month(found.units)
+    return dataclasses.replace(found, units=depth, kind="total") if depth and _are_months(found).all() else found
+
+
+def _are_months(found: Periods) -> np.ndarray:
+    return np.abs(found.hours / 24 - 29.5) < 2
+
+
+def _against_declaration(found: Periods, case: _Case) -> str:
+    """Returns the error for a file that states other periods than the user has declared, or else nothing."""
+    hours, is_monthly = case.declared.hours, case.declared.product == "monthly"
+    if found.kind == "running" or not found.basis or (hours is None and not is_monthly):
+        return ""
+    if (_are_months(found) if hours is None else np.isclose(found.hours, hours, rtol=1e-3)).any():
+        return ""
+    return (
+        f"{case.source} states periods of {found.hours.max():g} hours, but {'months' if is_monthly else f'{hours:g}'} "
+        "are declared. Leave the option out; or, if the file is wrong, remove its time bounds and its attribute "
+        "period_hours, which tools keep when they sum over time."
+    )
+
+
+def _partial_sum(found: Periods, case: _Case) -> str:
+    """Returns the error for a sum that has fewer terms than the others, as CDO's first and last often do."""
+    if found.basis != "declared" or case.times.bounds is None or not case.was_reduced("sum"):
+        return ""
+    lacking = (found.ends - found.starts - np.ptp(case.times.bounds.values, axis=0)).ravel()
+    if not np.ptp(lacking):
+        return ""
+    time = stamp(int(case.stamps.ravel()[lacking.argmax()]), case.times.calendar)
+    return f"By its time bounds, the sum at {time} in {case.source} covers only a part of its period. Drop that time."
+
+
+def _against_units(found: Periods, case: _Case) -> str:
+    """Returns the error for units that do not fit the periods, or else nothing. Sums and means keep their old units."""
+    if case.declared.units or not found.hours.any() or not (kind := units.rain_kind(found.units)):
+        return ""
+    counted, longest = units.counted_hours(found.units), found.hours.max()
+    rates, depth = [found.units], found.units if kind == "depth" else "mm"
+    if counted and not np.allclose(found.hours, counted):
+        cause = f"its periods are of {longest:g} hours"
+    elif (
+        kind == "rate"
+        and "time: sum" in case.methods
+        and found.units == case.units
+        and not units.is_per(found.units, longest)
+    ):
+        cause = f"it is a sum over {longest:g} hours"
+    elif kind == "depth" and "time: mean" in case.methods and (longest > 24 or case.was_reduced("mean|avg")):
+        cause, rates = f"it is a mean over {longest:g} hours", [f"{depth}/h", f"{depth}/day"]
+    else:
+        return ""
+    means = "".join(f"; or {case.declared.option('units', rate)} if it is a mean in {rate}" for rate in rates)
+    return (
+        f"{case.field.name!r} in {case.source} is in {found.units!r}, but {cause}. Correct its units, or add "
+        f"{case.declared.option('units', depth)} if each value is the total of its period{means}."
+    )

@@ -12,6 +12,7 @@ from downscaling.cf.quantities import RAIN
 from downscaling.errors import InputError
 
 IMERG_GROUP = "Grid"
+VALID = {"standard_name": "time"}
 IS_RUNNING = "is_running_total"  # In the encoding of a variable that its format defines as one.
 
 
@@ -45,9 +46,9 @@ def stated_product(dataset: xr.Dataset, field: xr.DataArray, stamps: np.ndarray)
         and str(attributes.get("BeginTime")).startswith("00:00")
         and (str(attributes.get("BeginDate")) == str(attributes.get("EndDate", "")))
     )
-    if (frequency == "day" or is_imerg_day) and step in (None, DAY):
+    if (frequency == "day" and step == DAY) or (is_imerg_day and step in (None, DAY)):
         return "daily"
-    if frequency in ("mon", "month") and 28 * DAY <= (step or 28 * DAY) <= 31 * DAY:
+    if frequency in ("mon", "month") and 28 * DAY <= (step or 0) <= 31 * DAY:
         return "monthly"
     if _is_imerg(dataset) and step in (None, 30 * MINUTE) and _is_half_hourly(dataset, field, stamps):
         return "half-hourly"
@@ -75,7 +76,7 @@ def _from_wrf(dataset: xr.Dataset, source: str) -> xr.Dataset:
     """WRF gives its times as text, and its rain as several running totals."""
     texts = [*dataset["Times"].values.astype(str).ravel(), str(dataset.attrs.get("SIMULATION_START_DATE", "NaT"))]
     *times, start = np.array([text.strip().replace("_", "T") for text in texts], "M8[s]")
-    coords: dict[Any, Any] = {"time": (dataset["Times"].dims, times, {"standard_name": "time"})}
+    coords: dict[Any, Any] = {"time": (dataset["Times"].dims, np.reshape(times, dataset["Times"].shape), VALID)}
     coords |= {} if np.isnat(start) else {"forecast_reference_time": start}
     for name in dataset.variables.keys() & {"XLAT", "XLONG"}:
         first, last = (dataset.variables[name].isel({"Time": n}, missing_dims="ignore") for n in (0, -1))

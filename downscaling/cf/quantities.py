@@ -26,6 +26,8 @@ _STATISTICS = (
 )
 _IN_NAMES = rf"prob|pctl?|max|(?<!\d)(?<!\d )min|sd|err|cnt|count|{_STATISTICS}"
 _SNOW = r"snow\w*|solid|frozen|hail|graupel|melt\w*"
+_OF_PLAIN_RAIN = r"quantile( \w+)? (map|match)\w*|(error|variance) (correct|scal|adjust)\w*|(incl\w*|with|and) snow\w*"
+_PRODUCTS = r"chirps?|imerg|persiann\w*|cmorph|mswep|gsmap|qpe|precip\w*|rain\w*"
 _PARTS = r"convective_|stratiform_|large_scale_"
 
 
@@ -75,7 +77,7 @@ def contradiction(field: xr.DataArray) -> str:
     if re.search(rf":\s*(max|min|range|mid_range|mode|root_mean|sum_of|{_STATISTICS})", methods):
         return f"its cell_methods are {methods.strip()!r}"
     for key in "standard_name", "long_name":
-        words = " ".join(re.findall("[a-z]+", _texts(field, key)))
+        words = re.sub(_OF_PLAIN_RAIN, "", " ".join(re.findall("[a-z]+", _texts(field, key))))
         is_snow = re.search(rf"\b({_SNOW})\b", words) and not re.search(r"\b(total|rain|liquid and|and liquid)", words)
         if re.search(rf"\b({_STATISTICS})\b", words) or is_snow or re.search(r"\btotal snow", words):
             return f"its {key} is {field.attrs[key]!r}"
@@ -86,12 +88,21 @@ def contradiction(field: xr.DataArray) -> str:
     return f"it has the coordinate {levels[0]!r}" if levels else ""
 
 
+def names_another(name: str) -> bool:
+    """Returns whether the name of a variable or a file is that of a statistic, or of snow."""
+    return bool(re.search(rf"\b({_IN_NAMES}|{_SNOW})\b|max\b", " ".join(re.findall(r"[a-z]+|\d+", name.lower()))))
+
+
+def names_rain(name: str) -> bool:
+    """Returns whether a word of a file's name is a usual one for rain, or is a product that holds only rain."""
+    return any(_listed(word, (*NAMES, _PRODUCTS)) for word in re.findall("[a-z]+", name.lower()))
+
+
 def _rank(field: xr.DataArray, declared: Declaration) -> tuple[int, int] | None:
     """Returns how surely a variable is the rain, where less is surer, or None if it is not known to be rain."""
     standard_name, name = _texts(field, "standard_name"), str(field.name).lower()
     by_standard_name, by_name = _listed(standard_name.replace(" ", "_"), STANDARD_NAMES), _listed(name, NAMES)
-    words = " ".join(re.findall(r"[a-z]+|\d+", name))
-    is_other = re.search(rf"\b({_IN_NAMES}|{_SNOW}|coarse)\b|max$", words) or re.search(_PARTS, standard_name)
+    is_other = names_another(name) or "coarse" in name or re.search(_PARTS, standard_name)
     if is_other or contradiction(field) or not (by_standard_name or by_name):
         return None
     unit = rain_units(field, declared)

@@ -67,6 +67,11 @@ def counted_hours(units: str) -> float | None:
     return float(found["count"]) * {"m": 1 / 60, "h": 1, "d": 24}[found["unit"][0]] or None
 
 
+def is_per(units: str, hours: float) -> bool:
+    """Returns whether a rate is in mm or m per so many hours, and so is the same number as that period's total."""
+    return bool(np.isclose(rain_scale(units, None) * hours, [1, 1000], rtol=1e-3).any())
+
+
 def without_month(units: str) -> str | None:
     """Returns the depth in units such as "mm/month", which means the month's own total and no fixed rate."""
     found = re.fullmatch(r"(.+?)(\s*/\s*mon(th)?|\s+mon(th)?\^?-1)", units)

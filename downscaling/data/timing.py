@@ -49,10 +49,10 @@ def with_timing(dataset: xr.Dataset, declared: Declaration, source: str, rain: s
     present = (name for name in dict.fromkeys([rain, COARSE_RAIN, *RAIN_FIELDS]) if name in dataset)
     rains = [name for name in present if units.rain_kind(str(dataset[name].attrs.get("units", "")).strip())]
     found = as_amounts(dataset, rains, times, declared, source)
-    return along_time(found.dataset, found.times, source), _timing(found, rains, declared, source)
+    return along_time(found.dataset, found.times, source), _timing(found, rains, source)
 
 
-def _timing(found: Amounts, rains: list[str], declared: Declaration, source: str) -> Timing:
+def _timing(found: Amounts, rains: list[str], source: str) -> Timing:
     times, periods = found.times, found.periods
     each_time = {dim: 0 for dim in times.dims if dim not in times.valid.dims}
 
@@ -64,7 +64,7 @@ def _timing(found: Amounts, rains: list[str], declared: Declaration, source: str
     # A provider's conventions are about its own files, so they do not make a user's rates into snapshots or months.
     is_implied = periods.basis == "provider" and not needs_period
     is_usable = not is_implied or (periods.hours.min() > 0 and not np.ptp(periods.hours))
-    hours = found.common_hours(declared, source) if is_usable else None
+    hours = found.common_hours(source) if is_usable else None
     has_bounds = bool(hours) and (periods.are_placed or times.bounds is not None)
     has_leads = times.leads is not None and not each_time and not periods.is_analysis
     return Timing(

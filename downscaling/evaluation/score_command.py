@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 import verification
@@ -93,11 +94,23 @@ def _on_shared_coordinates(forecast: Variable, observed: Variable) -> tuple[Vari
     if not all({"lat", "lon"} <= set(variable.array.coords) for variable in (forecast, observed)):
         return forecast, observed
 
+    forecast = dataclasses.replace(forecast, array=_snapped(forecast.array, observed.array))
+
     def without_mapping(variable: Variable) -> Variable:
         mappings = [name for name, coord in variable.array.coords.items() if "grid_mapping_name" in coord.attrs]
         return dataclasses.replace(variable, array=variable.array.drop_vars(mappings))
 
     return without_mapping(forecast), without_mapping(observed)
+
+
+def _snapped(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
+    """Gives a grid the other's latitudes and longitudes, if they are within 1% of a cell. GRIB1 rounds them."""
+    for name in {"lat", "lon"} & array.indexes.keys() & like.indexes.keys():
+        ours, theirs = array[name].values, np.unique(like[name].values)
+        if len(theirs) > 1 and ours.dtype.kind == theirs.dtype.kind == "f":
+            nearest = pd.Index(theirs).get_indexer(pd.Index(ours), "nearest", tolerance=np.diff(theirs).min() / 100)
+            array = array.assign_coords({name: array[name].copy(data=theirs[nearest])} if nearest.min() >= 0 else {})
+    return array
 
 
 def _grid_dims(array: xr.DataArray) -> list[Any]:

@@ -86,7 +86,9 @@ def find_forecast(dataset: xr.Dataset, path: Path, declared: Declaration, member
     member_dims: set[Hashable] = {member_dim} if member_dim else {*members.member_names(dataset)} - {"input_member"}
     fields = _fields(dataset)
     ensembles = [field for field in fields if member_dims & set(dataset[field].dims)]
-    variable = _variable(dataset, path, declared.variable or _only(ensembles or fields, path, declared), declared)
+    variable = _variable(
+        dataset, path, declared.variable or _only(dataset, ensembles or fields, path, declared), declared
+    )
     found = [dim for dim in variable.array.dims if dim in member_dims]
     if len(found) > 1:
         raise InputError(f"{variable.source} has the dimensions {found}. Say which has the members with --member-dim.")
@@ -103,7 +105,8 @@ def find_observations(dataset: xr.Dataset, path: Path, declared: Declaration, fo
     fields = [field for field in _fields(dataset) if all(dataset[field].sizes.get(dim, 1) == 1 for dim in dims)]
     if not (declared.variable or fields):
         raise InputError(f"{path} has no numeric variable without members. Give the forecast first, then observations.")
-    name = declared.variable or _only([field for field in fields if field == forecast_name] or fields, path, declared)
+    alike = [field for field in fields if field == forecast_name]
+    name = declared.variable or _only(dataset, alike or fields, path, declared)
     variable = _variable(dataset, path, name, declared, trusts=["observations"])
     return dataclasses.replace(variable, array=_along_time(variable.array, variable.source))
 
@@ -150,13 +153,14 @@ def _fields(dataset: xr.Dataset) -> list[Hashable]:
     return [name for name in names if time_dims & set(dataset[name].dims)] or names
 
 
-def _only(names: list[Hashable], path: Path, declared: Declaration) -> Hashable:
+def _only(dataset: xr.Dataset, names: list[Hashable], path: Path, declared: Declaration) -> Hashable:
     if not names:
         raise InputError(f"{path} has no numeric variable to score. Check that it is the right file.")
-    if RAIN not in names and len(names) > 1:
+    found = names[0] if len(names) == 1 else quantities.find_rain(dataset, names, declared, str(path))
+    if found is None and RAIN not in names:
         option = declared.option("variable", "NAME")
         raise InputError(f"Cannot tell which variable of {path} to score, among {names}. Name one with {option}.")
-    return RAIN if RAIN in names else names[0]
+    return RAIN if found is None else found
 
 
 def _variable(
@@ -188,7 +192,7 @@ def _variable(
     if found.periods.doubt and may_be_running and units.rain_kind(found.periods.units) == "depth":
         raise InputError(found.periods.doubt)  # They may be running totals, which even another depth would not match.
     array = _in_usual_names(found.dataset, name, found.times, found.periods.ends if found.periods.basis else None)
-    return Variable(array, source, declared, times.calendar, found.periods, found.common_hours(declared, source))
+    return Variable(array, source, declared, times.calendar, found.periods, found.common_hours(source))
 
 
 def _in_usual_names(dataset: xr.Dataset, name: Hashable, times: Times, ends: np.ndarray | None) -> xr.DataArray:

@@ -80,6 +80,8 @@ def open_declared(paths: Paths, name: str, declared: Declaration, leads: Leads =
     records = [record for record in records if record.mesh is HRAP] or records  # Its tars also hold Alaska's grid.
     if len({record.member for record in records} - {""}) == 1:  # Only some formats label a lone member.
         records = [dataclasses.replace(record, member="") for record in records]
+    if any(not one.doubt for one in records) and declared.period_hours:  # It chooses among files of several periods.
+        records = [one for one in records if not (one.doubt and one.hours and one.hours != declared.period_hours)]
     if not (records := catalogue.settle(records)):
         raise InputError(f"{mention(files)} has no period: a running total needs a later one too. Give more steps.")
     return _as_array(_one_series(_whole_hours(records), leads, declared), mention(files))

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -51,7 +52,9 @@ def lacking(paths: Sequence[Path], name: str, declared: Declaration, when: str =
     others = ", ".join(sorted(found)[:40]) or "no rain, and no other map that is read here"
     remedy = "Give files that hold it."
     if name == RAIN and found:
-        likely = [key for key in sorted(found) if units.rain_kind(found[key].units)]
+        likely = [
+            key for key in sorted(found) if units.rain_kind(unit := found[key].units) and re.search("mm|kg", unit)
+        ]
         example = declared.option("variable", likely[0] if len(likely) == 1 else "NAME")
         remedy = f"Give files that hold it. If one of those is an amount or a rate of rain, add {example}."
     wanted = declared.variable if name == RAIN and declared.variable else name

@@ -170,7 +170,7 @@ def _meaning(keys: Keys, name: str, mesh: Mesh, blob: Blob, query: Query) -> dic
     if keys["marsType"] in ("an", "4v") or keys["dataType"] == "an":
         return found | ({"start": issued, "kind": "running"} if is_total and found["start"] == end else {})
     if is_total and (step != "accum" or not first or query.declared.product == "running-total"):
-        found |= {"start": issued, "kind": "running"}
+        found |= {"start": issued, "kind": "running", "is_stated": step == "accum" and not first}
     return found | {"issued": issued}
 
 

@@ -34,8 +34,9 @@ PRISM_DAY_ENDS = 12 * HOUR  # A PRISM day is named after the date on which it en
 # Only dates that start with the year, since no other order can be told from the digits.
 _DATE = re.compile(
     r"(?<!\d)((?:18|19|2\d)\d\d)([-._]?)(0[1-9]|1[0-2])\2(0[1-9]|[12]\d|3[01])"
-    r"(?:[-._T ]?S?([01]\d|2[0-3])(?:[-._:]?([0-5]\d)(?:[-._:]?[0-5]\d)?)?)?(?!\d)"
+    r"(?:[-._T ]?S?([01]\d|2[0-3])(?:[-._:]?([0-5]\d)(?:[-._:]?[0-5]\d)?)?(?!km|deg|m|arc|p\d))?(?!\d)"
 )
+_LEAD = re.compile(r"(?i)(?<![a-z])(f|fh|fhr|step|lead)[-_]?\d{2,3}(?!\d)|\+\d{1,3}h")
 _MONTH = re.compile(r"(?<!\d)((?:18|19|2\d)\d\d)[-._]?(0[1-9]|1[0-2])(?![-._]?\d)")
 
 
@@ -76,7 +77,7 @@ def scan(blob: Blob, query: Query) -> Iterator[Record]:
     if not (times := find_times(dataset, blob.name, ["band"])):
         raise InputError(
             f"{blob.name} has no date for each band. Put the date in the file's name, or in each band's description, "
-            "as 2020-01-31 or 20200131T0600. If it is terrain, give it as a recipe's terrain."
+            "as 2020-01-31 or 20200131T0600, with no lead. If it is terrain, give it as a recipe's terrain."
         )
     quantities.require_plain_rain(dataset[name], declared, blob.name)
     periods = find_periods(dataset, [name], times, declared, blob.name, is_rain=True)
@@ -106,9 +107,14 @@ def _described(raster: Any, blob: Blob, declared: Declaration) -> xr.Dataset:
     unit = declared.units or raster.units[0] or tags.get("units", "")
     if other := re.match(r"(?i)prism_(?!ppt_)([a-z]+)_", blob.file_name):
         raise InputError(f"{blob.name} holds no rain, only PRISM's {other[1]}. Use its ppt.")
+    if "GRIB_ELEMENT" in tags:
+        raise InputError(f"{blob.name} was converted from GRIB, and has lost what its values mean. Give the GRIB file.")
+    if quantities.names_another(blob.file_name):
+        raise InputError(f"{blob.name} is named like a statistic or snow. Leave it out; or rename it, if it is rain.")
+    is_rain = quantities.names_rain(f"{blob.file_name} {raster.descriptions[0]} {tags.get('NETCDF_VARNAME')}")
     # Whole numbers with no scale are often tenths of a mm, so only real numbers may go without units.
     is_real = np.dtype(raster.dtypes[0]).kind == "f" or raster.scales[0] != 1
-    attributes["units"] = unit or "mm" * is_real
+    attributes["units"] = unit or "mm" * (is_real and is_rain)
     field = xr.Variable("band", np.zeros(raster.count), attributes, {"has_no_units": not unit})
     times = _band_times(raster, blob, declared)
     return xr.Dataset({name: field}, {} if times is None else {"time": times})
@@ -116,10 +122,11 @@ def _described(raster: Any, blob: Blob, declared: Declaration) -> xr.Dataset:
 
 def _band_times(raster: Any, blob: Blob, declared: Declaration) -> xr.Variable | None:
     bands, tags = [raster.tags(band) for band in raster.indexes], raster.tags()
-    if "time#units" in tags and all("NETCDF_DIM_time" in band for band in bands):  # As GDAL converts NetCDF.
-        attributes = {key: tags[f"time#{key}"] for key in ("units", "calendar") if f"time#{key}" in tags}
-        numbers = xr.Dataset({"time": ("band", [float(band["NETCDF_DIM_time"]) for band in bands], attributes)})
-        return decoded(numbers, blob.name).variables["time"]
+    for dim in "valid_time", "time":  # As GDAL converts NetCDF.
+        if f"{dim}#units" in tags and all(f"NETCDF_DIM_{dim}" in band for band in bands):
+            attributes = {key: tags[f"{dim}#{key}"] for key in ("units", "calendar") if f"{dim}#{key}" in tags}
+            numbers = xr.Dataset({"time": ("band", [float(band[f"NETCDF_DIM_{dim}"]) for band in bands], attributes)})
+            return decoded(numbers, blob.name).variables["time"]
     found = [_date_in(text or "", declared) for text in raster.descriptions]
     if raster.count == 1 and found == [None]:
         found = [_date_in(blob.file_name, declared)]
@@ -127,7 +134,9 @@ def _band_times(raster: Any, blob: Blob, declared: Declaration) -> xr.Variable |
 
 
 def _date_in(text: str, declared: Declaration) -> int | None:
-    """Returns the time in a name, or None if it has none or several."""
+    """Returns the time in a name, or None if it has none or several. Beside a lead, it may be a forecast's start."""
+    if _LEAD.search(text):
+        return None
     found = {(year, month, day, hour, minute) for year, _, month, day, hour, minute in _DATE.findall(text)}
     if not found and declared.product == "monthly":
         found = {(year, month, "1", "", "") for year, month in _MONTH.findall(text)}

@@ -95,7 +95,8 @@ class Record:
         if low < (LEAST_DIFFERENCE if self.before else gaps.LEAST_RAIN) or high > 2 * gaps.MOST_RAIN:
             raise InputError(
                 f"{what} runs from {low:.4g} to {high:.4g} mm/h at {stamp(self.end, self.calendar)}. Check its units, "
-                "that its gaps are declared, and that it is the product that you take it for."
+                "that its gaps are declared, and that it is the product that you take it for. Set any slightly "
+                "negative values to 0."
             )
         return np.maximum(rain, 0, out=rain) if low < 0 else rain
 

@@ -3,6 +3,8 @@
 import bz2
 import datetime
 import lzma
+import shutil
+import subprocess
 
 import cfgrib
 import h5py
@@ -279,3 +281,57 @@ def test_a_sound_file_in_another_format_is_not_called_damaged(save, content):
 def test_the_library_of_scores_knows_the_same_names_as_the_readers():
     """`verification` stands alone, so it has lists of its own."""
     assert set(named.MEMBER_DIMS) == set(members.MEMBER_DIMS) and set(named.LEAD_NAMES) == set(times.LEAD_NAMES)
+
+
+@pytest.mark.skipif(not shutil.which("cdo"), reason="cdo is not installed")
+@pytest.mark.parametrize("terms", [2, 3])
+def test_the_bounds_that_cdo_makes_from_stamps_are_not_taken_for_periods(save, tmp_path, terms):
+    path = save(plain(stamps=after(3, 6, 9, 12), units="mm"))
+    subprocess.run(["cdo", "-s", f"timselsum,{terms}", path, path := tmp_path / "sums.nc"], check=True)
+    with pytest.raises(InputError, match="first and last stamps"):
+        open_rainfall(path)
+    if terms == 2:
+        assert_rain(open_rainfall(path, period_hours=6), NORTHWARDS.reshape(2, 2, 9, 9).sum(1) / 6, after(6, 12), 6)
+    else:
+        with pytest.raises(InputError, match=r"2021-03-01T12:00.*only a part"):
+            open_rainfall(path, period_hours=9)
+
+
+def test_a_stated_period_chooses_among_files_of_several(save):
+    paths = [save(plain(units="mm", period_hours=float(hours)), str(hours)) for hours in (1, 24)]
+    assert_rain(open_rainfall(paths, period_hours=24), NORTHWARDS / 24, DAYS[:4], 24)
+
+
+def test_one_time_does_not_show_that_a_providers_step_still_holds(save):
+    with pytest.raises(InputError, match='product="monthly"'):
+        open_rainfall(save(plain(NORTHWARDS[:1], DAYS[:1], units="mm/day", time_step="day")))
+
+
+def test_a_valid_range_that_measurements_lie_outside_is_stale(save):
+    with pytest.raises(InputError, match="Remove the attributes"):
+        open_rainfall(save(plain(units="mm", valid_max=4.0)), product="daily").load()
+
+
+def test_steps_that_were_differenced_already_are_not_differenced_again(save):
+    with pytest.raises(InputError, match="falls by"):
+        open_rainfall(save(b"".join(ifs(DEPTHS[n] / 1000, START, 6 * n + 6) for n in range(4)))).load()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("tmax_20210301", "named like a statistic"),
+        ("rain_prob_20210301", "named like a statistic"),
+        ("t2m_20210301", "has no units"),
+        ("rain_2021030100_f024", "with no lead"),
+    ],
+)
+def test_a_raster_is_not_taken_for_the_rain_of_its_date_on_no_evidence(tmp_path, name, message):
+    with pytest.raises(InputError, match=message):
+        open_rainfall(stack(tmp_path / f"{name}.tif", DEPTHS[:1]), period_hours=24)
+
+
+@pytest.mark.parametrize(("suffix", "hour"), [("_12km", 0), ("_05deg", 0), ("_0p25", 0), ("T12Z", 12), ("_0600", 6)])
+def test_a_resolution_in_a_name_is_no_hour(tmp_path, suffix, hour):
+    rain = open_rainfall(stack(tmp_path / f"rain_20210301{suffix}.tif", DEPTHS[:1]), period_hours=24)
+    assert_rain(rain, NORTHWARDS[:1] / 24, after(hour), 24)
