@@ -12,9 +12,8 @@ import numpy as np
 from downscaling import cluster, devices, driving, files, fine_tuning, sources
 from downscaling.config import Config, ablated
 from downscaling.data import periods
-from downscaling.data.alignment import check_alignment
+from downscaling.data.alignment import check_alignment, coarse_rain_among
 from downscaling.data.fingerprint import fingerprint
-from downscaling.data.form import COARSE_RAIN
 from downscaling.data.region import Region
 from downscaling.data.study import Study
 from downscaling.errors import InputError
@@ -138,8 +137,10 @@ class Experiment:
 
     def check_alignment(self) -> None:
         """Raises `InputError` if the target of a training period clearly fits the coarse rain of other times."""
-        for region in self.study.period("train") if COARSE_RAIN in self.study.predictors else []:
-            if not (alignment := check_alignment(region)).fault:
+        if not (rain := coarse_rain_among(self.study.predictors)):
+            return
+        for region in self.study.period("train"):
+            if not (alignment := check_alignment(region, rain)).fault:
                 continue
             if self.settings.data.on_misalignment == "stop":
                 raise InputError(

@@ -150,7 +150,8 @@ class Allowed:
 
     @classmethod
     def of(cls, names: str | Iterable[str], is_command: bool = False) -> "Allowed":
-        found = frozenset(comma_separated(names) if isinstance(names, str) else names)
+        listed = comma_separated(names) if isinstance(names, str) else names if isinstance(names, Iterable) else [names]
+        found = frozenset(map(str, listed))
         if unknown := sorted(found - ALLOWANCES.keys()):
             raise InputError(f"There is nothing called {unknown[0]!r} to allow. Give some of: {','.join(ALLOWANCES)}.")
         return cls(found, is_command)

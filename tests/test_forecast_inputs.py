@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import cgan_jax
 from downscaling import InputError
 from downscaling.data.adjustment import fit_adjustment
+from downscaling.data.joining import join
 from downscaling.data.paired import as_paired
 from downscaling.data.summary import magnitudes, summarise_training
 from downscaling.data.transforms import fields_of
@@ -77,7 +78,7 @@ def test_a_forecast_is_stamped_with_its_valid_time_and_keeps_its_start_and_lead(
     assert_same(rain, members_of(trained, today.assign_coords(time=today["time"] + DAY, lead_time=24)))
 
 
-@pytest.mark.parametrize("name", ["number", "realization", "ensemble_member", "input_member"])
+@pytest.mark.parametrize("name", ["number", "realization", "member_id", "input_member"])
 def test_input_members_one_at_a_time_are_those_of_a_joint_run(trained, today, name):
     joint = today.assign(cape=today["cape"].expand_dims({name: [0, 1, 7]}))
     together = members_of(trained, joint)
@@ -122,7 +123,8 @@ def test_the_command_takes_each_start_from_a_file_of_its_own(finished, trained, 
 
 def test_gaps_where_training_had_none_are_refused(trained, today):
     today["cape"][1, :2] = np.nan
-    assert_refused_unless_allowed(trained, today, f"'cape'.*gaps at {str(today.time.values[1])[:13]}")
+    for inputs in today, today.isel(y=slice(8), y_coarse=slice(4)):
+        assert_refused_unless_allowed(trained, inputs, f"'cape'.*gaps at {str(today.time.values[1])[:13]}")
 
 
 def test_a_value_outside_the_valid_range_is_a_gap_in_a_target_and_in_an_input(trained, weather, today):
@@ -173,6 +175,26 @@ def test_hourly_rates_with_no_stated_period_are_not_drawn_as_days(trained, today
     members_of(daily, rates)
 
 
+def joined(*datasets):
+    return join("inputs", [as_paired(one, f"file {n}", 2) for n, one in enumerate(datasets)], by_start=True)
+
+
+def test_the_checks_see_the_same_in_a_file_for_each_time(trained, today):
+    hours = today.drop_attrs(deep=False).assign_coords(time=pd.date_range("2016-03-01", periods=4, freq="h"))
+    with pytest.raises(InputError, match="1 hours apart"):
+        dataclasses.replace(trained, period_hours=24.0).check_new(joined(*(hours.isel(time=n) for n in range(4))))
+    peaks = [np.zeros(9), *trained.summary.least_peaks[1:]]  # As if training had had one dry time.
+    model = dataclasses.replace(trained, summary=dataclasses.replace(trained.summary, least_peaks=peaks))
+    with pytest.raises(InputError, match="units are most likely wrong"):
+        model.check_new(joined(*(scaled(today, "cp", 1e-3).isel(time=n) for n in range(4))))
+
+
+def test_files_of_one_time_are_told_apart_by_their_leads_and_members(today):
+    assert joined(*(today.assign_coords(lead_time=lead) for lead in (24, 48))).leads.tolist() == [172800, 86400] * 4
+    with pytest.raises(InputError, match="members 1 and 2"):
+        joined(today.assign_coords(number=1), today.assign(realization=2).assign_coords(number=0))
+
+
 def test_cells_of_another_size_are_refused(trained, today):
     def stretched(factor):
         names = "lat", "lon", "lat_coarse", "lon_coarse"
@@ -215,11 +237,14 @@ def test_an_adjustment_is_not_applied_to_a_future_file_of_another_gcm(finished, 
     storage.save_adjustment(adjustment, "gcm", shutil.copytree(finished / "model", tmp_path / "model"))
     model, future = cgan_jax.load(tmp_path), weather.assign_coords(time=weather["time"] + 30_000 * DAY)
     members_of(model, future.assign_attrs(source_id="MPI-ESM1-2-LR", source="ssp585"), adjust="gcm")
-    with pytest.raises(InputError, match=r"MPI-ESM1-2-LR.*CanESM5"):
-        model.sample(future.assign_attrs(source_id="CanESM5"), 1, adjust="gcm")
+    for key in "source_id", "source", "driving_model_id":
+        with pytest.raises(InputError, match=r"MPI-ESM1.2-LR.*CanESM5"):
+            model.sample(future.assign_attrs({key: "CanESM5"}), 1, adjust="gcm")
 
 
-def test_a_target_that_is_a_day_late_does_not_train(weather, tmp_path, capsys):
+@pytest.mark.parametrize("name", ["precipitation_coarse", "tp"])
+def test_a_target_that_is_a_day_late_does_not_train(weather, tmp_path, capsys, name):
+    weather = weather.rename(precipitation_coarse=name)
     daily = weather.assign_coords(time=pd.date_range("2016-01-01", periods=40)).assign_attrs(period_hours=24)
     daily.assign(precipitation=daily["precipitation"].roll(time=1)).to_netcdf(tmp_path / "late.nc")
     command = *TINY, f"--config.data.paths={tmp_path}/late.nc", f"--workdir={tmp_path}/run"

@@ -17,6 +17,7 @@ import cgan_jax
 import verification
 from downscaling import files
 from downscaling.__main__ import main
+from downscaling.data.paired import as_paired
 from downscaling.forecasting.timeline import timeline_of
 from downscaling.settings import ALLOWANCES
 from tests.helpers import ROOT, STORED, TINY, as_region, run
@@ -38,7 +39,10 @@ def on_grid(inputs, kind):
     """Returns the inputs on another kind of grid, and the longitudes and latitudes of their fine cells."""
     if kind == "regular":
         return inputs, np.meshgrid(inputs["lon"], inputs["lat"])
-    step, unit = {"rotated": (0.01, "degrees"), "projected": (1000.0, "m"), "projected in km": (1.0, "km")}[kind]
+    step, unit = {
+        "rotated": (0.01, "degrees"),
+        "projected": (1000.0, "m"),
+    }.get(kind, (1.0, "km"))
     y, x = step * (np.arange(10) + 3.5), step * (np.arange(12) - 2.5)
     crs, metres = (ROTATED, 1) if kind == "rotated" else (LAMBERT, 1000 / step)
     places = pyproj.Transformer.from_crs(crs, "+proj=longlat +R=6371229").transform(
@@ -49,6 +53,7 @@ def on_grid(inputs, kind):
         mapping = {key: value for key, value in LAMBERT.to_cf().items() if "name" not in key and key != "crs_wkt"}
         mapping |= {key: mapping[key] / metres for key in ("false_easting", "false_northing")}
         mapping |= {"grid_mapping_name": "lambert_conformal_conic"}
+    mapping |= {"crs_wkt": LAMBERT.to_wkt()} if "WKT" in kind else {}
     axes = {"y": y, "x": x, "y_coarse": y.reshape(-1, 2).mean(1), "x_coarse": x.reshape(-1, 2).mean(1)}
     coords = {dim: (dim, values, {"units": unit}) for dim, values in axes.items()}
     inputs = inputs.drop_vars(["lat", "lon", "lat_coarse", "lon_coarse"]).assign_coords(coords)
@@ -63,7 +68,7 @@ def cf_errors(path):
 
 
 @pytest.mark.filterwarnings("ignore")  # The checker's own.
-@pytest.mark.parametrize("kind", ["regular", "rotated", "projected", "projected in km"])
+@pytest.mark.parametrize("kind", ["regular", "rotated", "projected", "projected in km", "in km with a WKT in m"])
 @pytest.mark.parametrize("variable", ["precipitation", "precipitation_mean"])
 def test_gdal_and_a_cf_checker_accept_the_grid(inputs, tmp_path, kind, variable):
     inputs, (lon, lat) = on_grid(inputs, kind)
@@ -76,6 +81,18 @@ def test_gdal_and_a_cf_checker_accept_the_grid(inputs, tmp_path, kind, variable)
         found = transform(raster.crs, "+proj=longlat +R=6371229", *np.transpose([raster.xy(row, column)]))
     first = xr.load_dataset(path)[variable].values.reshape(-1, 10, 12)[0]
     np.testing.assert_allclose(np.ravel(found), [lon.flat[first.argmax()], lat.flat[first.argmax()]], atol=1e-4)
+
+
+def test_a_grid_that_has_only_a_wkt_keeps_its_place(model, inputs):
+    inputs, places = on_grid(inputs, "projected")
+    inputs["projection"].attrs = {"spatial_ref": LAMBERT.to_wkt()}
+    rain = model.sample(inputs, 1)["precipitation"]
+    assert pyproj.CRS(rain[rain.attrs["grid_mapping"]].attrs["crs_wkt"]) == LAMBERT
+    np.testing.assert_allclose([rain["lon"], rain["lat"]], places, atol=1e-6)
+
+
+def test_the_cells_of_a_rotated_grid_have_a_size(inputs):
+    assert as_paired(on_grid(inputs, "rotated")[0], "inputs").grid.cell_size == pytest.approx(1.112)
 
 
 def test_a_forecast_is_scored_against_the_days_that_it_is_for(model, inputs, tmp_path):
@@ -154,6 +171,8 @@ def test_a_plain_score_finds_the_members_by_their_label():
     assert float(np.mean(verification.crps(ensemble, obs))) == pytest.approx(float(expected), rel=1e-5)
     with pytest.raises(ValueError, match="members along axis 0"):
         verification.crps(ensemble, obs, axis=0)
+    with pytest.raises(ValueError, match="members along axis 0"):
+        verification.crps(ensemble.rename(time="date", member="ens"), obs.values)
 
 
 def test_the_manual_shows_all_that_can_be_allowed():

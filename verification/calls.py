@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import re
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -58,7 +59,7 @@ def _member_axis(given: dict[str, Any], takes_axis: bool) -> dict[str, int]:
     if len(found) == 1 and takes_axis and "axis" not in given:
         return {"axis": dims.index(found[0])}
     chosen = dims[axis] if -len(dims) <= axis < len(dims) else None
-    if chosen not in found if found else chosen in ("time", "valid_time") and "axis" not in given:
+    if chosen not in found if found else re.search("time|date", str(chosen)) and "axis" not in given:
         raise ValueError(
             f"Expected the members along axis {axis}: got the dimensions {dims}. Transpose the ensemble, or score it "
             "by name with verification.xarray, or give its .values to go by position."

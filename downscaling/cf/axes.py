@@ -34,6 +34,7 @@ ANGLE_WORDS = {
     "lon": {"lon", "lons", "longitude", "longitudes", "xlong"},
 }
 _ROTATED_WORDS = {"grid", "rlat", "rlon"}
+WKT_KEYS = ("crs_wkt", "spatial_ref")
 LARGEST_FALSE_ORIGIN = 2e7  # In m.
 AGREEING_CELLS = 0.25  # How far a grid mapping may put cells from their latitudes and longitudes.
 DATUM_SHIFT = 300.0  # In m. Latitudes are often given on another datum than WGS 84.
@@ -73,12 +74,16 @@ def find_places(dataset: xr.Dataset, field: xr.DataArray) -> dict[str, Hashable]
     return {kind: name for name in names if (kind := angle_of(dataset, name))}  # The last of each kind prevails.
 
 
+def is_mapping(variable: xr.Variable | xr.DataArray) -> bool:
+    return bool({"grid_mapping_name", *WKT_KEYS} & variable.attrs.keys()) and variable.size == 1
+
+
 def find_mapping(dataset: xr.Dataset, field: xr.DataArray) -> Hashable | None:
     """Returns the name of a field's grid mapping. Tools often drop the attribute that names it."""
-    mappings = [name for name, variable in dataset.variables.items() if "grid_mapping_name" in variable.attrs]
+    mappings = [name for name, variable in dataset.variables.items() if is_mapping(variable)]
     text = str(field.attrs.get("grid_mapping") or field.encoding.get("grid_mapping") or "")
     named = [name for name in re.findall(r"(\S+):", text) or [text.strip()] if name in mappings]  # As in "crs: x y".
-    named.sort(key=lambda name: str(dataset[name].attrs["grid_mapping_name"]) == "latitude_longitude")
+    named.sort(key=lambda name: str(dataset[name].attrs.get("grid_mapping_name")) == "latitude_longitude")
     return next(iter(named), mappings[0] if len(mappings) == 1 and not text else None)
 
 
@@ -116,9 +121,14 @@ def words(*texts: object) -> set[str]:
 
 def crs_of(mapping: Mapping[Hashable, Any], metres: float, source: str) -> str:
     """Returns the coordinate system of a grid mapping, in metres. `metres` is the length of the unit of its axes."""
-    kind = str(mapping["grid_mapping_name"])
-    plain = {str(key): value for key, value in mapping.items() if key not in ("crs_wkt", "spatial_ref")}
+    kind = str(mapping.get("grid_mapping_name", ""))
+    plain = {str(key): value for key, value in mapping.items() if key not in WKT_KEYS}
     try:
+        if not kind:  # CF has no name for some projections, such as Web Mercator.
+            found = pyproj.CRS.from_wkt(next(str(mapping[key]) for key in WKT_KEYS if key in mapping))
+            if found.is_derived if found.is_geographic else found.axis_info[0].unit_name != "metre":
+                raise ValueError("it has only a WKT, which is not in metres")
+            return GEOGRAPHIC if found.is_geographic else found.to_wkt()
         if kind == "latitude_longitude":
             return GEOGRAPHIC
         if kind == "rotated_latitude_longitude":  # Whatever its radius, a model's sphere has the Earth's latitudes.
@@ -167,7 +177,7 @@ def _mapped(dataset: xr.Dataset, field: xr.DataArray, source: str) -> tuple[Rect
         return None
     require_shape([found[0].size, found[1].size], source)
     mapping, scale = dataset[name].attrs, 1.0
-    if not str(mapping["grid_mapping_name"]).endswith("latitude_longitude"):
+    if not is_angular(crs_of(mapping, 1.0, source)):
         scale = float(units.convert(np.ones(1), str(found[1].attrs.get("units", "m")), "m", f"The axes of {source}")[0])
     mesh = _rectilinear(crs_of(mapping, scale, source), scale * _values(found[0]), scale * _values(found[1]), source)
     return mesh, found[0].dims + found[1].dims

@@ -58,17 +58,17 @@ def georeferenced(coords: xr.Dataset, shape: tuple[int, int]) -> xr.Dataset:
     mesh, name = _mesh_of(coords, shape), mapping_name(coords)
     if name is not None:
         coords[name].attrs = MAPPING_NAME | coords[name].attrs
-    is_mapped = name is not None and coords[name].attrs["grid_mapping_name"] != "latitude_longitude"
+    is_regular = isinstance(mesh, Rectilinear) and mesh.crs == GEOGRAPHIC
+    usual = "latitude_longitude" if is_regular else ""  # For a mapping that has only a WKT.
+    is_mapped = name is not None and coords[name].attrs.get("grid_mapping_name", usual) != "latitude_longitude"
     if isinstance(mesh, Curvilinear) and name is not None and set(DIMS) <= set(coords.coords):
         return coords.drop_vars([name])  # It contradicts the latitudes and longitudes, and GDAL would believe it.
     if not isinstance(mesh, Rectilinear) or (mesh.crs != GEOGRAPHIC) != is_mapped:
         return coords
     found = mesh_coordinates(mesh)
     if name is not None:
-        mapping = found.pop(MAPPING).attrs
-        if is_mapped:  # GDAL needs the WKT for a rotated pole with no radius, and for a false origin in km.
-            mapping = {"crs_wkt": _wkt_in_units(mesh.crs, str(coords["x"].attrs.get("units", "m")))}
-        coords[name].attrs = mapping | coords[name].attrs
+        own, complete = coords[name].attrs, found.pop(MAPPING).attrs
+        coords[name].attrs = _with_wkt(own, mesh.crs, coords["x"]) if is_mapped else complete | own
     for dim in DIMS if is_mapped else ():  # The user's own units go with the user's own mapping.
         if dim in coords and not is_angular(mesh.crs):
             found[dim] = xr.Variable(dim, coords[dim].values, found[dim].attrs | _only_units(coords[dim]))
@@ -82,7 +82,14 @@ def georeferenced(coords: xr.Dataset, shape: tuple[int, int]) -> xr.Dataset:
 
 
 def mapping_name(coords: xr.Dataset) -> Hashable | None:
-    return next((name for name, coord in coords.variables.items() if "grid_mapping_name" in coord.attrs), None)
+    return next((name for name, coord in coords.variables.items() if axes.is_mapping(coord)), None)
+
+
+def _with_wkt(mapping: dict[Any, Any], crs: str, axis: xr.DataArray) -> dict[Any, Any]:
+    """GDAL needs a WKT for a rotated pole with no radius. Where axes are in km, writers leave theirs in m."""
+    wkt = _wkt_in_units(crs, str(axis.attrs.get("units", "m")))
+    stale = () if wkt == _wkt_in_units(crs, "m") else axes.WKT_KEYS
+    return {"crs_wkt": wkt} | {key: value for key, value in mapping.items() if key not in stale}
 
 
 def _wkt_in_units(crs: str, axis_units: str) -> str:

@@ -19,15 +19,17 @@ Places = dict[str, dict[Hashable, int]]  # By its label, the index of each entry
 def member_names(dataset: xr.Dataset | xr.DataArray) -> list[Hashable]:
     """Returns the dimensions and scalar coordinates that hold members, by their names or their standard name."""
     marked = [key for key, coord in dataset.coords.items() if coord.attrs.get("standard_name") == "realization"]
-    names = dict.fromkeys(["input_member", *MEMBER_DIMS, *marked])
-    return [key for key in names if key in dataset.dims or (key in dataset.coords and not dataset[key].dims)]
+    names = dict.fromkeys(["input_member", *MEMBER_DIMS, "member_id", "ens", *marked])
+    present = dataset.variables if isinstance(dataset, xr.Dataset) else dataset.coords
+    return [key for key in names if key in dataset.dims or (key in present and not dataset[key].dims)]
 
 
 def find_members(dataset: xr.Dataset, field: xr.DataArray | xr.Dataset) -> Places:
     """Returns the members of a field. A lone one that has no label is called ""."""
     if not (names := member_names(field)):
         return {next((str(dataset.attrs[key]) for key in MEMBER_ATTRIBUTES if key in dataset.attrs), ""): {}}
-    coord = max((field[name] for name in names), key=lambda coord: coord.size)
+    # ECMWF's converters leave `number` at 0 in files whose members are under another name.
+    coord = max((field[name] for name in names), key=lambda coord: (coord.size, labels_of(coord.values) != ["0"]))
     return {label: dict.fromkeys(coord.dims, n) for n, label in enumerate(labels_of(coord.values))}
 
 
@@ -67,8 +69,10 @@ def other_model(names: Mapping[str, str], others: Mapping[str, str]) -> tuple[st
         if first and second and _model_words(first) != _model_words(second):
             return first, second
         if first and second and keys != MODEL_ATTRIBUTES[:2]:
-            break
-    return None
+            return None
+    texts = [(a, b) for a in names.values() for b in others.values()]  # They use different attributes.
+    pairs = [sorted(map(_model_words, pair), key=len) for pair in texts]
+    return None if any(shorter in longer for shorter, longer in pairs) else next(iter(texts), None)
 
 
 def _model_words(text: str) -> str:

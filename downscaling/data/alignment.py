@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -36,23 +36,28 @@ class Alignment:
         )
 
 
-def check_alignment(region: Region) -> Alignment:
+def coarse_rain_among(names: Collection[str]) -> str | None:
+    """Returns the predictor to compare the target with, if there is one."""
+    return next((name for name in (COARSE_RAIN, "tp") if name in names), None)
+
+
+def check_alignment(region: Region, name: str = COARSE_RAIN) -> Alignment:
     count = min(max(MOST_VALUES // (STRETCH * math.prod(region.grid.coarse_shape)), 1), STRETCHES)
     starts = np.linspace(0, max(len(region) - STRETCH, 0), count).astype(int)
     sample = region[np.unique(np.add.outer(starts, np.arange(min(STRETCH, len(region)))))]
-    coarse = np.concatenate([chunk.predictors({COARSE_RAIN: RAIN_UNITS})[:, 0, ..., 0] for chunk in sample.chunks()])
+    coarse = np.concatenate([chunk.predictors({name: RAIN_UNITS})[:, 0, ..., 0] for chunk in sample.chunks()])
     fine = np.array(
         [_block_means(rain[0], region.grid.factor) for chunk in sample.chunks() for rain in chunk.targets()]
     )
     coarse, fine = _anomalies(coarse), _anomalies(fine)
     found = Alignment(float(_shares(coarse, fine, ~np.isnan(coarse + fine)).sum()))
-    for name, other in _alternatives(coarse, sample.times().values):
+    for fault, other in _alternatives(coarse, sample.times().values):
         is_shared = ~np.isnan(coarse + fine + other)
         if (is_used := is_shared.any(axis=(1, 2))).sum() >= FEWEST_TIMES:
             theirs, ours = (_shares(rain, fine, is_shared)[is_used] for rain in (other, coarse))
             margin = max(LEAST_GAIN, LEAST_STANDARD_ERRORS * np.std(theirs - ours) * math.sqrt(len(ours)))
             if theirs.sum() > max(ours.sum() + margin, LEAST_CORRELATION) and not theirs.sum() <= found.best:
-                found = Alignment(found.correlation, name, float(theirs.sum()))
+                found = Alignment(found.correlation, fault, float(theirs.sum()))
     return found
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 
 from downscaling.cf import units
+from downscaling.cf.axes import is_mapping
 from downscaling.cf.georeference import georeferenced
 from downscaling.data.form import COARSE, FINE, GEOGRAPHIC, TARGET
 from downscaling.errors import InputError
@@ -64,6 +65,7 @@ class Grid:
             else:
                 axes = (self.coords[dim] for dim in dims if dim in self.coords)
                 lengths = ((axis.values.astype(float), str(axis.attrs.get("units", "1"))) for axis in axes)
+                lengths = ((a * KM_PER_DEGREE, "km") if u.startswith("degree") else (a, u) for a, u in lengths)
                 sides = [np.abs(np.diff(units.convert(a, u, "km", ""))) for a, u in lengths if units.converts(u, "km")]
             if found := [float(np.nanmedian(side)) for side in sides if np.isfinite(side).any()]:
                 return max(found) / (self.factor if is_coarse else 1)
@@ -146,7 +148,7 @@ def find_grid(dataset: xr.Dataset, source: str, factor: int | None = None) -> Gr
 
     coords = {}
     for name, coord in dataset.coords.items():
-        if "grid_mapping_name" in coord.attrs:  # Only its attributes matter, and its type is often `char`.
+        if is_mapping(coord):  # Only its attributes matter, and its type is often `char`.
             coords[name] = xr.Variable((), np.int32(0), coord.attrs)
         elif coord.dims and set(coord.dims) <= {*FINE, *COARSE} and coord.dtype.kind in "iuf":
             coords[name] = coord.variable

@@ -24,7 +24,7 @@ def join(name: str, files: Sequence[Paired], *, by_start: bool = False) -> Regio
     """
     files = _without_changing_fields(files)
     for file in files[1:]:
-        _check_joinable(files[0], file)
+        _check_joinable(files[0], file, by_start)
     stamps = np.concatenate([file.stamps for file in files])
     places = np.array([(number, row) for number, file in enumerate(files) for row in range(len(file.stamps))])
     region = Region(name, tuple(files), stamps, places)
@@ -33,6 +33,8 @@ def join(name: str, files: Sequence[Paired], *, by_start: bool = False) -> Regio
     region, leads = region[order], leads[order]
     is_repeat = np.append(False, (region.stamps[1:] == region.stamps[:-1]) & (leads[1:] == leads[:-1]))
     for earlier, later in zip(region[np.roll(is_repeat, -1)].chunks(), region[is_repeat].chunks(), strict=True):
+        if by_start:
+            _require_same_members(earlier, later)
         _require_same_values(earlier, later)
     return region[~is_repeat]
 
@@ -81,6 +83,16 @@ def _without_changing_fields(files: Sequence[Paired]) -> list[Paired]:
     return [file.without(changing) if changing else file for file in files]
 
 
+def _require_same_members(a: Region, b: Region) -> None:
+    for pair in np.unique(np.c_[a.places[:, 0], b.places[:, 0]], axis=0):
+        one, other = (a.files[number] for number in pair)
+        if one.lone_member != other.lone_member and one.lone_member and other.lone_member:
+            raise InputError(
+                f"{one.source} and {other.source} hold the members {one.lone_member} and {other.lone_member} of the "
+                "same times. Forecast them one at a time, or join them along a dimension 'input_member'."
+            )
+
+
 def _require_same_values(a: Region, b: Region) -> None:
     """At each time, to within what packing changes."""
     files = [a.files[number] for number in np.union1d(a.places[:, 0], b.places[:, 0])]
@@ -98,11 +110,14 @@ def _require_same_values(a: Region, b: Region) -> None:
             )
 
 
-def _check_joinable(first: Paired, other: Paired) -> None:
+def _check_joinable(first: Paired, other: Paired, by_start: bool) -> None:
+    # Forecasts that keep a lead for each time need to agree only in their members.
+    part = slice(int(by_start and first.timing.leads is not None and other.timing.leads is not None), None)
+    labels = [[label[part] for label in file.case_labels] for file in (first, other)]
     agreements = {
         "calendars": first.timing.calendar == other.timing.calendar,
         "accumulation periods": same_period(first.period_hours, other.period_hours),
-        "lead times or input members": first.case_labels == other.case_labels
+        "lead times or input members": labels[0] == labels[1]
         and not (first.has_target and other.has_target and first.runs != other.runs),
         f"static fields {(changed := _static_differences(first, other))}": not changed,
     }

@@ -140,7 +140,8 @@ class Paired:
                 if odd := [name for name in missing if name in self.dataset]:
                     raise InputError(
                         f"{odd[0]!r} in {self.source} has the dimensions {self.dataset[odd[0]].dims}, not {form}. "
-                        "Select one entry of each other dimension, or put it on that grid."
+                        "Put it on that grid, call any members' dimension 'input_member', and select one entry of "
+                        "any other."
                     )
                 raise InputError(
                     f"{self.source} lacks {missing} on ({', '.join(form)}), where it has {list(found)}. Add them, "

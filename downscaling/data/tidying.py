@@ -5,6 +5,7 @@ import math
 import numpy as np
 import xarray as xr
 
+from downscaling.cf.axes import is_mapping
 from downscaling.data.form import CASE_DIMS, COARSE, FINE, GEOGRAPHIC, TARGET, TERRAIN
 from downscaling.data.grid import MOST_CELLS, difference, unwrapped
 from downscaling.data.layout import with_named_grids
@@ -20,7 +21,7 @@ def tidy(dataset: xr.Dataset, source: str, factor: int | None) -> xr.Dataset:
     _require_within_limits(dataset, source)
     known = {"time", *FINE, *COARSE, *CASE_DIMS}
     dataset = dataset.squeeze([dim for dim, size in dataset.sizes.items() if size == 1 and dim not in known], drop=True)
-    of_grid = [n for n, field in dataset.variables.items() if n in GEOGRAPHIC or "grid_mapping_name" in field.attrs]
+    of_grid = [n for n, field in dataset.variables.items() if n in GEOGRAPHIC or is_mapping(field)]
     dataset = dataset.reset_coords([name for name in dataset.coords if name in (*of_grid, *TERRAIN)])
     for name, field in list(dataset.items()):
         is_fine = name != TARGET and set(field.dims) == {"time", *FINE}

@@ -97,7 +97,7 @@ def _on_shared_coordinates(forecast: Variable, observed: Variable) -> tuple[Vari
     forecast = dataclasses.replace(forecast, array=_snapped(forecast.array, observed.array))
 
     def without_mapping(variable: Variable) -> Variable:
-        mappings = [name for name, coord in variable.array.coords.items() if "grid_mapping_name" in coord.attrs]
+        mappings = [name for name, coord in variable.array.coords.items() if axes.is_mapping(coord)]
         return dataclasses.replace(variable, array=variable.array.drop_vars(mappings))
 
     return without_mapping(forecast), without_mapping(observed)

@@ -189,15 +189,15 @@ class Model:
     def check_new(self, region: Region) -> Site:
         """Does the same for the inputs of a user's forecast, which must also be like those of training."""
         site, predictors = self.check(region), self.transforms.predictors
-        for file in region.files:
-            suitability.require_period(file, self.implied_period, self.rain_units, predictors)
+        suitability.require_period(region, self.implied_period, self.rain_units, predictors)
         if trained := [known for known in self.sites.values() if known.grid.matches(region.grid)]:
             suitability.require_static(region, site, trained, self.transforms.static, self.allowed)
         else:
             suitability.require_cell_size(region, self.sites, self.allowed)
         if self.summary:
             suitability.require_season(region, self.summary, self.allowed)
-            suitability.require_values(region, predictors, self.summary, site.ever_missing, self.allowed)
+            gaps = suitability.usual_gaps(site, self.sites)
+            suitability.require_values(region, predictors, self.summary, gaps, self.allowed)
         return site
 
     def check_fields(self, region: Region, static: np.ndarray) -> None:

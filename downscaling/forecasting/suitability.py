@@ -27,11 +27,15 @@ FARTHEST_DAYS = 45  # From any day of the year that training had.
 TOO_SMALL, NOTHING = 1 / 30, 1e-6
 
 
-def require_period(file: Paired, hours: float | None, rain_units: str, predictors: Sequence[Channel]) -> None:
-    """Inputs that state no period must at least be able to have the model's."""
-    if not hours or file.period_hours is not None:
-        return
-    step = (shortest_step(to_seconds(file.dataset["time"].variable).values) or math.inf) / HOUR
+def require_period(region: Region, hours: float | None, rain_units: str, predictors: Sequence[Channel]) -> None:
+    """Inputs that state no period must at least be able to have the model's. Each time may be in a file of its own."""
+    step = (shortest_step(to_seconds(region.times()).values) or math.inf) / HOUR
+    for file in region.files:
+        if hours and file.period_hours is None:
+            _require_period(file, step, hours, rain_units, predictors)
+
+
+def _require_period(file: Paired, step: float, hours: float, rain_units: str, predictors: Sequence[Channel]) -> None:
     found = [file.units_of(channel.name) for channel in predictors if channel.name in RAIN_FIELDS]
     if not same_period(file.timing.known_hours, hours):
         cause = f"its attributes say that its periods are of {file.timing.known_hours:g} hours"
@@ -94,22 +98,30 @@ def require_season(region: Region, summary: TrainingSummary, allowed: Allowed) -
         )
 
 
+def usual_gaps(site: Site, sites: Mapping[str, Site]) -> np.ndarray | None:
+    """Returns where training had gaps: `[h, w, P]` on one of its own grids, and `[P]` for anywhere on another."""
+    known = [one.ever_missing.any(axis=(0, 1)) for one in sites.values() if one.ever_missing is not None]
+    return np.any(known, axis=0) if site.ever_missing is None and known else site.ever_missing
+
+
 def require_values(
     region: Region, predictors: Sequence[Channel], summary: TrainingSummary, gaps: np.ndarray | None, allowed: Allowed
 ) -> None:
-    """Reads each file for new gaps and for values that are too small. `gaps` is where training had any on this grid."""
-    for number in np.unique(region.places[:, 0]):
-        times, sizes = region[region.places[:, 0] == number], []
-        for chunk in times.chunks():
-            values = chunk.predictors(fields_of(predictors))
-            sizes.append(magnitudes(values))
-            if gaps is not None and len(new := np.argwhere(np.isnan(values) & ~gaps)):
-                allowed.require(
-                    "gaps",
-                    f"{predictors[new[0, -1]].name!r} in {region.files[number].source} has gaps at "
-                    f"{chunk.stamps[new[0, 0]]}, in cells that had none in training. Fill them",
-                )
-        _require_large_enough(times, np.concatenate(sizes), predictors, summary, allowed)
+    """Reads the inputs for new gaps and for values that are too small. `gaps` is what `usual_gaps` gives."""
+    parts = []
+    for chunk in region.chunks():
+        values = chunk.predictors(fields_of(predictors))
+        parts.append(magnitudes(values))
+        if gaps is not None and len(new := np.argwhere(np.isnan(values) & ~gaps)):
+            allowed.require(
+                "gaps",
+                f"{predictors[new[0, -1]].name!r} in {region.files[chunk.places[new[0, 0], 0]].source} has gaps at "
+                f"{chunk.stamps[new[0, 0]]}, in cells that had none in training. Fill them",
+            )
+    sizes, owners = np.concatenate(parts), region.places[:, 0]
+    _require_large_enough(region, sizes, predictors, summary, allowed)
+    for number in np.unique(owners) if np.ptp(owners) else []:  # One file among sound ones may have a wrong unit.
+        _require_large_enough(region[owners == number], sizes[owners == number], predictors, summary, allowed)
 
 
 def _require_large_enough(

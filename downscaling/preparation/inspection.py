@@ -14,7 +14,7 @@ from downscaling import files
 from downscaling.cf.calendars import stamp
 from downscaling.cf.declaration import Declaration
 from downscaling.cf.units import RAIN_UNITS
-from downscaling.data.alignment import check_alignment
+from downscaling.data.alignment import check_alignment, coarse_rain_among
 from downscaling.data.form import COARSE_RAIN, TARGET
 from downscaling.data.joining import open_regions
 from downscaling.data.paired import is_paired
@@ -74,8 +74,8 @@ def _paired(region: Region) -> list[Map]:
             print(f"In {len(sample)} of those times, {1 - gaps.mean():.0%} of the target is observed.")
             sample = sample[np.argsort(-totals)]
             maps.append(Map(f"{TARGET} ({RAIN_UNITS}), {sample.stamps[0]}", sample[:1].targets()[0, 0]))
-        if file.has_target and COARSE_RAIN in file.predictors:
-            print(check_alignment(region))
+        if file.has_target and (rain := coarse_rain_among(file.predictors)):
+            print(check_alignment(region, rain))
         predictors = dict(sorted(file.predictors.items(), key=lambda item: item[0] != COARSE_RAIN))
         for fields, values in (
             (predictors, sample[:1].predictors(predictors)[0, 0]),

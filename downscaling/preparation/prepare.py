@@ -109,9 +109,11 @@ def _require_no_holes(plan: Plan, store: Store) -> None:
     def is_unfilled(end: int) -> bool:
         return end not in store.places and store.notes.get(end, NO_INPUTS) not in (NO_INPUTS, NO_LEAD)
 
-    for end in sorted(store.places):
-        holes = list(itertools.takewhile(is_unfilled, itertools.count(end + period, period)))
-        if len(holes) > 1 or (holes and holes[0] + period in store.places):  # A run may end within its last period.
+    # A run may begin or end within one period. Only the recipe's leads can show that more is missing at its start.
+    firsts = [(min(store.places), -period)] if plan.recipe.inputs.leads else []
+    for end, step in [*firsts, *((end, period) for end in sorted(store.places))]:
+        holes = sorted(itertools.takewhile(is_unfilled, itertools.count(end + step, step)))
+        if len(holes) > 1 or (holes and holes[0] + step in store.places):
             raise InputError(
                 f"The inputs are incomplete for {_stretches(holes, plan)}: {store.notes[holes[0]]}. Download what is "
                 "missing, or go on without those times by adding --allow=missing-times."

@@ -67,7 +67,7 @@ def test_a_missing_message_is_named_and_its_member_can_be_left_out(draw):
     xr.testing.assert_allclose(found["precipitation"], whole["precipitation"].sel(input_member=[0, 2]), atol=1e-4)
 
 
-@pytest.mark.parametrize(("steps", "leads"), [((24, 48, 96), [24, 48]), ((24, 72, 96), [24, 96])])
+@pytest.mark.parametrize(("steps", "leads"), [((24, 48, 96), [24, 48]), ((24, 72, 96), [24, 96]), ((48, 72), [72])])
 def test_a_missing_step_is_refused_unless_the_other_days_are_asked_for(draw, steps, leads):
     holed = forecast("2020-02-01", steps, members=[0]), "--config.inputs.leads=24/96"
     assert "incomplete for 2 periods" in (error := draw(*holed))
