@@ -198,6 +198,13 @@ def test_a_real_ensemble_at_a_point_with_its_observations_in_the_same_file(real_
     assert pd.read_csv(tmp_path / "scores.csv", index_col="metric")["value"]["crps"] == pytest.approx(0.9146, abs=5e-5)
 
 
+@pytest.mark.parametrize(("shift", "option"), [(0, "--observed-period-hours=24"), (1, "--observed-product=daily")])
+def test_days_that_only_the_forecast_places_are_asked_about(score, capsys, shift, option):
+    forecast, observed = with_bounds(FORECAST, start=True), OBSERVED.assign_coords(time=OBSERVED.time - shift * DAY)
+    assert score(forecast, observed) is None and option in capsys.readouterr().err
+    pd.testing.assert_frame_equal(score(forecast, observed, option), score(FORECAST, OBSERVED))
+
+
 def test_the_rain_is_found_among_other_fields_and_on_rounded_coordinates(score):
     rounded = OBSERVED.assign(snow=2 * OBSERVED.rr).assign_coords(lon=OBSERVED.lon + 4e-4)
     pd.testing.assert_frame_equal(score(FORECAST, rounded), score(FORECAST, OBSERVED))
