@@ -68,12 +68,11 @@ class Gcm:
         there = cluster.by_leader(lambda: [path.name for path in folder.glob("*adjusted-*.nc")])
         for path in sorted({*jobs, *(folder / name for name in there)}):
             kind, times, request = jobs.get(path, ("", self.times, ""))
-            found = cluster.by_leader(functools.partial(output.read_attribute, path, "request"))
             if kind in self.kinds and not is_current(path, request):
                 on_change()
                 self._warn_of_drift(models[kind], times)
                 write_forecast(path, models[kind], times, members, seed, rain_units, {"request": request})
-            elif found not in (None, request):
+            elif cluster.by_leader(functools.partial(output.read_attribute, path, "request")) not in (None, request):
                 log.info("Deleting %s, which is out of date.", path)
                 cluster.by_leader(path.unlink)
 
@@ -127,20 +126,15 @@ class Job(NamedTuple):
 
     def require_own_outputs(self) -> None:
         """Raises `InputError` if it would replace a file that another command wrote."""
-        taken = (
-            [self.output]
-            if self.output.exists() and output.read_attribute(self.output, "command") != self.command
-            else []
+        if self.output.exists() and output.read_attribute(self.output, "command") != self.command:
+            taken = self.output
+        elif self.wants_products and self.picture.exists() and not _is_marked(self.picture, self):
+            taken = self.picture
+        else:
+            return
+        raise InputError(
+            f"{taken} exists, and this same command did not write it. Remove it, or choose another --output."
         )
-        taken += (
-            [self.picture]
-            if self.wants_products and self.picture.exists() and not _is_marked(self.picture, self)
-            else []
-        )
-        if taken:
-            raise InputError(
-                f"{taken[0]} exists, and this same command did not write it. Remove it, or choose another --output."
-            )
 
 
 def forecast_files(model: Model, job: Job, settings: Settings, workdir: Workdir) -> None:

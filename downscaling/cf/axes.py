@@ -22,6 +22,7 @@ from downscaling.geometry.meshes import (
     is_angular,
     rotated_pole,
     transform,
+    wrap,
 )
 
 # For files that lack CF's attributes. Any word of a name will do: "lat_2", "coarse_lat", "south_north".
@@ -177,9 +178,10 @@ def _mapped(dataset: xr.Dataset, field: xr.DataArray, source: str) -> tuple[Rect
         return None
     require_shape([found[0].size, found[1].size], source)
     mapping, scale = dataset[name].attrs, 1.0
-    if not is_angular(crs_of(mapping, 1.0, source)):
+    if not is_angular(crs := crs_of(mapping, scale, source)):
         scale = float(units.convert(np.ones(1), str(found[1].attrs.get("units", "m")), "m", f"The axes of {source}")[0])
-    mesh = _rectilinear(crs_of(mapping, scale, source), scale * _values(found[0]), scale * _values(found[1]), source)
+        crs = crs if scale == 1 else crs_of(mapping, scale, source)  # PROJ is slow to build one.
+    mesh = _rectilinear(crs, scale * _values(found[0]), scale * _values(found[1]), source)
     return mesh, found[0].dims + found[1].dims
 
 
@@ -195,7 +197,7 @@ def _agrees(mesh: Rectilinear, lat: xr.Variable, lon: xr.Variable) -> bool:
     x, y = transform(x, y, GEOGRAPHIC, mesh.crs)
     across, slack = x - mesh.x[columns], DATUM_SHIFT
     if is_angular(mesh.crs):
-        across, slack = (across + 180) % 360 - 180, slack / 111_000
+        across, slack = wrap(across), slack / 111_000
     distance = np.fmax.reduce(np.hypot(across, y - mesh.y[rows, None]), axis=None, initial=0)
     cell = max(np.abs(np.diff(axis)).max(initial=0) for axis in (mesh.y, mesh.x))
     return bool(distance <= slack + AGREEING_CELLS * cell)

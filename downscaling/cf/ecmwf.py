@@ -109,7 +109,7 @@ def _judged(dataset: xr.Dataset, field: xr.DataArray, times: Times, kind: Kind, 
     names = [name for name in dataset if NAMES.get(str(name)) == RAIN and dataset[name].dims == field.dims]
     rain = totals.map_reader(dataset[names[0]], times, source) if names and is_total else None
     behaviour = _behaviour(stamps, rain) if rain else "unknown"
-    has_sea = rain is not None and 0 < np.isnan(rain(0)).mean() < 1 and behaviour == "unknown"
+    has_sea = behaviour == "unknown" and rain is not None and 0 < np.isnan(rain(0)).mean() < 1
     is_coarser = axes.spacing_in_degrees(dataset) > 1.5 * LAND_SPACING
     if is_consecutive and (behaviour == "falls" or not is_total):
         return Finding("era5")

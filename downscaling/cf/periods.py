@@ -116,8 +116,12 @@ class _Case:
         found = Periods(starts, ends, self.units, "total" if self.is_total else "mean")
         return dataclasses.replace(found, basis=basis, **more)  # type: ignore[arg-type]
 
-    def ending(self, hours: float | np.ndarray, basis: str) -> Periods:
-        return self.periods(self.stamps - np.rint(np.multiply(hours, HOUR)).astype(int), self.stamps, basis)
+    def ending(self, hours: float | np.ndarray, basis: str, bounds: xr.Variable | None = None) -> Periods:
+        """Returns periods of that length. Bounds that span at least half of it give a better end than the stamps."""
+        lengths, ends = np.multiply(hours, HOUR), self.stamps
+        if bounds is not None:
+            ends = np.where(2 * (bounds.values[1] - bounds.values[0]) >= lengths, bounds.values[1], ends)
+        return self.periods(ends - np.rint(lengths).astype(int), ends, basis)
 
     def running(self, is_from_start: bool = True) -> Periods:
         if is_from_start and (starts := self.times.starts) is not None:
@@ -148,8 +152,7 @@ def _stated(case: _Case, hours: float | np.ndarray | None) -> Periods | None:
         return found
     if hours is not None and (found.hours <= 1.5 * hours).any():
         # Tools that sum 24 hourly fields may give the first and the last stamp as bounds, 23 hours apart.
-        ends = np.where(2 * found.hours >= hours, ends, case.stamps)
-        return case.periods(ends - np.rint(np.multiply(hours, HOUR)).astype(int), ends, "attribute")
+        return case.ending(hours, "attribute", case.times.bounds)
     is_declared = case.declared.hours is not None and np.allclose(found.hours, case.declared.hours)
     if is_declared and longest:
         return found
@@ -173,10 +176,10 @@ def _stated(case: _Case, hours: float | np.ndarray | None) -> Periods | None:
 
 def _may_be_stamps(case: _Case, starts: np.ndarray, ends: np.ndarray) -> bool:
     """From a file with no bounds, CDO gives a sum its first and last stamps as bounds, so that no two periods meet."""
+    if not case.was_reduced("sum|mean|avg") or (starts.ravel()[1:] == ends.ravel()[:-1]).any():
+        return False
     first, last = months_of(starts, case.times.calendar)
-    is_whole = ((ends - starts == DAY) | ((starts == first) & (ends == last))).all()
-    do_meet = (starts.ravel()[1:] == ends.ravel()[:-1]).any()
-    return case.was_reduced("sum|mean|avg") and not (is_whole or do_meet)
+    return not ((ends - starts == DAY) | ((starts == first) & (ends == last))).all()
 
 
 def _attribute(case: _Case, fields: Sequence[xr.DataArray]) -> float | np.ndarray | None:
@@ -205,12 +208,7 @@ def _declared(case: _Case) -> Periods | None:
     if product == "start-stamped":
         starts = case.stamps if case.times.bounds is None else case.times.bounds.values[0]
         return case.periods(starts, starts + round(hours * HOUR), "declared")
-    found = case.ending(hours, "declared")
-    if case.times.bounds is not None:  # They do not have the declared length, but their end is better than a stamp.
-        starts, ends = case.times.bounds.values
-        ends = np.where(2 * (ends - starts) >= hours * HOUR, ends, case.stamps)
-        return case.periods(ends - round(hours * HOUR), ends, "declared")
-    return found
+    return case.ending(hours, "declared", case.times.bounds)
 
 
 def _of_calendar(case: _Case, product: str, basis: str) -> Periods:

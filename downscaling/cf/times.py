@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from downscaling.cf import units
+from downscaling.cf.axes import words
 from downscaling.cf.calendars import DAY, calendar_of, is_dates, to_dates, to_seconds
 from downscaling.errors import InputError
 
@@ -152,7 +153,7 @@ def _choose(dates: dict[Hashable, xr.Variable], is_observed: bool) -> tuple[Hash
 
 def _is_start(name: Hashable, variable: xr.Variable) -> bool:
     meaning = str(variable.attrs.get("standard_name"))
-    is_named = bool(START_WORDS & set(re.findall("[a-z]+", str(name).lower()))) and meaning != "time"
+    is_named = bool(START_WORDS & words(name)) and meaning != "time"
     return name != "valid_time" and (meaning == START or is_named)
 
 

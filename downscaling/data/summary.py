@@ -15,9 +15,7 @@ _DAYS_BEFORE_MONTH = np.cumsum([0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30])
 @dataclasses.dataclass(frozen=True)
 class TrainingSummary:
     step_hours: float  # The usual time from one training time to the next.
-    days: tuple[
-        int, ...
-    ]  # The days of the year, from 0. There are none if training did not come round to a second year.
+    days: tuple[int, ...]  # Of the year, from 0. There are none if training did not come round to a second year.
     # For windows of 1, 2, 4, ... consecutive times, and then for each predictor:
     least_peaks: tuple[tuple[float, ...], ...]  # the least of the windows' largest magnitudes,
     least_evenness: tuple[tuple[float, ...], ...]  # and the least ratio of a window's mean magnitude to its largest.

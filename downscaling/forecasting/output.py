@@ -85,7 +85,7 @@ class Frame:
 
     def coordinates(self) -> xr.Dataset:
         member = xr.Variable("member", np.arange(self.members, dtype=np.int32), MEMBER)
-        dataset = self.grid.fine_coordinates().assign_coords(self.timeline.coords.coords).assign_coords(member=member)
+        dataset = self._fine_coordinates.assign_coords(self.timeline.coords.coords).assign_coords(member=member)
         if self.modelled is not None:
             dataset.coords["modelled"] = FINE, self.grid.restore(self.modelled).astype(np.int8), MODELLED
         dataset = dataset.drop_encoding()
@@ -103,12 +103,11 @@ class Frame:
             attributes["period_hours"] = self.period_hours
         if BOUNDS in self.timeline.coords:
             attributes["cell_methods"] = "time: sum" if units.rain_kind(unit) == "depth" else "time: mean"
-        return attributes | self._mapping
+        return attributes | ({"grid_mapping": name} if (name := mapping_name(self._fine_coordinates)) else {})
 
     @functools.cached_property
-    def _mapping(self) -> dict[str, Any]:
-        name = mapping_name(self.grid.fine_coordinates())
-        return {"grid_mapping": name} if name else {}
+    def _fine_coordinates(self) -> xr.Dataset:
+        return self.grid.fine_coordinates()
 
     def finished(self, fields: np.ndarray, blank: float = np.nan) -> np.ndarray:
         """Returns `[..., H, W]` fields in the file's directions, with `blank` where the model knows nothing."""

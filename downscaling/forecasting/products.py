@@ -50,8 +50,11 @@ class Products:
                         tallies[group].add(member)
                     bar.update(len(members))
                     if tallies[group].members == self.members:
-                        place = frame.place(*divmod(group * self.members, frame.fields_per_time))
-                        yield place[: len(self.leading)], tallies.pop(group).fields()
+                        yield self.place(group), tallies.pop(group).fields()
+
+    def place(self, group: int) -> tuple[int, ...]:
+        """Returns the index along `leading` of one time and lead, which are counted in the order of drawing."""
+        return self.frame.place(*divmod(group * self.members, self.frame.fields_per_time))[: len(self.leading)]
 
     def variables(self) -> dict[str, Form]:
         rain = self.frame.rain_attributes()

@@ -101,9 +101,10 @@ def _names(keys: Keys, query: Query) -> list[str]:
     if (own := "tp" if _is_unnamed_total(keys) else keys["cfVarName"]) == "unknown":
         return []
     name, variable = str(NAMES.get(own, own)), query.declared.variable
-    if statistic := _statistic(keys, name == RAIN or own == variable):
+    is_rain = name == RAIN or own == variable
+    if statistic := _statistic(keys, is_rain):
         return [f"{name}_{statistic}"]
-    if variable and variable != RAIN and RAIN in (name, RAIN if own == variable else ""):
+    if is_rain and variable not in ("", RAIN):
         return [RAIN] if own == variable else []
     level = str(keys["level"])
     name = {"isobaricInhPa": at_pressure(name, level), "hybrid": f"{name}_level{level}"}.get(keys["typeOfLevel"], name)

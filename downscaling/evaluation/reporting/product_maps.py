@@ -18,8 +18,8 @@ def draw_products(source: Path, region: Region, products_of: Products, path: Pat
     frame, leading = products_of.frame, products_of.leading
     place, restore = maps.Place.of(region, frame.grid), frame.grid.restore
     with xr.open_dataset(source, decode_timedelta=False) as products:
-        fields = range(0, len(region) * frame.fields_per_time, products_of.members)[:MOST_ROWS]
-        indices = [dict(zip(leading, frame.place(*divmod(n, frame.fields_per_time)), strict=False)) for n in fields]
+        groups = range(len(region) * frame.fields_per_time // products_of.members)[:MOST_ROWS]
+        indices = [dict(zip(leading, products_of.place(group), strict=True)) for group in groups]
         cases = [products.isel(index) for index in indices]
         amounts = [{"mean": restore(case[MEAN].values)} for case in cases]
         for case, found in zip(cases, amounts, strict=True):
