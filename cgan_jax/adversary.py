@@ -1,6 +1,7 @@
 """The critic's part in WGAN-GP training."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -10,8 +11,9 @@ from jax.sharding import Mesh
 from cgan_jax import losses
 from cgan_jax.networks import Critic
 from downscaling.family import Batch
-from downscaling.mesh import note_idle_devices, spread
+from downscaling.mesh import note_idle_devices, spread, summed_over_devices
 
+Metrics = dict[str, jax.Array]
 CriticInputs = tuple[Batch, jax.Array, jax.Array]  # With a fake for each example, and the share of truth in their mix.
 
 
@@ -22,11 +24,30 @@ class Adversary:
     mesh: Mesh
     microbatches: int
 
-    def critic_loss(self, params: Any, inputs: CriticInputs) -> tuple[jax.Array, dict[str, jax.Array]]:
-        gaps, norms = self._spread_terms(params, inputs)
-        distance, penalty = gaps.mean(), jnp.mean((norms - 1) ** 2)
-        total = self.penalty_weight * penalty - distance
-        return total, {"critic_loss": total, "wasserstein": distance, "gradient_penalty": penalty}
+    def critic_gradients(self, params: Any, inputs: CriticInputs) -> tuple[Any, Metrics]:
+        """With devices to spare, one takes an example's gap and another its norm, which cost about the same."""
+        count = len(inputs[1])
+        is_split = 2 * count <= self.mesh.size
+        note_idle_devices("The critic's updates", count * (1 + is_split), self.mesh)
+        if not is_split:
+            return jax.grad(self.critic_loss, has_aux=True)(params, inputs)
+
+        def own_part(device: jax.Array, params: Any, inputs: CriticInputs) -> tuple[Any, Metrics]:
+            example = jax.tree.map(lambda a: a[device % count, None], inputs)
+
+            def loss_of(term: int, params: Any) -> tuple[jax.Array, Metrics]:
+                gaps, norms = self.terms(params, example)
+                loss = self._loss(gaps, jnp.ones(1)) if term == 0 else self._loss(jnp.zeros(1), norms)
+                return jax.tree.map(lambda a: a * (device < 2 * count) / count, loss)
+
+            # The gradient is inside each branch, so an update waits for one choice and keeps only what its term needs.
+            branches = [jax.grad(functools.partial(loss_of, term), has_aux=True) for term in range(2)]
+            return jax.lax.switch(device // count, branches, params)
+
+        return summed_over_devices(own_part, self.mesh)(params, inputs)
+
+    def critic_loss(self, params: Any, inputs: CriticInputs) -> tuple[jax.Array, Metrics]:
+        return self._loss(*spread(self.terms, self.mesh, self.microbatches)(params, inputs))
 
     def generator_loss(self, params: Any, batch: Batch, fake: jax.Array) -> jax.Array:
         judge = spread(lambda params, inputs: self.critic.apply(params, *inputs), self.mesh, self.microbatches)
@@ -46,22 +67,10 @@ class Adversary:
         )
         return real_scores - fake_scores, norms
 
-    def _spread_terms(self, params: Any, inputs: CriticInputs) -> tuple[jax.Array, jax.Array]:
-        """With devices to spare, one takes an example's gap and another its norm, which cost about the same."""
-        count = len(inputs[1])
-        is_split = 2 * count <= self.mesh.size
-        note_idle_devices("The critic's updates", count * (1 + is_split), self.mesh)
-        if not is_split:
-            return spread(self.terms, self.mesh, self.microbatches)(params, inputs)
-
-        def one_term(params: Any, row: tuple[CriticInputs, jax.Array]) -> jax.Array:
-            # Each branch keeps only what its own term needs.
-            branches = [lambda n=n: self.terms(params, row[0])[n] for n in range(2)]
-            return jax.lax.switch(row[1][0], branches)
-
-        twice = jax.tree.map(lambda a: jnp.concatenate([a, a]), inputs)
-        terms = spread(one_term, self.mesh)(params, (twice, jnp.arange(2 * count) // count))
-        return terms[:count], terms[count:]
+    def _loss(self, gaps: jax.Array, norms: jax.Array) -> tuple[jax.Array, Metrics]:
+        distance, penalty = gaps.mean(), jnp.mean((norms - 1) ** 2)
+        total = self.penalty_weight * penalty - distance
+        return total, {"critic_loss": total, "wasserstein": distance, "gradient_penalty": penalty}
 
     def _seen(self, batch: Batch) -> tuple[jax.Array, jax.Array]:
         """Its inputs but for the rain. The numbers of the cells are for the generator alone."""

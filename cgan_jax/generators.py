@@ -14,8 +14,8 @@ from cgan_jax.networks import Generator
 from cgan_jax.settings import ModelSettings
 from cgan_jax.tapered import TaperedGenerator
 from downscaling.family import Batch, Layout
-from downscaling.layers.precision import target_platform
 from downscaling.mesh import in_turns, note_idle_devices, spread
+from verification.platforms import on_cpu
 
 CPU_KEPT_SIZE = 2**26  # Numbers in one layer of all members. Beyond it, a CPU keeps only half of the layers.
 
@@ -45,13 +45,13 @@ class Published(_Setup):
         predictors, static = (jnp.repeat(a, count, axis=0) for a in (batch.predictors, batch.static))
         noise = jax.random.normal(key, (*predictors.shape[:3], self.model.noise_channels))
         row_size = math.prod(static.shape[1:3]) * self.model.features
-        is_too_much = target_platform() == "cpu" and len(static) * row_size > CPU_KEPT_SIZE
+        is_too_much = on_cpu() and len(static) * row_size > CPU_KEPT_SIZE
         generate = jax.checkpoint(
             lambda params, inputs: self.network.apply(params, *inputs),
             policy=jax.checkpoint_policies.save_only_these_names(HIDDEN, *([] if is_too_much else [OUTPUT])),
         )
         rows = predictors, static, noise
-        members = spread(in_turns(generate, row_size), self.mesh, self.microbatches)(params, rows)
+        members = spread(in_turns(generate, row_size), self.mesh, self.microbatches, count)(params, rows)
         return members.reshape(-1, count, *batch.target.shape[1:]).swapaxes(0, 1)
 
 

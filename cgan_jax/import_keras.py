@@ -48,7 +48,8 @@ def _import(weights: Path, config: str, output: Path) -> None:
 
 def imported_model(weights: Path, description: Description) -> Model:
     from cgan_jax.keras_weights import read_generator
-    from downscaling.data.transforms import RainTransform, Transforms
+    from downscaling.data.rain_transforms import RainTransform
+    from downscaling.data.transforms import Transforms
     from downscaling.fine_tuning import INHERITED
     from downscaling.forecasting.model import Model
 

@@ -13,7 +13,9 @@ from cgan_jax.tapered import Place, TaperedGenerator
 from downscaling.family import Layout
 from downscaling.layers import in_tiles
 from downscaling.layers.precision import compute_dtype, matmul_precision
+from verification.platforms import on_cpu
 
+CPU_TILE, ACCELERATOR_TILE = 512, 1280
 Stages = Callable[[str], Callable[[Any], Any]]  # A method of the generator by its name, as a function of a tuple.
 
 
@@ -24,12 +26,16 @@ class Sampler:
     layout: Layout
     precision: str
     model: ModelSettings
-    tile: int = 512  # In fine cells. It bounds the memory.
+    tile: int = 0  # In fine cells. It bounds the memory. If 0, what suits the device.
 
     @property
     def generator(self) -> Any:
         dtype = compute_dtype(self.precision)
         return (TaperedGenerator if self.model.is_tapered else Generator.of)(self.layout, self.model, dtype)
+
+    @property
+    def _tile(self) -> int:
+        return self.tile or (CPU_TILE if on_cpu() else ACCELERATOR_TILE)
 
     def condition(self, weights: Any, predictors: jax.Array, static: jax.Array) -> tuple[Any, Any]:
         if self.model.is_tapered:
@@ -53,7 +59,7 @@ class Sampler:
         coarse_halo, fine_halo = halos(self.layout.factor, self.model.coarse_blocks)
         features = self._coarsely(stage("add_noise"), (branches, noise), coarse_halo)
         return in_tiles(
-            stage("refine"), (features, static), halo=fine_halo, tile=max(1, self.tile // self.layout.factor)
+            stage("refine"), (features, static), halo=fine_halo, tile=max(1, self._tile // self.layout.factor)
         )
 
     def _tapered(self, stage: Stages, predictors: jax.Array, place: Place, keys: jax.Array) -> jax.Array:
@@ -67,11 +73,12 @@ class Sampler:
             return stage("vary")((stage("reason")((*fields[:2], experts)), fields[2]))
 
         features = self._coarsely(reason, (predictors, place.coarse, noise.coarse), 2 + self.model.coarse_blocks)
-        tile = max(
-            1, self.tile // 3 // self.layout.factor
-        )  # It does so little in a cell that it must stay in the cache.
+        side = (
+            self._tile // 3 if on_cpu() else self._tile
+        )  # It does so little in a cell that a CPU's cache sets its speed.
+        tile = max(1, side // self.layout.factor)
         return in_tiles(stage("refine"), (features, place.fine, noise.fine), halo=1, tile=tile)
 
     def _coarsely(self, network: Callable[[Any], Any], fields: Any, halo: int) -> Any:
-        tile = max(1, self.tile // min(self.layout.factor, 4))  # Not so small that it is mostly halo.
+        tile = max(1, self._tile // min(self.layout.factor, 4))  # Not so small that it is mostly halo.
         return in_tiles(network, fields, halo=halo, tile=tile)

@@ -14,7 +14,7 @@ from cgan_jax.settings import ModelSettings
 from downscaling import layers
 from downscaling.family import Layout
 from downscaling.layers.filters import pad, stored_on_cpu, windows
-from downscaling.layers.precision import target_platform
+from verification.platforms import on_cpu
 
 COARSE_SCALES = (0, 1, 2, 4)  # Of the noise, in coarse cells.
 GENTLE = nn.initializers.variance_scaling(0.1, "fan_in", "normal")
@@ -51,7 +51,9 @@ class Expertise(nn.Module):
 
         # It is stored flat, as biases are, since weight decay would make the experts alike.
         gains = self.param("gains", first_gains, self.experts * x.shape[-1]).reshape(self.experts, -1)
-        return x * (TABLE_GAIN * jnp.take(gains, expert, axis=0)[:, None, None]).astype(x.dtype)
+        # The gradient of an indexed read would be summed in an order that varies on a GPU.
+        chosen = jnp.sum(gains * jax.nn.one_hot(expert, self.experts)[..., None], axis=1)
+        return x * (TABLE_GAIN * chosen[:, None, None]).astype(x.dtype)
 
 
 class TaperedGenerator(nn.Module):
@@ -142,16 +144,18 @@ class TaperedGenerator(nn.Module):
 
     @nn.nowrap
     def _refine_place(self, fields: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
-        # With so few channels a CPU vectorises only along the cells, so here those come last.
-        members, place, noise = (jnp.moveaxis(a, -1, -3) for a in fields)
-        gain, offset, readout = jnp.split(_mix(self.fine_place, place), 3)
-        gain, readout = 1 + gain, 0.3 * readout.astype(jnp.float32) + self.readout[:, None]
+        # With so few channels a CPU vectorises only along the cells, so there those come last. A GPU would have to
+        # transpose such arrays for each product.
+        axis = 0 if on_cpu() else 1
+        members, place, noise = (jnp.moveaxis(a, -1, -3) if on_cpu() else a for a in fields)
+        gain, offset, readout = (_mix(kernel, place) for kernel in jnp.split(self.fine_place, 3, axis=1))
+        gain, readout = 1 + gain, 0.3 * readout.astype(jnp.float32) + jnp.expand_dims(self.readout, 1 - axis)
 
         def refine_member(fields: tuple[jax.Array, jax.Array]) -> jax.Array:
-            x = jax.image.resize(fields[0], (len(gain), *place.shape[1:]), "bilinear", precision=None)
-            x = nn.relu(x.reshape(gain.shape) * gain + offset + _mix(self.fine_noise, fields[1].astype(x.dtype)))
-            x += nn.relu(_mix(self.hidden, x) + self.hidden_bias[:, None].astype(x.dtype))
-            return jnp.sum(x * readout, axis=0)
+            x = _interpolate(fields[0], self.layout.factor).reshape(gain.shape)
+            x = nn.relu(x * gain + offset + _mix(self.fine_noise, fields[1].astype(x.dtype)))
+            x += nn.relu(_mix(self.hidden, x) + jnp.expand_dims(self.hidden_bias, 1 - axis).astype(x.dtype))
+            return jnp.sum(x * readout, axis=axis)
 
         return _each(refine_member, (members, noise))
 
@@ -164,9 +168,17 @@ def _neighbours(x: jax.Array) -> jax.Array:
 
 def _each(function: Callable[[Any], jax.Array], rows: Any) -> jax.Array:
     """A CPU takes one row at a time, and computes it again for the gradient, so that it stays in the cache."""
-    return jax.lax.map(jax.checkpoint(function), rows) if target_platform() == "cpu" else jax.vmap(function)(rows)
+    return jax.lax.map(jax.checkpoint(function), rows) if on_cpu() else jax.vmap(function)(rows)
+
+
+def _interpolate(x: jax.Array, factor: int) -> jax.Array:
+    """Bilinear, for `[C, h, w]` on a CPU and `[h, w, C]` elsewhere."""
+    if on_cpu():
+        return jax.image.resize(x, (len(x), factor * x.shape[1], factor * x.shape[2]), "bilinear", precision=None)
+    return layers.upsample(x[None], factor)[0]
 
 
 def _mix(kernel: jax.Array, x: jax.Array) -> jax.Array:
-    """`[C, F]` and `[C, ...]` -> `[F, cells]`."""
-    return kernel.T.astype(x.dtype) @ x.reshape(len(x), -1)
+    """With a `[C, F]` kernel, `[C, ...]` -> `[F, cells]` on a CPU, and `[..., C]` -> `[cells, F]` elsewhere."""
+    kernel = kernel.astype(x.dtype)
+    return kernel.T @ x.reshape(len(x), -1) if on_cpu() else x.reshape(-1, len(kernel)) @ kernel

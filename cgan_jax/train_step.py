@@ -9,15 +9,13 @@ import optax
 from jax.sharding import Mesh
 
 from cgan_jax import losses
-from cgan_jax.adversary import Adversary, CriticInputs
+from cgan_jax.adversary import Adversary, CriticInputs, Metrics
 from cgan_jax.generators import Published, Tapered
 from cgan_jax.networks import Critic
 from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings
 from downscaling.family import Batch, Layout
 from downscaling.layers.precision import compute_dtype, matmul_precision
 from downscaling.mesh import spread
-
-Metrics = dict[str, jax.Array]
 
 
 class Learner(NamedTuple):
@@ -98,7 +96,7 @@ class Trainer:
 
     def _teach_critic(self, state: State, batches: Batch, fake_key: jax.Array, mix_key: jax.Array) -> tuple[Any, Any]:
         def update(critic: Learner, inputs: CriticInputs) -> tuple[Learner, Metrics]:
-            gradients, metrics = jax.grad(self.adversary.critic_loss, has_aux=True)(critic.params, inputs)
+            gradients, metrics = self.adversary.critic_gradients(critic.params, inputs)
             critic = self._descend(critic, gradients, self._rate_share(state.step) * self.optimizer.critic_rate)
             return critic, metrics | {"critic_gradient_norm": optax.tree.norm(gradients)}
 

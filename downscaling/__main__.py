@@ -8,7 +8,7 @@ from typing import Any
 
 from downscaling import cpu, devices
 from downscaling.cf.declaration import FIELDS, PRODUCTS, Declaration, declare
-from downscaling.command import parse_with_overrides, run_command, user_path, whole_number
+from downscaling.command import add_no_scores, parse_with_overrides, run_command, user_path, whole_number
 from downscaling.errors import InputError
 from downscaling.settings import comma_separated
 
@@ -47,6 +47,7 @@ def _add_compare(commands: Any) -> argparse.ArgumentParser:
     compare.set_defaults(command=_compare)
     compare.add_argument("workdirs", metavar="WORKDIR", nargs="+", type=user_path, help="each with a trained model")
     compare.add_argument("--output", metavar="DIR", type=user_path, help="default: runs/compare-<their names>")
+    add_no_scores(compare)
     return compare
 
 
@@ -60,6 +61,7 @@ def _add_study(commands: Any) -> argparse.ArgumentParser:
     add("--workdir", metavar="DIR", type=user_path, help="for all its models; default: runs/<config>[-<variant>]")
     add("--run", metavar="NAME", help="train only the model of this name, or of this number from 0")
     add("--list", action="store_true", help="only print the models' names")
+    add_no_scores(study)
     return study
 
 
@@ -127,7 +129,7 @@ def _compare(arguments: argparse.Namespace) -> None:
     devices.start()
     from downscaling.comparing.command import compare
 
-    compare(arguments.workdirs, arguments.output, arguments.overrides)
+    compare(arguments.workdirs, arguments.output, arguments.overrides, arguments.scores)
 
 
 def _study(arguments: argparse.Namespace) -> None:
@@ -137,7 +139,7 @@ def _study(arguments: argparse.Namespace) -> None:
     if arguments.list:
         print(*plan.runs, sep="\n")
     else:
-        run_study(plan, arguments.run)
+        run_study(plan, arguments.run, arguments.scores)
 
 
 def _inspect(arguments: argparse.Namespace) -> None:

@@ -9,10 +9,11 @@ from pathlib import Path
 from downscaling import cluster, devices, files
 from downscaling import config as configs
 from downscaling.cf.declaration import FIELDS
-from downscaling.command import expanded, parse_with_overrides, run_command, user_path, whole_number
+from downscaling.command import add_no_scores, expanded, parse_with_overrides, run_command, user_path, whole_number
 from downscaling.config import Config
 from downscaling.errors import InputError
 from downscaling.family import Family
+from downscaling.progress import log
 from downscaling.settings import ALLOWANCES, Allowed, DataSettings, comma_joined, comma_separated
 from downscaling.workdir import Workdir
 
@@ -45,6 +46,7 @@ def _parser(program: str) -> argparse.ArgumentParser:
         help="train: end with validation scores; sample: forecast the test period, or --inputs; "
         "evaluate: score the test period and report; all, the default: train, then evaluate",
     )
+    add_no_scores(parser)
     parser.add_argument(
         "--inputs",
         metavar="FILE[,FILE...]",
@@ -112,7 +114,7 @@ def _check_together(arguments: argparse.Namespace, parser: argparse.ArgumentPars
 def _experiment(family: Family, arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
     config, workdir = _resolve(family, arguments, overrides)
     if not arguments.dry_run:
-        run_experiment(config, workdir, arguments.mode or "all")
+        run_experiment(config, workdir, arguments.mode or "all", arguments.scores)
         return
     require_inputs(config)
     from downscaling.dry_run import dry_run
@@ -126,8 +128,8 @@ def require_inputs(config: Config) -> None:
     configs.ablated(config)  # To refuse a bad one now.
 
 
-def run_experiment(config: Config, workdir: Workdir, mode: str) -> None:
-    """Besides the modes of the command, "forecast" trains and then samples."""
+def run_experiment(config: Config, workdir: Workdir, mode: str, scores: bool = True) -> None:
+    """Runs the stages of a mode. Without `scores` it ends with the forecasts."""
     require_inputs(config)
     config = _with_absolute_paths(config)
     if mode in ("sample", "evaluate") and not workdir.model.exists():
@@ -137,7 +139,7 @@ def run_experiment(config: Config, workdir: Workdir, mode: str) -> None:
     with cluster.held_by_leader(lambda: workdir.claim(config)):
         from downscaling import experiment
 
-        experiment.run(config, workdir, mode)
+        experiment.run(config, workdir, mode, scores)
 
 
 def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
@@ -170,13 +172,16 @@ def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str
     if config is None:
         trained = {
             "seed": model.history["seed"],
-            "precision": model.precision,
             "sample": {"members": model.history["members"]},
             "sampler": vars(model.sampling) if model.sampling else {},
         }
         config = configs.override(configs.from_dict(family, trained), overrides)
-    model = dataclasses.replace(model, precision=config.settings.precision, sampling=config.sections.get("sampler"))
-    model = dataclasses.replace(model, allowed=allowed)
+    model = dataclasses.replace(model, sampling=config.sections.get("sampler"), allowed=allowed)
+    if "precision" in overrides and (precision := config.settings.precision) != model.precision:
+        log.warning(
+            "Warning: the model was validated in %s. In %s its mean rain can differ.", model.precision, precision
+        )
+        model = dataclasses.replace(model, precision=precision)
     inputs = [user_path(path) for path in expanded(arguments.inputs)]
     command = files.digest(
         [path.resolve() for path in (workdir.root, *map(user_path, comma_separated(arguments.inputs)))],

@@ -10,11 +10,9 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from downscaling.errors import PeerFailed, Stopped
-
-Result = TypeVar("Result")
 
 SILENCE_SECONDS = 60  # After which a process counts as dead, and the others end.
 STOP_SECONDS = 280  # That the others may need to stop: the batch scripts give five minutes' warning.
@@ -86,13 +84,13 @@ def gather(value: Any) -> list[Any]:
     return [found[index] for index in range(_job.count)]
 
 
-def by_leader(action: Callable[[], Result]) -> Result:
+def by_leader[Result](action: Callable[[], Result]) -> Result:
     """Only the leader acts, while the others wait. All get the result, which must suit JSON."""
     gather(None)  # Nobody is still reading what it may change.
     return gather(action() if is_leader() else None)[0]
 
 
-def leader_first(action: Callable[[], Result]) -> Result:
+def leader_first[Result](action: Callable[[], Result]) -> Result:
     """For an action that builds what it lacks, so that the others find it built."""
     results = [action()] if is_leader() else []
     gather(None)

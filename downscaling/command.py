@@ -75,6 +75,12 @@ def parse_with_overrides(
     return arguments, {flag.removeprefix("--config."): text for flag, text in flags if flag.startswith("--config.")}
 
 
+def add_no_scores(parser: argparse.ArgumentParser) -> None:
+    """Adds the option that lets a cluster's job give up its GPUs before the scoring, which has little use for them."""
+    about = "end once the forecasts are drawn. The same command without this option then scores them, on any machine"
+    parser.add_argument("--no-scores", dest="scores", action="store_false", help=about)
+
+
 def user_path(text: str) -> Path:
     return Path(text).expanduser()  # A shell leaves a ~ alone after an equals sign.
 

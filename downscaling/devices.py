@@ -19,6 +19,10 @@ GPU_REMEDY = (
     "Install 'jax[cuda12]' or 'jax[cuda13]', check the driver with nvidia-smi, and start one task for each GPU with no "
     "--gpus-per-task. To run on CPUs, set JAX_PLATFORMS=cpu."
 )
+NCCL_REMEDY = (
+    "If another process has died, its own output says why, and the same command goes on from what was last saved. "
+    "Otherwise set NCCL_DEBUG=INFO to see the cause, and name the network between the nodes with NCCL_SOCKET_IFNAME."
+)
 
 
 def start() -> None:
@@ -37,11 +41,24 @@ def start() -> None:
     ]
     if given and backend == "cpu" and os.environ.get("JAX_PLATFORMS") != "cpu":
         raise InputError(f"Slurm gave this job GPUs ({given[0]} is set), but JAX finds none. {GPU_REMEDY}")
-    if cluster.process_count() > 1 and backend != "cpu":
-        # They share the tuning of kernels, so one that compiles would wait for ever on one that found it cached.
-        jax.config.update("jax_enable_compilation_cache", False)
-    else:
-        keep_compiled_code()
+    keep_compiled_code()
+
+
+@contextlib.contextmanager
+def compiling_together() -> Iterator[None]:
+    """For programs that span the GPUs of several processes, which must do without the cache of compiled code.
+
+    The processes share the tuning of kernels, so one that compiles would wait for ever on one that found it cached.
+    """
+    import jax
+
+    name = "jax_enable_compilation_cache"
+    was_enabled = getattr(jax.config, name)
+    jax.config.update(name, was_enabled and (cluster.process_count() == 1 or jax.default_backend() == "cpu"))
+    try:
+        yield
+    finally:
+        jax.config.update(name, was_enabled)
 
 
 def require_memory(size: int, what: str, remedy: str) -> None:
@@ -77,7 +94,9 @@ def explaining_failures(memory_advice: str) -> Iterator[None]:
         cause = str(error).partition("\n")[0][:300]
         if isinstance(error, MemoryError) or re.search("resource_exhausted|out of memory", str(error), re.IGNORECASE):
             raise InputError(f"The device ran out of memory ({cause}). {memory_advice}") from error
-        if cluster.process_count() > 1 and any(sign in cause.lower() for sign in ("gloo", "nccl", "unavailable")):
+        if "nccl" in str(error).lower():  # XLA puts NCCL's own reason last.
+            raise PeerFailed(f"The GPUs of this job cannot communicate ({error}). {NCCL_REMEDY}") from error
+        if cluster.process_count() > 1 and any(sign in cause.lower() for sign in ("gloo", "unavailable")):
             raise PeerFailed(
                 f"Another process of this job has died or cannot be reached ({cause}). Its own output may say why. "
                 "Run the same command to go on from what was last saved."
@@ -100,7 +119,7 @@ def keep_compiled_code() -> None:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         # JAX's own limit stops the cache for good if a job is killed between its two writes of an entry.
-        entries, total = {path: path.stat() for path in folder.iterdir()}, 0
+        entries, total = {path: path.stat() for path in folder.iterdir() if path.is_file()}, 0
         for path in sorted(entries, key=lambda path: -entries[path].st_mtime):
             if (total := total + entries[path].st_size) > CACHE_BYTES or not entries[path].st_size:
                 path.unlink(missing_ok=True)

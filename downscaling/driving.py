@@ -193,7 +193,7 @@ def _write_products(model: Model, region: Region, site: Site, job: Job, settings
     with files.exclusively(job.output), devices.explaining_failures(MEMORY_ADVICE):
         job.require_own_outputs()
         products = Products(frame, settings.products, model.transforms.rain)
-        products.to_file(job.output, model.blocks(*draw), job.require_own_outputs)
+        products.to_file(job.output, model.blocks(*draw, on_device=True), job.require_own_outputs)
         draw_products(job.output, region, products, job.picture, job.command)
     log.info("Wrote %s and %s.", job.output, job.picture)
 

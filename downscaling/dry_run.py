@@ -19,11 +19,11 @@ from downscaling.data.study import Study
 from downscaling.errors import InputError
 from downscaling.experiment import Experiment
 from downscaling.family import Batch, Layout
-from downscaling.layers.precision import planning_for
 from downscaling.mesh import abstract_mesh
 from downscaling.training.checkpoints import LATEST_KEPT
 from downscaling.training.setup import make_trainer, training_cores
 from downscaling.workdir import Workdir
+from verification.platforms import planning_for
 
 SAMPLED_TIMES = 8
 # Assumed, in operations a second on one device: 30% of an A100's peak in each precision, and what a CPU core does.
@@ -43,7 +43,8 @@ class StepCost:
 
 def step_cost(config: Config, layout: Layout, devices: int, platform: str) -> StepCost:
     """Traces the step as that many devices of that platform would run it."""
-    trainer = make_trainer(config, layout, abstract_mesh(devices))
+    with planning_for(platform):
+        trainer = make_trainer(config, layout, abstract_mesh(devices))
     leading = trainer.batches_per_step, config.settings.train.batch_size
     coarse = tuple(side // layout.factor for side in layout.patch)
     is_numbered = config.family.numbers_cells or config.family.has_location_map(config.sections["model"])

@@ -47,18 +47,18 @@ class Experiment:
     def settings(self) -> Settings:
         return self.config.settings
 
-    def run(self, mode: str) -> None:
+    def run(self, mode: str, scores: bool = True) -> None:
         """With several processes, each of them runs this, and the leader alone changes the work directory."""
         split, identity = "validation" if mode == "train" else "test", cluster.leader_first(lambda: self.study.identity)
         self.describe()
-        is_scored = mode not in ("sample", "forecast")
+        is_scored = scores and mode != "sample"
         trials = self.trials(split) if is_scored else []  # A bad outside forecast must waste no training.
 
         with self.ablation.claim() if self.ablation else contextlib.nullcontext():
             for experiment in self.models.values():
                 experiment.workdir.check_data(identity)
             for experiment in self.models.values():
-                if mode in ("all", "train", "forecast") or not experiment.is_trained():
+                if mode in ("all", "train") or not experiment.is_trained():
                     experiment.train(will_test=split == "test")
                 experiment.register()
                 experiment.sample(
@@ -277,9 +277,9 @@ class Experiment:
         return [region.at_most(most or len(region)) for region in self.study.period(split)]
 
 
-def run(config: Config, workdir: Workdir, mode: str) -> None:
-    """Runs the stages of `mode` in a work directory that has been claimed."""
+def run(config: Config, workdir: Workdir, mode: str, scores: bool = True) -> None:
+    """Runs the stages of `mode` in a work directory that has been claimed, with or without their `scores`."""
     study = cluster.leader_first(lambda: sources.open_data(config.settings, workdir))
     with contextlib.closing(study):
         gcms = [] if mode == "train" else driving.open_gcms(study, config.settings, workdir)
-        Experiment(config, workdir, study, gcms).run(mode)
+        Experiment(config, workdir, study, gcms).run(mode, scores)

@@ -1,6 +1,7 @@
 """The device mesh, and how work is shared out over it."""
 
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +13,8 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from downscaling import cpu
-from downscaling.layers.precision import target_platform
+from downscaling.family import Batch
+from verification.platforms import on_cpu, target_platform
 
 AXIS = "rows"
 _AUTOMATIC = (AxisType.Auto,)  # The default differs among JAX's releases.
@@ -73,13 +75,16 @@ class Feed:
     def unpack(self, fed: Any) -> Any:
         if self.slots.shape == self.shape:
             return fed
-        return jax.tree.map(lambda a: a[0, : math.prod(self.shape)].reshape(*self.shape, *a.shape[2:]), fed)
+        whole = _on_every_device(fed, self.mesh)
+        return jax.tree.map(lambda a: a[0, : math.prod(self.shape)].reshape(*self.shape, *a.shape[2:]), whole)
 
 
-def spread(function: Rows, mesh: Mesh, microbatches: int = 1) -> Rows:
+def spread(function: Rows, mesh: Mesh, microbatches: int = 1, rows_per_example: int = 1) -> Rows:
     """Shares the rows of `function(params, rows)` among the devices. Gradients of `params` are summed over them.
 
     There may be any number of rows. A device takes its own in that many `microbatches`, and accumulates the gradients.
+    If the examples do not divide among the devices, each device holds all the rows and all the results. XLA would
+    otherwise move parts of them among the devices before and after every operation.
     """
 
     def call(params: Any, rows: Any) -> Any:
@@ -92,9 +97,20 @@ def spread(function: Rows, mesh: Mesh, microbatches: int = 1) -> Rows:
         # Fill up with copies: their results are dropped, but a NaN in them would still reach the gradient.
         spare = -count % (mesh.size * turns)
         filled = jax.tree.map(lambda a: jnp.pad(a, [(0, spare)] + [(0, 0)] * (a.ndim - 1), "edge"), rows)
-        return jax.tree.map(lambda a: a[:count], sharded(params, filled))
+        is_even = count % (mesh.size * rows_per_example) == 0
+        place = (lambda tree: tree) if is_even else functools.partial(_on_every_device, mesh=mesh)
+        return jax.tree.map(lambda a: a[:count], place(sharded(params, place(filled))))
 
     return call
+
+
+def summed_over_devices(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
+    """Each device computes `function(its number, *arguments)` from the whole arguments, and all get the sum."""
+
+    def local(*arguments: Any) -> Any:
+        return jax.lax.psum(function(jax.lax.axis_index(AXIS), *arguments), AXIS)
+
+    return jax.shard_map(local, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
 
 
 def note_idle_devices(work: str, rows: int, mesh: Mesh) -> None:
@@ -116,7 +132,7 @@ def in_turns(function: Rows, row_size: int) -> Rows:
     def call(params: Any, rows: Any) -> jax.Array:
         count = _count(rows)
         size = max(n for n in range(1, count + 1) if count % n == 0 and (n == 1 or n * row_size <= CPU_TURN_SIZE))
-        if size == count or target_platform() != "cpu":
+        if size == count or not on_cpu():
             return function(params, rows)
         return _in_parts(function, count // size, params, rows)
 
@@ -138,9 +154,23 @@ def compile_step(step: Callable[[Any, Any], Any], feed: Feed) -> Any:
         return step(state, feed.unpack(fed))
 
     whole, options = replicated(feed.mesh), cpu.compiler_options(target_platform(), feed.mesh.size)
+    if not on_cpu():  # By default XLA would sum the gradients over the devices in parts of 30 MB.
+        options["xla_gpu_all_reduce_combine_threshold_bytes"] = 2**30
     return jax.jit(
         train_step, in_shardings=(whole, feed.sharding), out_shardings=whole, donate_argnums=0, compiler_options=options
     )
+
+
+def trace_step(
+    step: Callable[[Any, Any], Any], feed: Feed, state: Any, shapes: Sequence[Sequence[int]]
+) -> jax.stages.Traced:
+    """Traces `compile_step` for a state of that form, and for examples whose three arrays have these `shapes`."""
+    arrays: Any = (jax.ShapeDtypeStruct((*feed.slots.shape, *shape), np.float32) for shape in shapes)
+    return compile_step(step, feed).trace(state, Batch(*arrays))
+
+
+def _on_every_device(tree: Any, mesh: Mesh) -> Any:
+    return jax.lax.with_sharding_constraint(tree, replicated(mesh))
 
 
 def _count(rows: Any) -> int:

@@ -3,11 +3,10 @@
 import dataclasses
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from downscaling.errors import InputError
 
-Section = TypeVar("Section")
 MOST_MEMBERS, MOST_LEVELS = 100_000, 200
 _NAMED_PATH = r"\s*\w[\w.-]*\s*=(\\,|[^,])++"
 LARGEST_SEED = 2**31 - 1
@@ -121,7 +120,7 @@ class GcmSettings(Declaring):
 @dataclasses.dataclass(frozen=True)
 class Settings:
     seed: int = between(0, LARGEST_SEED, default=0)
-    precision: str = one_of("bfloat16", "tf32", "float32")  # On an accelerator; a CPU always computes in float32.
+    precision: str = one_of("bfloat16", "tf32", "float32")  # Of training on an accelerator; a CPU uses float32.
     data: DataSettings = DataSettings()
     train: TrainSettings = TrainSettings()
     sample: SampleSettings = SampleSettings()
@@ -164,7 +163,7 @@ class Allowed:
             raise InputError(f"{fault}; or, to forecast all the same, add {option}.")
 
 
-def build(kind: type[Section], values: Mapping[str, Any], prefix: str = "") -> Section:
+def build[Section](kind: type[Section], values: Mapping[str, Any], prefix: str = "") -> Section:
     """The dataclass `kind` from the nested `values`, checked. Fields that they lack keep their defaults."""
     if not isinstance(values, Mapping):
         raise InputError(f"config.{prefix}* is {values!r}. Give it as fields with values.")

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import multiprocessing
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -50,6 +52,23 @@ def deferred() -> Iterator[None]:
         _state.is_deferred = False
     if _state.is_asked:
         raise Stopped
+
+
+def end_with_parent() -> None:
+    """For the start of a worker process. Those of a killed job would otherwise wait for ever."""
+
+    def watch() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def leave_to_parent() -> None:
+    """For the start of a worker that its parent needs until it has saved. Slurm sends its signals to every process."""
+    for number in *SIGNALS, signal.SIGINT:
+        signal.signal(number, signal.SIG_IGN)
+    end_with_parent()
 
 
 def is_asked() -> bool:

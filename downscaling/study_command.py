@@ -20,12 +20,12 @@ class Plan:
 
     def train(self, name: str) -> None:
         log.info("Run %d of %d: %s.", list(self.runs).index(name) + 1, len(self.runs), name)
-        cli.run_experiment(self.runs[name], Workdir(self.root / name), "forecast")
+        cli.run_experiment(self.runs[name], Workdir(self.root / name), "all", scores=False)
 
-    def compare(self) -> None:
+    def compare(self, scores: bool) -> None:
         from downscaling.comparing.command import compare
 
-        compare([self.root / name for name in self.runs], self.root / "comparison", {})
+        compare([self.root / name for name in self.runs], self.root / "comparison", {}, scores)
 
 
 def read_plan(argument: str, overrides: Mapping[str, str], root: Path | None) -> Plan:
@@ -46,7 +46,7 @@ def read_plan(argument: str, overrides: Mapping[str, str], root: Path | None) ->
     return Plan(runs, root or Path("runs", "-".join(filter(None, [path.stem, variant]))))
 
 
-def run_study(plan: Plan, only: str | None) -> None:
+def run_study(plan: Plan, only: str | None, scores: bool = True) -> None:
     """All of it, or only the run of that name or number."""
     names = list(plan.runs)
     if only is not None:
@@ -58,4 +58,4 @@ def run_study(plan: Plan, only: str | None) -> None:
         cli.require_inputs(config)
     for name in names:
         plan.train(name)
-    plan.compare()
+    plan.compare(scores)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Queues prepare, train, evaluate and compare, each after the one before:
+# Queues prepare, train, sample, evaluate and compare, each after the one before. Only training and drawing hold GPUs:
 #   launch/pipeline.sh [-j JOB] [-p RECIPE]... [-c OTHER_WORKDIR]... MODULE WORKDIR [ARGUMENT...]
 #   launch/pipeline.sh -j one_node -p configs/prepare_cooper.py:uk cgan_jax.main runs/uk --config=configs/uk.py
 
@@ -26,10 +26,19 @@ prepared=
 for recipe in ${recipes[@]+"${recipes[@]}"}; do
   prepared+=:$(submit cpu --job-name=prepare -- downscaling prepare --config="$recipe")
 done
-trained=$(submit "$job" --job-name=train ${prepared:+"--dependency=afterok$prepared"} \
-  -- "$module" --workdir="$workdir" "$@" --mode=train)
-scored=$(submit "$job" --job-name=evaluate --dependency="afterok:$trained" \
-  -- "$module" --workdir="$workdir" --mode=evaluate)
-compared=$(submit "$job" --job-name=compare --dependency="afterok:$scored" \
-  -- downscaling compare --output="$workdir/comparison" -- "$workdir" ${others[@]+"${others[@]}"})
-echo "Queued${prepared:+ prepare$prepared,} train:$trained, evaluate:$scored and compare:$compared."
+last=$prepared queued=
+# next JOB NAME MODULE [ARGUMENT...] queues a job that waits for the one before.
+next() {
+  last=:$(submit "$1" --job-name="$2" ${last:+"--dependency=afterok$last"} -- "${@:3}")
+  queued+=" $2$last"
+}
+next "$job" train "$module" --workdir="$workdir" "$@" --mode=train --no-scores
+next "$job" sample "$module" --workdir="$workdir" --mode=sample
+next cpu validate "$module" --workdir="$workdir" --mode=train
+next cpu evaluate "$module" --workdir="$workdir" --mode=evaluate
+compare=(downscaling compare --output="$workdir/comparison")
+if [ ${#others[@]} != 0 ]; then  # Each model must forecast the regions of the others.
+  next "$job" cross "${compare[@]}" --no-scores -- "$workdir" "${others[@]}"
+fi
+next cpu compare "${compare[@]}" -- "$workdir" ${others[@]+"${others[@]}"}
+echo "Queued${prepared:+ prepare$prepared}$queued."

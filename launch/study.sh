@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Queues a study as an array, with a task for each model, and then its comparison:
+# Queues a study as an array, with a task for each model, then the forecasts to compare, and then their scoring on CPUs:
 #   launch/study.sh JOB --config=FILE [ARGUMENT...]
 #   launch/study.sh one_gpu --config=configs/cooper_study.py
 
@@ -9,5 +9,6 @@ job=${1:?Name a job, such as one_gpu.}
 shift
 count=$(enter_environment && python -m downscaling study "$@" --list | wc -l)
 trained=$(TASK_OPTION=--run submit "$job" --job-name=study --array="0-$((count - 1))" -- downscaling study "$@")
-compared=$(submit "$job" --job-name=compare --dependency="afterok:$trained" -- downscaling study "$@")
-echo "Queued $((count)) models as $trained, and their comparison as $compared."
+crossed=$(submit "$job" --job-name=cross --dependency="afterok:$trained" -- downscaling study "$@" --no-scores)
+compared=$(submit cpu --job-name=compare --dependency="afterok:$crossed" -- downscaling study "$@")
+echo "Queued $((count)) models as $trained, their forecasts of one another's regions as $crossed, and scores as $compared."

@@ -13,9 +13,7 @@ from downscaling.data import synthetic
 from tests.helpers import STORED, TINY, run
 
 # The tests spend most of their time compiling tiny programs, and so do the processes that they start.
-# XLA aborts on a flag that it does not know, and the last has gone.
 QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-QUICK += " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", QUICK)
 os.environ["JAX_NUM_CPU_DEVICES"] = "1"  # Or a command would round otherwise in its own process than in this one.
 jax.config.update("jax_num_cpu_devices", 1)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import cgan_jax
 from downscaling.data.calibration import Histograms
-from downscaling.data.transforms import RainTransform, RootTransform
+from downscaling.data.rain_transforms import RainTransform, RootTransform
 
 TRANSFORMS = RainTransform(24.0), RootTransform(0.2, 0.5, 0.0, 0.5, cap=100.0)
 

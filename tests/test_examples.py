@@ -18,8 +18,9 @@ from downscaling import InputError
 from downscaling.cf import units
 from downscaling.data import records, synthetic
 from downscaling.data.examples import prepare_examples
+from downscaling.data.rain_transforms import RainTransform
 from downscaling.data.study import open_study
-from downscaling.data.transforms import Channel, Moments, RainTransform
+from downscaling.data.transforms import Channel, Moments
 from downscaling.evaluation.baselines.coarse import bilinear
 from downscaling.settings import DataSettings
 from tests.helpers import normal

@@ -13,8 +13,8 @@ from benchmarks import plain_diffusion
 from downscaling import layers
 from downscaling.layers import convolution, direct, library, winograd
 from downscaling.layers.bands import Bands
-from downscaling.layers.precision import planning_for
 from tests.helpers import assert_close, normal
+from verification.platforms import planning_for
 
 WINOGRAD_ERROR = 1e-4  # Of the largest value, in float32.
 

@@ -14,9 +14,9 @@ from cgan_jax.train_step import Trainer
 from configs import own_region
 from downscaling import costs, layers
 from downscaling.family import Batch, Layout
-from downscaling.layers.precision import planning_for
 from downscaling.mesh import make_mesh
 from tests.helpers import assert_close, normal, random_params
+from verification.platforms import planning_for
 
 MODEL = ModelSettings(features=6, generator="tapered", coarse_blocks=1, fine_features=4, location_channels=2, experts=3)
 

@@ -22,10 +22,10 @@ from downscaling import mesh as meshes
 from downscaling.data import synthetic
 from downscaling.family import Batch, Layout
 from downscaling.forecasting.members import MemberProgram, case_key
-from downscaling.layers.precision import planning_for
 from downscaling.mesh import Feed, compile_step, make_mesh
 from tests.helpers import assert_close, normal
 from tests.processes import on_devices
+from verification.platforms import planning_for
 
 LAYOUT, STEPS, MODEL = Layout(2, 1, 2), (2,), ModelSettings(features=3, critic_features=3, coarse_blocks=1)
 BATCHES = Batch(normal(3, 2, 3, 4, 2), normal(3, 2, 6, 8, 1), np.abs(normal(3, 2, 6, 8, 1, seed=1)))

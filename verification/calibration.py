@@ -20,7 +20,7 @@ from verification.inputs import (
     require_two_members,
     safe_ratio,
 )
-from verification.members import count_events, count_members
+from verification.members import count_events, count_members, map_in_groups
 from verification.tally import Pooled, Tally, tally_of
 
 _ADDED_IN_A_ROW = 2**10  # More weights than this in one float32 sum would lose digits.
@@ -83,7 +83,9 @@ def rank_histogram(ensemble: ArrayLike, obs: ArrayLike, *, weights: ArrayLike | 
     valid = ~jnp.isnan(first)
     share = as_weights(weights, valid) / (last - first + 1)
     ranks = jnp.arange(len(ensemble) + 1, dtype=first.dtype)
-    counts = jax.lax.map(lambda rank: jnp.where((first <= rank) & (rank <= last), share, 0).sum(), ranks)
+    counts = map_in_groups(
+        lambda rank: jnp.where((first <= rank) & (rank <= last), share, 0).sum(), ranks, row_size=obs.size
+    )
     return tally_of(_same, valid, counts)
 
 

@@ -5,14 +5,11 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 MEMBER_DIMS = ("member", "number", "realization", "ensemble_member")
 _ALIGNMENT = 64  # In bytes. On a CPU, JAX uses an array in place if it starts at a multiple of this.
@@ -20,7 +17,7 @@ _LARGE = 2**22  # In bytes. From this size on, NumPy asks for huge pages.
 _BY_NAME = "Align them, or score them by name with verification.xarray, or give their .values to go by position."
 
 
-def compiled(score: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def compiled[**Arguments, Result](score: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Jits a score. Positional parameters and `weights` are arrays, `threshold` is traced, and the rest is static."""
     signature = inspect.signature(score)
     arrays = {name for name, p in signature.parameters.items() if p.kind != p.KEYWORD_ONLY} | {"weights"}

@@ -1,13 +1,16 @@
-"""Sums along the member axis. XLA's own are 10 to 50 times slower on a CPU."""
+"""Sums and loops along the member axis. XLA's own sums are 10 to 50 times slower on a CPU."""
 
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from verification.inputs import promote, reaches
+from verification.platforms import on_cpu
 
 _SUMMED_AT_ONCE = 5
+_ACCELERATOR_VALUES = 2**26  # More at once would take memory, and save no time.
 
 
 def member_sum(term: Callable[[jax.Array], jax.Array], ensemble: jax.Array) -> jax.Array:
@@ -25,9 +28,18 @@ def member_sum(term: Callable[[jax.Array], jax.Array], ensemble: jax.Array) -> j
     return jax.lax.fori_loop(0, groups, add_group, first) if groups else first
 
 
-def on_cpu() -> bool:
-    """It chooses between ways that give the same result, so a wrong guess costs only time."""
-    return jax.default_backend() == "cpu"
+def map_in_groups(
+    function: Callable[[jax.Array], jax.Array], stack: jax.Array, *, row_size: int = 0, cpu_values: int = 0
+) -> jax.Array:
+    """Returns `function` of each row of `stack`. An accelerator takes many rows at once, since each launch costs time.
+
+    Args:
+        row_size: The number of values that a call works on, if that is not the size of its row.
+        cpu_values: The most values that a CPU takes at once. By default it takes one row.
+    """
+    most = cpu_values if on_cpu() else _ACCELERATOR_VALUES
+    at_once = even_share(len(stack), most // max(row_size or math.prod(stack.shape[1:]), 1))
+    return jax.lax.map(function, stack, batch_size=at_once if at_once > 1 else None)
 
 
 def even_share(size: int, most: int) -> int:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from verification.calls import compiled
 from verification.inputs import as_weights, members_first, promote, reaches, require_count, require_fields, safe_ratio
-from verification.members import count_events, valid_points
+from verification.members import count_events, map_in_groups, valid_points
 from verification.tally import Pooled, Tally, tally_of
 
 Combine = Callable[[jax.Array, jax.Array], jax.Array]
@@ -50,7 +50,7 @@ def pool(
             return safe_ratio(windows(field, jax.lax.add, 0.0), cells)
         return jnp.where(cells > 0, windows(field, jax.lax.max, -jnp.inf), jnp.nan)
 
-    return jax.lax.map(pooled, ensemble), pooled(obs)
+    return map_in_groups(pooled, ensemble), pooled(obs)
 
 
 @Pooled
@@ -113,7 +113,7 @@ def ensemble_fss(
     if method == "probability":
         return tally_of(safe_ratio, valid, *sums(in_window(count) / len(ensemble)))
     return tally_of(
-        safe_ratio, valid, *jax.lax.map(lambda m: sums(in_window(reaches(m, threshold))), ensemble).mean(axis=0)
+        safe_ratio, valid, *map_in_groups(lambda m: sums(in_window(reaches(m, threshold))), ensemble).mean(axis=0)
     )
 
 

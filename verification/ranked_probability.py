@@ -10,8 +10,9 @@ from jax.typing import ArrayLike
 
 from verification.calls import compiled
 from verification.inputs import as_threshold, members_first, promote, require_two_members
-from verification.members import member_sum, on_cpu
+from verification.members import map_in_groups, member_sum
 from verification.neighbourhoods import pool
+from verification.platforms import on_cpu
 from verification.sorting import sort_few, sort_many
 
 Errors = jax.Array | list[jax.Array]
@@ -133,7 +134,7 @@ def _crps_slope(pair_weight: float, primals: tuple[Errors], tangents: tuple[Erro
 
 def _more_below_than_above(values: jax.Array) -> jax.Array:
     if len(values) <= _MOST_UNROLLED:
-        return jax.lax.map(
+        return map_in_groups(
             lambda value: member_sum(lambda other: promote(value > other) - (value < other), values), values
         )
 

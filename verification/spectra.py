@@ -1,7 +1,5 @@
 """Power spectra, and the distance between a forecast's and the observed one."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,10 +7,11 @@ from jax.typing import ArrayLike
 
 from verification.calls import compiled
 from verification.inputs import members_first, promote, require_fields, safe_power, safe_ratio
-from verification.members import even_share, valid_points
+from verification.members import map_in_groups, valid_points
+from verification.platforms import on_cpu
 from verification.tally import Pooled, Tally, tally_of
 
-_TRANSFORMED_AT_ONCE = 2**21  # Values. More would leave the cache, and take memory for nothing.
+_TRANSFORMED_AT_ONCE = 2**21  # Values, on a CPU. More would leave its cache.
 
 
 @compiled
@@ -25,7 +24,7 @@ def rapsd(field: ArrayLike) -> jax.Array:
     field = jnp.asarray(field)
     require_fields(field)
     fields = field.reshape(-1, *field.shape[-2:])
-    spectra = jax.lax.map(_spectrum, fields, batch_size=_batch_size(fields))
+    spectra = map_in_groups(_spectrum, fields, cpu_values=_TRANSFORMED_AT_ONCE)
     return spectra.reshape(*field.shape[:-2], spectra.shape[-1])
 
 
@@ -75,16 +74,12 @@ def _summed_spectra(ensemble: ArrayLike, obs: ArrayLike) -> tuple[jax.Array, jax
         spectra = rapsd(jnp.where(valid, fields, 0))
         return spectra.reshape(-1, spectra.shape[-1]).sum(axis=0)
 
-    spectrum = jax.lax.map(summed, ensemble, batch_size=_batch_size(ensemble)).mean(axis=0)
+    spectrum = map_in_groups(summed, ensemble, cpu_values=_TRANSFORMED_AT_ONCE).mean(axis=0)
     return valid, spectrum, summed(obs)
 
 
 def _means(spectrum: jax.Array, observed: jax.Array, dates: jax.Array) -> tuple[jax.Array, jax.Array]:
     return safe_ratio(spectrum, dates), safe_ratio(observed, dates)
-
-
-def _batch_size(stack: jax.Array) -> int:
-    return even_share(len(stack), _TRANSFORMED_AT_ONCE // max(math.prod(stack.shape[1:]), 1))
 
 
 def _spectrum(field: jax.Array) -> jax.Array:
@@ -97,5 +92,17 @@ def _spectrum(field: jax.Array) -> jax.Array:
     ring_sizes = np.bincount(ring.ravel(), np.tile(copies, height))[:bins].astype(field.dtype)
     # An offset changes bin 0 alone, but its rounding errors would fill the others.
     transform = jnp.fft.rfft2(field - field[0, 0])
-    power = jnp.zeros(bins, field.dtype).at[ring].add((transform.real**2 + transform.imag**2) * copies, mode="drop")
-    return power.at[0].set(field.sum() ** 2) / (ring_sizes * field.size)
+    power = _ring_sums(((transform.real**2 + transform.imag**2) * copies).ravel(), ring.ravel(), bins)
+    return jnp.where(np.arange(bins) == 0, field.sum() ** 2, power) / (ring_sizes * field.size)
+
+
+def _ring_sums(values: jax.Array, rings: np.ndarray, bins: int) -> jax.Array:
+    """Returns the sum of the `values` in each of the first `bins` rings."""
+    if on_cpu():
+        return jnp.zeros(bins, values.dtype).at[rings].add(values, mode="drop")
+    # A GPU would add to each sum from many threads, slowly and in an order that varies. So each ring gathers its own.
+    sizes = np.bincount(rings)[:bins]
+    is_used = np.arange(sizes.max()) < sizes[:, None]
+    places = len(rings) + np.arange(is_used.size, dtype=np.int32).reshape(is_used.shape)  # Beyond the end is zero.
+    places[is_used] = np.argsort(rings, kind="stable")[: sizes.sum()]
+    return values.at[places].get(mode="fill", fill_value=0, unique_indices=True).sum(axis=1)

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from verification.calls import Arguments, as_option, compiled
+from verification.calls import as_option, compiled
 from verification.inputs import promote
 
 
@@ -142,7 +142,7 @@ def _two_sum(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
     return total, jnp.where(jnp.isfinite(total), (x - (total - share_of_y)) + (y - share_of_y), 0)
 
 
-class Pooled(Generic[Arguments]):
+class Pooled[**Arguments]:
     """A score that is pooled over points. Call it for the result, or call its `tally` for a `Tally`."""
 
     def __init__(self, tally: Callable[Arguments, Tally]) -> None:

@@ -9,8 +9,9 @@ from jax.typing import ArrayLike
 
 from verification.calls import compiled
 from verification.inputs import members_first, promote, require_fields, safe_power
-from verification.members import even_share, member_sum, on_cpu, valid_points
+from verification.members import even_share, member_sum, valid_points
 from verification.moments import mean
+from verification.platforms import on_cpu
 from verification.tally import Pooled, Tally
 
 Offset = jax.Array | tuple[int, int]

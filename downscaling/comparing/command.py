@@ -19,8 +19,11 @@ from downscaling.training.metrics import read_log
 RECORD = "comparison.json"
 
 
-def compare(roots: Sequence[Path], folder: Path | None, overrides: Mapping[str, str]) -> None:
-    """`overrides` are for `sample.*` and `evaluate.*`, whose other values are those of the first work directory."""
+def compare(roots: Sequence[Path], folder: Path | None, overrides: Mapping[str, str], scores: bool = True) -> None:
+    """`overrides` are for `sample.*` and `evaluate.*`, whose other values are those of the first work directory.
+
+    Without `scores` it only draws the forecasts that are missing.
+    """
     if "evaluate.ablation" in overrides:
         raise InputError("A comparison trains no ablation. Give an experiment's folder ablation/ as one more model.")
     workdirs = name_workdirs(roots)
@@ -39,6 +42,8 @@ def compare(roots: Sequence[Path], folder: Path | None, overrides: Mapping[str, 
         contests = cluster.leader_first(lambda: plan_contests(entries, members, settings, folder))
         cluster.by_leader(lambda: _begin(folder, workdirs))
         forecasts = [{name: contest.forecast(name) for name in contest.runners} for contest in contests]
+        if not scores:
+            return
         cards = [c.trial.score(models, folder / UNFINISHED) for c, models in zip(contests, forecasts, strict=True)]
         cluster.by_leader(lambda: _write(entries, contests, [card for card in cards if card], folder, settings.figures))
 

@@ -4,11 +4,14 @@ It is what makes a dry cell exactly dry: every output up to a threshold, set by 
 """
 
 import dataclasses
+import itertools
 import math
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from downscaling.data.transforms import RainTransform, RootTransform
+from downscaling.data.rain_transforms import TargetTransform
 
 BINS, FINEST = 2**16, 1e-15
 WET_SHARES = (0, 0.01, 0.03, *np.linspace(0.1, 0.9, 9), 0.95, 0.98, 0.99, 0.995, 0.998, 0.999, 0.9995, 0.9998)
@@ -21,11 +24,15 @@ class Calibration:
     targets: tuple[float, ...]
     has_dry: bool  # Whether the outputs up to the first knot stand for no rain. If not, they give the least observed.
 
-    def __call__(self, values: np.ndarray) -> np.ndarray:
+    def __call__(self, values: jax.Array) -> jax.Array:
         """Dry cells become minus infinity, which either transform takes for no rain."""
-        mapped = np.interp(values, self.outputs, self.targets).astype(values.dtype)
-        mapped += np.maximum(values - self.outputs[-1], 0)
-        return np.where(values <= self.outputs[0], -np.inf, mapped) if self.has_dry else mapped
+        mapped = jnp.full_like(values, -math.inf if self.has_dry else self.targets[0])
+        # One pass goes through the few segments in turn. A search, as in `interp`, would take several passes.
+        for (start, low), (end, high) in itertools.pairwise(zip(self.outputs, self.targets, strict=True)):
+            if end > start:
+                within = jnp.minimum(low + (values - start) * ((high - low) / (end - start)), high)
+                mapped = jnp.where(values > start, within, mapped)
+        return jnp.where(values > self.outputs[-1], self.targets[-1] + (values - self.outputs[-1]), mapped)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +42,7 @@ class Histograms:
     They narrow towards no rain, where a softplus piles its outputs up.
     """
 
-    transform: RainTransform | RootTransform
+    transform: TargetTransform
 
     @property
     def _axis(self) -> tuple[float, float]:

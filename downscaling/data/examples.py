@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import grain
 import numpy as np
 
-from downscaling import files
+from downscaling import files, stopping
 from downscaling.cf.gaps import trace_of
 from downscaling.data.form import TARGET
 from downscaling.data.records import Records, open_records
@@ -41,40 +41,65 @@ class Examples:
     weights: Sequence[float]
     surveys: Sequence[Survey]
 
-    def batches(self, slots: np.ndarray, per_step: int, seed: int, first_step: int) -> grain.IterDataset:
-        """For each step, an `Example` of arrays that start with the shape of `slots`.
+    @property
+    def size(self) -> int:
+        """The bytes of all the training periods, as `whole_images` gives them."""
+        each = (sum(part.nbytes for part in self.whole_images(n, range(1))) for n in range(len(self.records)))
+        return sum(size * records.images for size, records in zip(each, self.records, strict=True))
 
-        Those number the `per_step` examples of a step, which depend on the seed and the step alone; -1 is padding.
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of one example's predictors, static fields and target."""
+        fine = tuple(side * self.records[0].factor for side in self.patch)
+        return (*self.patch, len(self.transforms.predictors)), (*fine, self.static[0].shape[-1]), (*fine, 1)
+
+    def draws(self, slots: np.ndarray, per_step: int, seed: int, first_step: int) -> grain.MapDataset:
+        """For each step from that one, `[*slots.shape, 5]`: the `origin` of each example, and then its case.
+
+        `slots` numbers the `per_step` examples of a step, which depend on the seed and the step alone. Where it has -1
+        for padding, so does the result.
         """
         shuffled = [grain.MapDataset.source(c).shuffle(seed + n).repeat() for n, c in enumerate(self.classes)]
-        weights, blank = np.array(self.weights) / sum(self.weights), self.blank
+        shares = np.cumsum(np.array(self.weights) / sum(self.weights))
+        cases = [records.shapes["predictors"][0] for records in self.records]
 
-        def draw(index: int) -> Example:
-            step, place = divmod(index, slots.size)
-            if (slot := int(slots.flat[place])) < 0:
-                return blank
-            rng = np.random.default_rng([seed, number := step * per_step + slot])
-            return self.cut(shuffled[rng.choice(len(weights), p=weights)][number], rng)
+        def draw(step: int) -> np.ndarray:
+            found = np.full((*slots.shape, 5), -1, np.int32)
+            for row, slot in zip(found.reshape(-1, 5), slots.ravel().tolist(), strict=True):
+                if slot >= 0:
+                    rng = np.random.default_rng([seed, number := step * per_step + slot])
+                    row[:4] = shuffled[shares[:-1].searchsorted(rng.random(), "right")][number]
+                    row[4] = rng.integers(cases[row[0]])
+            return found
 
-        examples = grain.MapDataset.range(2**62).map(draw)
-        steps = examples.batch(slots.shape[1]).batch(slots.shape[0])[first_step:]
-        return steps.to_iter_dataset(grain.ReadOptions(num_threads=2, prefetch_buffer_size=4))
+        return grain.MapDataset.range(first_step, 2**40).map(draw)
 
-    @functools.cached_property
-    def blank(self) -> Example:
-        return Example(*map(np.zeros_like, self.cut(self.classes[0][0], np.random.default_rng(0))))
+    def batches(
+        self, slots: np.ndarray, per_step: int, seed: int, first_step: int, workers: int = 0
+    ) -> grain.IterDataset:
+        """The patches of those `draws`, read ahead by two threads in this process, or in each of so many `workers`."""
+        steps = self.draws(slots, per_step, seed, first_step).map(dataclasses.replace(self, surveys=()).cut)
+        read = steps.to_iter_dataset(grain.ReadOptions(num_threads=2, prefetch_buffer_size=2 if workers else 4))
+        return read.mp_prefetch(grain.MultiprocessingOptions(workers), lambda *_: stopping.leave_to_parent())
 
-    def cut(self, origin: np.ndarray, rng: np.random.Generator) -> Example:
-        """The patch at `origin`, with the inputs of one of its cases."""
-        region, image, y, x = origin.tolist()
-        cases, target = self.records[region].patch(image, (y, x), self.patch)
-        factor = self.records[region].factor
-        return Example(
-            predictors=self.transforms.forward(self.transforms.predictors, cases[rng.integers(len(cases))]),
-            static=self.static[region][y * factor :, x * factor :][: target.shape[0], : target.shape[1]],
-            target=self.transforms.target.forward(target)[..., None],
-            origin=origin,
-        )
+    def cut(self, draws: np.ndarray) -> Example:
+        """Reads and transforms the patches of `[..., 5]` draws."""
+        predictors, static, target = (np.zeros((*draws.shape[:-1], *shape), np.float32) for shape in self.shapes)
+        for place in map(tuple, np.argwhere(draws[..., 0] >= 0)):
+            region, image, y, x, case = draws[place].tolist()
+            cases, rain = self.records[region].patch(image, (y, x), self.patch)
+            factor, (height, width) = self.records[region].factor, rain.shape
+            predictors[place], target[*place, ..., 0] = cases[case], self.transforms.target.forward(rain)
+            static[place] = self.static[region][y * factor :, x * factor :][:height, :width]
+        return Example(self.transforms.forward(self.transforms.predictors, predictors), static, target, draws[..., :4])
+
+    def whole_images(self, region: int, images: range) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a region's transformed predictors, `[image, case, h, w, P]`, and target, `[image, H, W, 1]`."""
+        records = self.records[region]
+        shape = [side // records.factor for side in self.static[region].shape[:2]]
+        predictors, rain = map(np.stack, zip(*(records.patch(image, (0, 0), shape) for image in images), strict=True))
+        target = self.transforms.target.forward(rain)[..., None]
+        return self.transforms.forward(self.transforms.predictors, predictors), target
 
 
 def prepare_examples(

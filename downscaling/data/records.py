@@ -15,7 +15,6 @@ from typing import Any
 import filelock
 import numpy as np
 import tensorflow_datasets as tfds
-from isal import isal_zlib
 from tensorflow_datasets.core.utils import gcs_utils
 from tensorflow_datasets.proto import tf_example_pb2
 
@@ -28,7 +27,7 @@ from downscaling.progress import progress
 gcs_utils._is_gcs_disabled = True  # Or building a dataset looks for it in a public cloud bucket.
 tfds.disable_progress_bar()
 
-BLOCK_SIDE = 256  # At most, in fine cells.
+BLOCK_SIDE = 128  # At most, in fine cells. With larger blocks, most of what a patch reads lies outside it.
 SEAL = "seal"  # A file with the status of all the others. A cache that differs from it is built again.
 
 
@@ -43,17 +42,28 @@ class Records:
     factor: int
     folder: Path
 
+    @property
+    def images(self) -> int:
+        """The number of times, multiplied by that of runs."""
+        return len(self.source) // math.prod(self.blocks)
+
     def patch(self, image: int, corner: Sequence[int], shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """The predictors `[case, h, w, P]` and the target `[H, W]` of a time and run. The window is in coarse cells."""
-        rows, columns = (range(c // b, (c + s - 1) // b + 1) for c, s, b in zip(corner, shape, self.block, strict=True))
-        grid = [[self._read((image * self.blocks[0] + r) * self.blocks[1] + c) for c in columns] for r in rows]
-        y, x = (c % b for c, b in zip(corner, self.block, strict=True))
-        predictors = np.block([[[record["predictors"]] for record in row] for row in grid])
-        target = np.block([[record["target"] for record in row] for row in grid])
-        return _window(predictors, target, (y, x), shape, self.factor)
+        predictors = np.empty((self.shapes["predictors"][0], *shape, self.shapes["predictors"][-1]), np.float32)
+        target = np.empty([side * self.factor for side in shape], np.float32)
+        for (row, top, height, y), (column, left, width, x) in itertools.product(
+            *map(_overlaps, corner, shape, self.block)
+        ):
+            record = self._read((image * self.blocks[0] + row) * self.blocks[1] + column)
+            parts = _window(record["predictors"], record["target"], (top, left), (height, width), self.factor)
+            for place, part in zip(
+                _window(predictors, target, (y, x), (height, width), self.factor), parts, strict=True
+            ):
+                place[...] = part
+        return predictors, target
 
     def _read(self, number: int) -> dict[str, np.ndarray]:
-        """TFDS's own decoding, with the standard zlib, takes twice as long."""
+        """TFDS's own decoding takes longer than the read."""
         try:
             features = tf_example_pb2.Example.FromString(self.source[number]).features.feature
         except Exception as error:  # Each record has a checksum, and the libraries have many errors for a wrong one.
@@ -62,7 +72,6 @@ class Records:
                 f"The cache in {self.folder} is damaged. Run the same command to build it again."
             ) from error
         data = {name: features[name].bytes_list.value[0] for name in self.shapes}
-        data["target"] = isal_zlib.decompress(data["target"])
         return {name: np.frombuffer(data[name], np.float32).reshape(shape) for name, shape in self.shapes.items()}
 
 
@@ -87,15 +96,24 @@ def open_records(region: Region, predictors: Fields, folder: Path) -> Records:
 
 
 def _status(folder: Path) -> str:
-    """Returns what changes if a file of the cache is lost, cut short or written to."""
+    """Returns what changes if a file of the cache is lost, cut short or written to, or if its form does."""
     found = {
         path.relative_to(folder): path.stat() for path in sorted((folder / _Blocks.name).rglob("*")) if path.is_file()
     }
-    return files.digest([(name, status.st_size, status.st_mtime_ns) for name, status in found.items()])
+    return files.digest(
+        str(_Blocks.VERSION), [(name, status.st_size, status.st_mtime_ns) for name, status in found.items()]
+    )
 
 
 def _is_sealed(folder: Path) -> bool:
     return (folder / SEAL).is_file() and (folder / SEAL).read_bytes() == _status(folder).encode()
+
+
+def _overlaps(start: int, length: int, block: int) -> Iterator[tuple[int, int, int, int]]:
+    """Yields the number of each block that a stretch meets, and the overlap: its start there, length and own start."""
+    for number in range(start // block, (start + length - 1) // block + 1):
+        first, end = max(start, number * block), min(start + length, (number + 1) * block)
+        yield number, first - number * block, end - first, first - start
 
 
 def _window(
@@ -110,7 +128,7 @@ def _window(
 
 class _Blocks(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     name = "blocks"
-    VERSION = tfds.core.Version("1.0.0")
+    VERSION = tfds.core.Version("2.0.0")
 
     def __init__(self, region: Region, predictors: Fields, block: tuple[int, int], **options: Any) -> None:
         self._region, self._predictors, self._block = region, predictors, block
@@ -122,8 +140,8 @@ class _Blocks(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type:
             "predictors": (len(file.case_labels) // file.runs, *self._block, len(self._predictors)),
             "target": tuple(side * self._region.grid.factor for side in self._block),
         }
-        encodings = {"predictors": "bytes", "target": "zlib"}  # Rain is mostly zeros; the rest would hardly shrink.
-        features = {n: tfds.features.Tensor(shape=shapes[n], dtype=np.float32, encoding=encodings[n]) for n in shapes}
+        # ArrayRecord compresses each record with Zstandard, which is read several times as fast as TFDS's zlib.
+        features = {n: tfds.features.Tensor(shape=shapes[n], dtype=np.float32, encoding="bytes") for n in shapes}
         return tfds.core.DatasetInfo(
             builder=self, features=tfds.features.FeaturesDict(features), disable_shuffling=True
         )

@@ -11,9 +11,10 @@ from downscaling.cf.periods import same_period
 from downscaling.data.fingerprint import fingerprint
 from downscaling.data.joining import open_regions
 from downscaling.data.paired import Fields
+from downscaling.data.rain_transforms import RainTransform
 from downscaling.data.region import Region
 from downscaling.data.splits import Splits, spans, split_regions
-from downscaling.data.transforms import RainTransform, Transforms, fields_of
+from downscaling.data.transforms import Transforms, fields_of
 from downscaling.errors import InputError
 from downscaling.settings import DataSettings, comma_separated
 

@@ -11,9 +11,10 @@ import numpy as np
 
 from downscaling import files
 from downscaling.data.paired import Fields
+from downscaling.data.rain_transforms import RainTransform
 from downscaling.data.region import Region
 from downscaling.data.summary import magnitudes
-from downscaling.data.transforms import Moments, RainTransform
+from downscaling.data.transforms import Moments
 from downscaling.progress import progress
 
 WET = 0.1  # After the transform, as in the paper's code: 0.259 mm/h for hourly rain.

@@ -1,4 +1,4 @@
-"""From physical values to what the networks see, and from their output back to rain."""
+"""From physical values to what the networks see."""
 
 import dataclasses
 import math
@@ -9,49 +9,13 @@ import numpy as np
 from downscaling.cf import units
 from downscaling.data.form import RAIN_FIELDS
 from downscaling.data.paired import Fields
+from downscaling.data.rain_transforms import LN10, RainTransform, RootTransform, TargetTransform
 from downscaling.errors import InputError
 
-LN10 = math.log(10)
 SCALED_BY_MAXIMUM = ("cape", "tclw", "tcwv", "tisr", "u700", "v700")  # In the paper.
 # A field in these units stays far from zero if its lowest value in training was above this share of its highest.
 ABSOLUTE_UNITS = {"K": 0.7, "Pa": 0.4, "m": 0.7, "m2 s-2": 0.7}
 PHYSICAL_LIMITS = {"elevation": ("m", -12_000.0, 9_000.0), "land_fraction": ("1", -0.1, 1.1)}
-
-
-@dataclasses.dataclass(frozen=True)
-class RainTransform:
-    """`log10(1 + depth)`, with the depth in mm over `hours`. For hourly rain that is the paper's transform."""
-
-    hours: float
-    own_cap: float | None = dataclasses.field(default=None, repr=False)  # Of an imported model.
-
-    @property
-    def cap(self) -> float:
-        """In mm/h: the paper's 500 for an hour. Record depths grow about as the root of the period."""
-        return self.own_cap or 500 / math.sqrt(self.hours)
-
-    def forward(self, rain: np.ndarray) -> np.ndarray:
-        return np.log1p(rain * self.hours) / LN10
-
-    def inverse(self, values: np.ndarray) -> np.ndarray:
-        return np.expm1(np.clip(values, 0, math.log10(1 + self.cap * self.hours)) * LN10) / self.hours
-
-
-@dataclasses.dataclass(frozen=True)
-class RootTransform:
-    """`(sqrt(rain) - offset) / scale`. Unlike the logarithm, its inverse does not blow a small error up."""
-
-    offset: float
-    scale: float
-    mean: float  # Of the result in the training period, like `std`.
-    std: float
-    cap: float  # In mm/h.
-
-    def forward(self, rain: np.ndarray) -> np.ndarray:
-        return (np.sqrt(rain) - self.offset) / self.scale
-
-    def inverse(self, values: np.ndarray) -> np.ndarray:
-        return np.clip(values * self.scale + self.offset, 0, math.sqrt(self.cap)) ** 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,7 +117,7 @@ class Transforms:
     root: RootTransform | None = None
 
     @property
-    def target(self) -> RainTransform | RootTransform:
+    def target(self) -> TargetTransform:
         return self.root or self.rain
 
     @property

@@ -67,6 +67,8 @@ class Description:
     calibration: Calibration | None = None
     patch: tuple[Count, Count] = (0, 0)
     summary: TrainingSummary | None = None
+    # Before 0.8.0, `precision` was a setting that CPUs ignored. Such a model is read as float32, which they used.
+    precision_was_used: bool = False
 
     def __post_init__(self) -> None:
         rain, root, knots = self.transforms.rain, self.transforms.root, self.calibration

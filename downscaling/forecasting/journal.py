@@ -7,11 +7,11 @@ import collections
 import dataclasses
 import struct
 import uuid
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+from isal import isal_zlib
 
 from downscaling import files
 from downscaling.forecasting.output import Chunk
@@ -38,7 +38,7 @@ class Journal:
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / f"{self.request}-{uuid.uuid4().hex}").open("wb", buffering=2**16) as file:
             for time, field, data in chunks:
-                file.write(_HEADER.pack(time, field, len(data), _checksum(time, field, data)) + data)
+                file.writelines([_HEADER.pack(time, field, len(data), _checksum(time, field, data)), data])
                 if field == self.fields - 1:
                     file.flush()
 
@@ -74,4 +74,4 @@ def _read(log: Path) -> Iterator[Chunk]:
 
 
 def _checksum(time: int, field: int, data: bytes) -> int:
-    return zlib.crc32(data, zlib.crc32(f"{time} {field} {len(data)}".encode()))
+    return isal_zlib.crc32(data, isal_zlib.crc32(f"{time} {field} {len(data)}".encode()))

@@ -1,11 +1,9 @@
 """Draws members in blocks of bounded size, on all local devices. It needs nothing but arrays."""
 
-import collections
 import hashlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -14,11 +12,13 @@ import numpy as np
 
 from downscaling import cpu
 from downscaling.family import Sampler
+from downscaling.threads import map_ahead
+from verification.platforms import on_cpu, target_platform
 
 # Fine cells that a network takes at once: what stays in a CPU's cache, or keeps an accelerator busy.
 CPU_BATCH_CELLS, ACCELERATOR_BATCH_CELLS = 2**14, 2**20
 BLOCK_VALUES = 2**22
-CALLS_PER_ACCELERATOR = 2  # The second keeps it busy through transfers.
+CALLS_PER_ACCELERATOR = 4  # The others keep it busy while the members of one are copied to the host.
 
 Case = tuple[np.ndarray, np.ndarray]  # Transformed predictors, `[h, w, P]`, and a `case_key`.
 
@@ -28,7 +28,7 @@ class Block(NamedTuple):
 
     first_case: int
     first_member: int
-    values: np.ndarray  # [case, member, H, W]
+    values: Any  # [case, member, H, W], as a NumPy or a JAX array
 
 
 def case_key(*identity: int | str) -> np.ndarray:
@@ -36,19 +36,20 @@ def case_key(*identity: int | str) -> np.ndarray:
     return np.frombuffer(hashlib.sha256(repr(identity).encode()).digest()[:8], "<u4")
 
 
-def whole_cases(blocks: Iterable[Block]) -> Iterator[np.ndarray]:
+def whole_cases(blocks: Iterable[Block]) -> Iterator[Any]:
     """`[case, member, H, W]`: all the members of some consecutive cases at a time."""
     for _, same_cases in itertools.groupby(blocks, key=lambda block: block.first_case):
-        yield np.concatenate([block.values for block in same_cases], axis=1)
+        parts = [block.values for block in same_cases]
+        yield parts[0].__array_namespace__().concatenate(parts, axis=1)
 
 
 class MemberProgram:
     """A sampler's loop over members, compiled once for each grid, whatever the numbers of cases and members."""
 
     def __init__(self, sampler: Sampler, devices: Sequence[jax.Device] | None = None) -> None:
-        self._sampler, self._is_cpu = sampler, jax.default_backend() == "cpu"
+        self._sampler, self._is_cpu = sampler, on_cpu()
         self._devices = devices or jax.local_devices()[: 1 if self._is_cpu else None]
-        self._jitted = jax.jit(self._loop, compiler_options=cpu.compiler_options(jax.default_backend()))
+        self._jitted = jax.jit(self._loop, compiler_options=cpu.compiler_options(target_platform()))
 
     def blocks(
         self,
@@ -56,11 +57,15 @@ class MemberProgram:
         cases: Iterable[Case],
         static: np.ndarray,
         members: int,
-        finish: Callable[[np.ndarray], np.ndarray] = np.asarray,
+        finish: Callable[[jax.Array], jax.Array] = lambda outputs: outputs,
+        on_device: bool = False,
     ) -> Iterator[Block]:
-        """The members in order. `static` is `[H, W, S]`.
+        """Yields the members in order.
 
-        `finish` is applied to each block's values while other blocks are being drawn.
+        Args:
+            static: `[H, W, S]`.
+            finish: Is applied to `[..., H, W]` fields on their device, while other blocks are being drawn.
+            on_device: Whether an accelerator's blocks stay there. All others hold NumPy arrays.
         """
         (batch_size, capacity), remaining = self._sizes(static.shape[:2]), iter(cases)
         batches = iter(lambda: list(itertools.islice(remaining, batch_size)), [])
@@ -69,25 +74,34 @@ class MemberProgram:
         constants = [jax.device_put((weights, static[None]), device) for device in self._devices]
         workers, turns = self._workers(*constants[0], *_fill(first_batch, batch_size, 0, 1)), itertools.cycle(constants)
 
-        def draw(on_device: Any, batch: list[Case], first_case: int, first: int, each: int) -> Block:
-            count = min(each * (batch_size // len(batch)), members - first)
-            each = math.ceil(count / (batch_size // len(batch)))
-            values = np.asarray(self._jitted(*on_device, *_fill(batch, batch_size, first, each)))
-            by_case = [values[:each, case :: len(batch)].swapaxes(0, 1) for case in range(len(batch))]
-            return Block(first_case, first, finish(np.stack([np.concatenate(one)[:count] for one in by_case])))
-
-        pending: collections.deque[Future[Block]] = collections.deque()
-        with ThreadPoolExecutor(workers) as pool:
+        def calls() -> Iterator[tuple[Any, list[Case], int, range]]:
             for number, batch in enumerate(itertools.chain([first_batch], batches)):
                 copies = batch_size // len(batch)
                 rounds = math.ceil(members / (copies * workers * capacity))
                 each = math.ceil(members / (copies * workers * rounds))  # The same for each worker.
                 for first in range(0, members, each * copies):
-                    pending.append(pool.submit(draw, next(turns), batch, number * batch_size, first, each))
-                    if len(pending) > workers:
-                        yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
+                    yield next(turns), batch, number * batch_size, range(members)[first : first + each * copies]
+
+        def draw(call: tuple[Any, list[Case], int, range]) -> Block:
+            own_constants, batch, first_case, wanted = call
+            each = math.ceil(len(wanted) / (batch_size // len(batch)))
+            values = finish(self._jitted(*own_constants, *_fill(batch, batch_size, wanted.start, each)))
+            copy, turn = np.divmod(np.arange(len(wanted)), each)
+            places = turn[None], copy * len(batch) + np.arange(len(batch))[:, None]
+            if self._is_cpu:
+                return Block(first_case, wanted.start, np.asarray(values)[places])
+            values = _take(values, places)
+            return Block(
+                first_case, wanted.start, jax.device_put(values, self._devices[0]) if on_device else np.asarray(values)
+            )
+
+        yield from map_ahead(draw, calls(), workers)
+
+    def lower(self, weights: Any, predictors: Any, static: Any) -> tuple[jax.stages.Lowered, int]:
+        """Returns the program for the shapes of one case, and how many members each turn of its loop draws."""
+        size = self._sizes(static.shape[:2])[0]
+        rows = _fill([(np.zeros(predictors.shape, np.float32), case_key())], size, 0, 1)
+        return self._jitted.lower(weights, jax.ShapeDtypeStruct((1, *static.shape), np.float32), *rows), size
 
     def _workers(self, *arguments: Any) -> int:
         """How many calls are under way at once."""
@@ -116,6 +130,11 @@ class MemberProgram:
         return jax.lax.fori_loop(
             0, count, add_member, jnp.zeros((capacity, batch_size, *static.shape[1:3]), jnp.float32)
         )
+
+
+@jax.jit
+def _take(values: jax.Array, places: tuple[np.ndarray, np.ndarray]) -> jax.Array:
+    return values[places]
 
 
 def _fill(batch: list[Case], size: int, first: int, each: int) -> tuple[Any, ...]:

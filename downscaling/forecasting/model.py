@@ -5,7 +5,7 @@ import functools
 import hashlib
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -27,6 +27,7 @@ from downscaling.data.transforms import Transforms, fields_of
 from downscaling.errors import Diverged, InputError
 from downscaling.family import Family, Layout, Sampler
 from downscaling.forecasting import output, suitability
+from downscaling.forecasting.finishing import finish
 from downscaling.forecasting.members import Block, MemberProgram, case_key
 from downscaling.forecasting.products import Products
 from downscaling.forecasting.site import Site, find_site
@@ -40,7 +41,7 @@ _program_of = functools.lru_cache(8)(MemberProgram)  # Models that differ only i
 class Model:
     family: Family
     architecture: Any  # The family's `model` settings.
-    precision: str
+    precision: str  # The arithmetic that it was validated and calibrated in, and so computes in.
     factor: int
     transforms: Transforms
     rain_units: str
@@ -77,10 +78,10 @@ class Model:
             declared: `variable`, `product`, `period_hours` and `units` say what the coarse rain is, as they do for
                 `open_rainfall`.
         """
-        frame, blocks = self._begin(inputs, members, seed, adjust, allow, declare(**declared))
+        frame, draw = self._begin(inputs, members, seed, adjust, allow, declare(**declared))
         remedy = "Take fewer times or members, or use `products` or the command, which hold none of them."
         devices.require_memory(4 * math.prod(frame.sizes.values()), "The forecast", remedy)
-        return output.to_dataset(frame, blocks)
+        return output.to_dataset(frame, draw())
 
     def products(
         self,
@@ -102,8 +103,8 @@ class Model:
         """
         levels = {"thresholds": [*map(float, thresholds)], "quantiles": [*map(float, quantiles)]}
         chosen = build(ProductSettings, levels, "products.")
-        frame, blocks = self._begin(inputs, members, seed, adjust, allow, declare(**declared))
-        return Products(frame, chosen, self.transforms.rain).to_dataset(blocks)
+        frame, draw = self._begin(inputs, members, seed, adjust, allow, declare(**declared))
+        return Products(frame, chosen, self.transforms.rain).to_dataset(draw(on_device=True))
 
     def _begin(
         self,
@@ -113,7 +114,7 @@ class Model:
         adjust: str,
         allow: str | Iterable[str],
         declared: Declaration,
-    ) -> tuple[output.Frame, Iterator[Block]]:
+    ) -> tuple[output.Frame, functools.partial[Iterator[Block]]]:
         for name, value, low, high in ("members", members, 1, MOST_MEMBERS), ("seed", seed, 0, LARGEST_SEED):
             if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
                 raise InputError(f"{name} is {value!r}. Give a whole number between {low} and {high:,}.")
@@ -123,7 +124,8 @@ class Model:
         vars(model)["checksum"] = self.checksum  # It has the same weights, which are slow to hash.
         region = join("inputs", [as_paired(inputs, "the input dataset", self.factor, declared)], by_start=True)
         site = model.check_new(region)
-        return model.frame(region, site, members, seed, self.rain_units), model.blocks(region, site, members, seed)
+        request = region, site, members, seed
+        return model.frame(*request, self.rain_units), functools.partial(model.blocks, *request)
 
     @property
     def implied_period(self) -> float | None:
@@ -223,20 +225,17 @@ class Model:
             for index, channel in enumerate(predictors):
                 channel.check(values[..., index], region.source)
 
-    def blocks(self, region: Region, site: Site, members: int, seed: int, weights: Any = None) -> Iterator[Block]:
-        """Members in mm/h for inputs that have passed `check`. Training gives `weights` that it has not saved yet."""
-
-        def to_rain(values: np.ndarray) -> np.ndarray:
-            return self.transforms.target.inverse(self.calibration(values) if self.calibration else values)
-
-        model = self if weights is None else dataclasses.replace(self, weights=weights)
-        return model.outputs(region, site, members, seed, to_rain)
-
-    def outputs(
-        self, region: Region, site: Site, members: int, seed: int, then: Callable[[np.ndarray], np.ndarray] = np.asarray
+    def blocks(
+        self, region: Region, site: Site, members: int, seed: int, *, as_rain: bool = True, on_device: bool = False
     ) -> Iterator[Block]:
-        """The members as the network gives them, or what `then` makes of those while others are being drawn."""
-        transforms = self.transforms
+        """Yields the members for inputs that have passed `check`.
+
+        Args:
+            as_rain: Whether they are calibrated and in mm/h, or else as the network gives them.
+            on_device: Whether they stay on an accelerator, for further work there.
+        """
+        transforms, nearest = self.transforms, jax.device_put(site.nearest_modelled)
+        steps: dict[str, Any] = {"calibration": self.calibration, "transform": transforms.target} if as_rain else {}
 
         def cases() -> Iterator[tuple[np.ndarray, np.ndarray]]:
             for chunk in region.chunks():
@@ -247,16 +246,17 @@ class Model:
                     for label, predictors in zip(labels, time, strict=True):
                         yield predictors, case_key(int(seed), stamp, *label)
 
-        def finish(values: np.ndarray) -> np.ndarray:
-            if not np.isfinite(values).all():
+        def finished(outputs: jax.Array) -> jax.Array:
+            values, is_finite = finish(outputs, nearest, **steps)
+            if not is_finite:
                 raise Diverged(
                     f"The model's output for {region.source} is not finite. Train it again, at a lower rate."
                 )
-            return then(site.fill(values))
+            return values
 
         static = transforms.forward_static(site.static, site.cells)
         try:
-            yield from _program_of(self.sampler).blocks(self.weights, cases(), static, members, finish)
+            yield from _program_of(self.sampler).blocks(self.weights, cases(), static, members, finished, on_device)
         except FlaxError as error:
             raise InputError(f"The model's weights do not fit its architecture ({error}). Copy it again.") from error
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,14 +15,16 @@ import numpy as np
 import xarray as xr
 from isal import isal_zlib
 
-from downscaling import files
+from downscaling import cpu, files
 from downscaling.cf import units
 from downscaling.cf.georeference import mapping_name
 from downscaling.data.form import FINE, TARGET
 from downscaling.data.grid import Grid
+from downscaling.forecasting.compression import deflate, inflate
 from downscaling.forecasting.members import Block
 from downscaling.forecasting.timeline import BOUNDS, Timeline
 from downscaling.progress import progress
+from downscaling.threads import map_ahead
 
 INDEPENDENCE = (
     "Members are independent draws, and so are times: a member has no continuity from one time to the next, "
@@ -31,6 +34,7 @@ MODELLED = {"long_name": "1 where rain was observed in training; the model knows
 MEMBER = {"standard_name": "realization", "units": "1"}
 REVISION = 2  # Raise it when forecast files come to say more, so that an experiment draws its own again.
 CHECKSUM = "chunk_checksum"  # A global attribute: the sum of the CRC-32 of each stored field.
+THREADED_CELLS = 2**15  # A smaller field is decompressed sooner than it is handed to a thread.
 _STANDARD_NAMES = {
     "mm": "lwe_thickness_of_precipitation_amount",
     "kg m-2": "precipitation_amount",
@@ -113,27 +117,44 @@ class Frame:
         """Returns `[..., H, W]` fields in the file's directions, with `blank` where the model knows nothing."""
         return self.grid.restore(np.where(self.modelled, fields, blank) if self.is_blank else fields)  # type: ignore[arg-type]
 
-    def fields(self, blocks: Iterable[Block], times: int) -> Iterator[tuple[int, int, np.ndarray]]:
-        """The time among `times`, the number within it and the values of each, in the target's units and directions."""
+    def each_field[Result](
+        self, store: Callable[[int, int, np.ndarray], Result], blocks: Iterable[Block], times: int
+    ) -> Iterator[Result]:
+        """Yields `store(time, number, values)` for each field in order, and runs it on all cores.
+
+        It is given the time among `times`, the field's number within it, and its values in the target's units and
+        directions.
+        """
         each = self.fields_per_time
+
+        def of_block(block: Block) -> list[Result]:
+            cases = enumerate(self.finished(block.values) * np.float32(self.scale), block.first_case)
+            return [
+                store(*divmod(number, each), field)
+                for case, members in cases
+                for number, field in enumerate(members, case * self.members + block.first_member)
+            ]
+
         with progress(None, "Sampling", total=times * each, unit="member") as bar:
-            for block in blocks:
-                for case, members in enumerate(self.finished(block.values) * np.float32(self.scale), block.first_case):
-                    for number, field in enumerate(members, case * self.members + block.first_member):
-                        yield (*divmod(number, each), field)
-                    bar.update(len(members))
+            for results in map_ahead(of_block, blocks, cpu.cores()):
+                yield from results
+                bar.update(len(results))
 
     def chunks(self, blocks: Iterable[Block], times: np.ndarray) -> Iterator[Chunk]:
         """Of the blocks of these times. With HDF5's shuffle and deflate done here, joining them is a mere copy."""
-        for time, number, field in self.fields(blocks, len(times)):
-            shuffled = np.ascontiguousarray(field, "<f4").view(np.uint8).reshape(-1, 4).T.tobytes()
-            yield Chunk(int(times[time]), number, isal_zlib.compress(shuffled, 1))
+        return self.each_field(
+            lambda t, number, field: Chunk(int(times[t]), number, deflate(field)), blocks, len(times)
+        )
 
 
 def to_dataset(frame: Frame, blocks: Iterable[Block]) -> xr.Dataset:
     rain = np.full(tuple(frame.sizes.values()), np.nan, np.float32)
-    for time, number, field in frame.fields(blocks, len(frame.timeline.places)):
+
+    def store(time: int, number: int, field: np.ndarray) -> None:
         rain[frame.place(time, number)] = field
+
+    for _ in frame.each_field(store, blocks, len(frame.timeline.places)):
+        pass
     return frame.coordinates().assign({TARGET: (tuple(frame.sizes), rain, frame.rain_attributes())})
 
 
@@ -208,9 +229,11 @@ def read_ensembles(
     path: Path, grid: Grid, kept: np.ndarray | None = None, members: int | None = None
 ) -> Generator[np.ndarray, None, None]:
     """Each case of the `kept` times in turn, `[member, H, W]` in the file's units and the networks' directions."""
-    with netCDF4.Dataset(path) as file:
-        file.set_auto_mask(False)
-        file[TARGET].set_var_chunk_cache(0)  # Each is read once, and a comparison has many files open.
-        for case in np.ndindex(file[TARGET].shape[:-3]):
+    with h5py.File(path) as file, ThreadPoolExecutor(cpu.cores()) as pool:
+        stored, (*cases, count, height, width) = file[TARGET].id, file[TARGET].shape
+        for case in np.ndindex(*cases):
             if kept is None or kept[case[0]]:
-                yield grid.restore(file[TARGET][*case, :members])
+                chunks = [stored.read_direct_chunk((*case, member, 0, 0))[1] for member in range(count)[:members]]
+                ensemble = np.empty((len(chunks), height, width), np.float32)
+                list((pool.map if height * width >= THREADED_CELLS else map)(inflate, chunks, ensemble))
+                yield grid.restore(ensemble)

@@ -12,15 +12,14 @@ import xarray as xr
 from downscaling import files
 from downscaling.cf import units
 from downscaling.data.form import FINE
-from downscaling.data.transforms import RainTransform
+from downscaling.data.rain_transforms import RainTransform
+from downscaling.forecasting.counting import Counter, Counts
 from downscaling.forecasting.members import Block
 from downscaling.forecasting.output import Form, Frame, create_file
 from downscaling.progress import progress
 from downscaling.settings import ProductSettings
 
 SHORT_THRESHOLDS, LONG_THRESHOLDS = (0.1, 0.5, 1, 2, 5, 10, 20), (1, 5, 10, 25, 50, 100)  # In mm; long from 6 hours.
-BINS, LIGHT = 256, 0.1  # A cell's histogram is even in `log(LIGHT + depth)`, in mm. Its first bin is for no rain.
-ROWS_AT_ONCE = 2**12  # Of those histograms, when quantiles are read off them.
 MEAN, QUANTILES, COUNTS, CHANCES = "precipitation_mean", "precipitation_quantile", "class_count", "exceedance"
 
 Fields = dict[str, np.ndarray]
@@ -33,24 +32,40 @@ class Products:
         self.frame, self.levels = frame, np.unique(settings.quantiles)
         self.hours = units.nominal_hours(frame.units, frame.period_hours)
         self.thresholds = np.unique(settings.thresholds or (SHORT_THRESHOLDS if self.hours < 6 else LONG_THRESHOLDS))
-        self.bin_width = math.log1p(rain.cap * self.hours / LIGHT) / (BINS - 1)
         self.inputs = frame.sizes.get("input_member", 1)
         self.members = self.inputs * frame.members
         self.leading = {dim: size for dim, size in frame.sizes.items() if dim not in ("input_member", "member", *FINE)}
+        levels = tuple(self.thresholds.tolist()), tuple(self.levels.tolist())
+        self._counter = Counter(math.prod(frame.grid.shape), self.members, self.hours, rain.cap, *levels)
 
     def gather(self, blocks: Iterable[Block]) -> Iterator[tuple[tuple[int, ...], Fields]]:
         """Each time and lead's index with its fields, in the target's units and directions, once it is complete."""
-        tallies, frame = dict[int, _Tally](), self.frame
+        unfinished, frame = dict[int, tuple[int, Counts]](), self.frame
         with progress(None, "Sampling", total=len(frame.timeline.places) * frame.fields_per_time, unit="member") as bar:
             for block in blocks:
                 for case, members in enumerate(block.values, block.first_case):
-                    if (group := case // self.inputs) not in tallies:
-                        tallies[group] = _Tally(self)
+                    counted, counts = unfinished.pop(group := case // self.inputs, None) or (0, self._counter.start())
                     for member in members:
-                        tallies[group].add(member)
+                        counts = self._counter.add(counts, member)
                     bar.update(len(members))
-                    if tallies[group].members == self.members:
-                        yield self.place(group), tallies.pop(group).fields()
+                    if counted + len(members) < self.members:
+                        unfinished[group] = counted + len(members), counts
+                    else:
+                        yield self.place(group), self._fields(counts)
+
+    def _fields(self, counts: Counts) -> Fields:
+        to_units, reached = self.frame.scale / self.hours, np.asarray(counts.reached)
+        found = {
+            MEAN: np.asarray(counts.total) * (to_units / self.members),
+            CHANCES: reached / np.float32(self.members),
+            COUNTS: -np.diff(reached, axis=0, prepend=np.int32(self.members), append=np.int32(0)),
+        }
+        if counts.histograms is not None:
+            found[QUANTILES] = np.asarray(self._counter.quantiles(counts.histograms)) * to_units
+        return {
+            name: self.frame.finished(a.reshape(*a.shape[:-1], *self.frame.grid.shape), _blank(a.dtype))
+            for name, a in found.items()
+        }
 
     def place(self, group: int) -> tuple[int, ...]:
         """Returns the index along `leading` of one time and lead, which are counted in the order of drawing."""
@@ -109,51 +124,3 @@ class Products:
 def _blank(dtype: Any) -> float:
     """Returns the value of a cell that has no members: none are counted, and all else is unknown."""
     return np.nan if np.dtype(dtype).kind == "f" else 0
-
-
-class _Tally:
-    """The members of one time and lead so far."""
-
-    def __init__(self, products: Products) -> None:
-        self._products, self.members, cells = products, 0, math.prod(products.frame.grid.shape)
-        self._sum, self._reached = np.zeros(cells), np.zeros((len(products.thresholds), cells), np.int32)
-        count_type = np.promote_types(np.uint16, np.min_scalar_type(products.members))
-        self._histograms = np.zeros((cells * bool(len(products.levels)), BINS), count_type)
-
-    def add(self, member: np.ndarray) -> None:
-        """In mm/h."""
-        depths = member.ravel() * np.float32(self._products.hours)
-        self.members += 1
-        self._sum += depths
-        self._reached += depths >= self._products.thresholds.astype(np.float32)[:, None]
-        if len(self._histograms):
-            bins = np.minimum(np.ceil(np.log1p(depths / LIGHT) / self._products.bin_width), BINS - 1).astype(int)
-            self._histograms.reshape(-1)[np.arange(0, self._histograms.size, BINS) + bins] += 1
-
-    def fields(self) -> Fields:
-        frame = self._products.frame
-        to_units = frame.scale / self._products.hours
-        found = {
-            MEAN: self._sum * (to_units / self.members),
-            CHANCES: self._reached / np.float32(self.members),
-            COUNTS: -np.diff(self._reached, axis=0, prepend=np.int32(self.members), append=np.int32(0)),
-        }
-        if len(self._histograms):
-            parts = np.split(self._histograms, range(ROWS_AT_ONCE, len(self._histograms), ROWS_AT_ONCE))
-            found[QUANTILES] = np.concatenate([self._quantiles(part) for part in parts], axis=1) * to_units
-        return {
-            name: frame.finished(a.reshape(*a.shape[:-1], *frame.grid.shape), _blank(a.dtype))
-            for name, a in found.items()
-        }
-
-    def _quantiles(self, histograms: np.ndarray) -> np.ndarray:
-        """As `np.quantile` would give them, `[level, cell]`, had each member been in the middle of its bin."""
-        centres = LIGHT * np.expm1(np.maximum(np.arange(BINS) - 0.5, 0) * self._products.bin_width)
-        # The running count through all the cells rises, so one search finds a rank in each of them.
-        running, firsts = np.cumsum(histograms, dtype=np.int64), np.arange(len(histograms)) * self.members
-        ranks = self._products.levels[:, None] * (self.members - 1)
-        lower, upper = (
-            centres[np.searchsorted(running, firsts + whole(ranks).astype(int), "right") % BINS]
-            for whole in (np.floor, np.ceil)
-        )
-        return lower + (ranks % 1) * (upper - lower)

@@ -26,18 +26,15 @@ class Site:
         """`[H, W]`: the cells that the network draws, or None if it draws them all."""
         return None if self.cells is None or (self.cells >= 0).all() else self.cells >= 0
 
-    def fill(self, fields: np.ndarray) -> np.ndarray:
-        """Gives each cell of `[..., H, W]` that the model does not draw the value of the nearest that it does."""
-        return fields if self._nearest is None else fields[..., *self._nearest]
+    @functools.cached_property
+    def nearest_modelled(self) -> np.ndarray | None:
+        """`[2, H, W]`: for each cell, the row and the column of the nearest that the network draws; or None."""
+        return None if self.modelled is None else nearest_cells(~self.modelled)
 
     def is_at(self, grid: Grid, static: np.ndarray) -> bool:
         """With no coordinates to tell by, the shape and the static fields must do."""
         matches = self.grid.matches(grid)
         return np.allclose(self.static, static, 1e-3, 1e-3, equal_nan=True) if matches is None else matches
-
-    @functools.cached_property
-    def _nearest(self) -> np.ndarray | None:
-        return None if self.modelled is None else nearest_cells(~self.modelled)
 
 
 def find_site(region: Region, sites: Mapping[str, Site], static: Fields, is_tied: bool) -> Site:

@@ -29,7 +29,7 @@ DESCRIPTION, WEIGHTS, SITES, ADJUSTMENTS = "model.json", "weights.npz", "sites.n
 SEAL = "description_checksum"  # A changed digit would otherwise give a plausible forecast. Early models lack it.
 MOST_GROWTH = 2**31  # In bytes.
 _SITE_ARRAYS = ("static", "cells", "ever_observed", "ever_missing")
-_AS_THEY_ARE = ("precision", "factor", "rain_units", "period_hours", "history")
+_AS_THEY_ARE = ("factor", "rain_units", "period_hours", "history")
 
 
 def save_model(model: Model, folder: Path) -> None:
@@ -39,6 +39,8 @@ def save_model(model: Model, folder: Path) -> None:
         "architecture": dataclasses.asdict(model.architecture),
         "sampler": model.sampling and dataclasses.asdict(model.sampling),
         "calibration": model.calibration and dataclasses.asdict(model.calibration),
+        "precision": model.precision,
+        "precision_was_used": True,
         "patch": model.patch,
         "summary": model.summary and dataclasses.asdict(model.summary),
         **{name: getattr(model, name) for name in _AS_THEY_ARE},
@@ -104,6 +106,7 @@ def _assemble(stored: dict[str, Any], folder: Path, family: Family) -> Model:
     model = Model(
         family=family,
         architecture=settings.build(family.sections["model"], description.architecture, "model."),
+        precision=description.precision if description.precision_was_used else "float32",
         transforms=transforms,
         sampling=sampler and settings.build(sampler, stored["sampler"], "sampler."),
         calibration=description.calibration,

@@ -19,7 +19,7 @@ from downscaling.forecasting.model import Model
 from downscaling.forecasting.site import Site
 from downscaling.progress import log
 
-MEMORY_ADVICE = "Keep --config.precision=bfloat16, forecast a smaller area, or use a device with more memory."
+MEMORY_ADVICE = "Forecast a smaller area, or use a device with more memory."
 
 
 class Share(NamedTuple):

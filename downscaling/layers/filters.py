@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from downscaling.layers.precision import target_platform
+from verification.platforms import on_cpu
 
 Edges = Literal["reflect", "constant"]  # As in `np.pad`: `b | a b c` or `0 | a b c`.
 
@@ -78,4 +78,4 @@ def stored(x: jax.Array) -> jax.Array:
 
 def stored_on_cpu(x: jax.Array) -> jax.Array:
     """A GPU does best to fuse it all."""
-    return stored(x) if target_platform() == "cpu" else x
+    return stored(x) if on_cpu() else x

@@ -1,5 +1,6 @@
 """Runs a network over a large grid piece by piece."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -8,6 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from verification.platforms import on_cpu
+
+WINDOWED_CELLS = 2**19  # Fine cells in the windows that an accelerator takes at once.
 
 
 def in_tiles(network: Callable[[Any], Any], fields: Any, *, halo: int, tile: int) -> Any:
@@ -41,28 +46,48 @@ def in_tiles(network: Callable[[Any], Any], fields: Any, *, halo: int, tile: int
 def in_windows(network: Callable[[Any], Any], fields: Any, *, window: tuple[int, int]) -> jax.Array:
     """For a network that sees all of its input: a blend of its results on windows that overlap by a quarter or more.
 
-    A window's weight falls linearly to its edges, so there are no seams. The network gives one array.
+    A window's weight falls linearly to its edges, so there are no seams. The network gives one array. A CPU takes one
+    window at a time, and an accelerator as many as keep it busy.
     """
-    grid, whole = _coarsest(fields), jax.eval_shape(network, fields)
-    window, scale = (min(window[0], grid[0]), min(window[1], grid[1])), whole.shape[1] // grid[0]
-    (rows, weights_y), (columns, weights_x) = (_overlap(*sides, scale) for sides in zip(grid, window, strict=True))
+    grid = _coarsest(fields)
+    window = min(window[0], grid[0]), min(window[1], grid[1])
+    rows, columns = map(_window_starts, grid, window)
+    corners = np.array(list(itertools.product(rows, columns)))
 
-    def add(total: jax.Array, place: jax.Array) -> tuple[jax.Array, None]:
-        corner = jnp.stack([rows[place[0]], columns[place[1]]])
-        weights = jnp.outer(weights_y[place[0]], weights_x[place[1]])[..., None]
-        blended = _crop(total, corner, window, scale) + weights * network(_crop_all(fields, corner, window))
-        return jax.lax.dynamic_update_slice(total, blended, (0, *(corner * scale), 0)), None
+    def of_window(corner: jax.Array) -> jax.Array:
+        return network(_crop_all(fields, corner, window))
 
-    places = jnp.array(list(np.ndindex(len(rows), len(columns))))
-    return jax.lax.scan(add, jnp.zeros(whole.shape, whole.dtype), places)[0]
+    cells = max(math.prod(field.shape[:3]) for field in jax.tree.leaves(fields)) * math.prod(window) / math.prod(grid)
+    groups = len(corners) if on_cpu() else math.ceil(len(corners) / max(1, WINDOWED_CELLS // cells))
+    at_once = math.ceil(len(corners) / groups)
+    filled = np.resize(corners, (groups * at_once, 2))  # A smaller last group would be compiled apart.
+    results = jax.lax.map(of_window, jnp.asarray(filled), batch_size=at_once if at_once > 1 else None)[: len(corners)]
+    results = results.reshape(len(rows), len(columns), *results.shape[1:]).transpose(2, 0, 3, 1, 4, 5)
+    scale = results.shape[2] // window[0]
+    return _blend(_blend(results, columns * scale, axis=3), rows * scale, axis=1)
 
 
-def _overlap(length: int, window: int, scale: int) -> tuple[jax.Array, jax.Array]:
-    """Along one axis: the starts of the windows, and their weights on the fine cells, which add up to 1 in each."""
+def _window_starts(length: int, window: int) -> np.ndarray:
     count = 1 + math.ceil((length - window) / max(1, 3 * window // 4))
-    starts, offsets = np.linspace(0, length - window, count).round().astype(int), np.arange(window * scale)
-    cells, tent = starts[:, None] * scale + offsets, 1.0 + np.minimum(offsets, offsets[::-1])
-    return jnp.asarray(starts), jnp.asarray(tent / np.bincount(cells.ravel(), np.tile(tent, count))[cells], jnp.float32)
+    return np.linspace(0, length - window, count).round().astype(int)
+
+
+def _blend(windows: jax.Array, starts: np.ndarray, axis: int) -> jax.Array:
+    """Makes one axis of `axis`, which runs over the windows, and the next, which runs over the cells of each."""
+    size = windows.shape[axis + 1]
+    cells = np.arange(starts[-1] + size)
+    first, end = np.searchsorted(starts + size, cells, "right"), np.searchsorted(starts, cells, "right")
+    # Each cell reads the few windows that cover it. Adding the windows to the grid would take them one at a time.
+    covering = first + np.arange((end - first).max())[:, None]
+    numbers = np.minimum(covering, end - 1)
+    offsets = cells - starts[numbers]
+    tents = (1.0 + np.minimum(offsets, size - 1 - offsets)) * (covering < end)
+    weights = (tents / tents.sum(axis=0)).astype(np.float32).reshape(*tents.shape, *[1] * (windows.ndim - axis - 2))
+    joined = jax.lax.collapse(windows, axis, axis + 2)
+    parts = (
+        w * jnp.take(joined, at, axis, mode="clip") for w, at in zip(weights, numbers * size + offsets, strict=True)
+    )
+    return functools.reduce(jnp.add, parts)
 
 
 def _coarsest(fields: Any) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from concurrent import futures
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple
 
+from downscaling import stopping
 from downscaling.errors import InputError
 from downscaling.progress import progress
 from downscaling.readers.records import optional
@@ -58,7 +59,7 @@ def open_workers(count: int | None, scheduler: str | None) -> Iterator[Workers]:
     if cores == 1:
         yield HERE
         return
-    pool = futures.ProcessPoolExecutor(cores, multiprocessing.get_context("spawn"), _end_with_parent)
+    pool = futures.ProcessPoolExecutor(cores, multiprocessing.get_context("spawn"), stopping.end_with_parent)
     try:
         yield Workers(pool, lambda: cores)
     finally:
@@ -68,13 +69,3 @@ def open_workers(count: int | None, scheduler: str | None) -> Iterator[Workers]:
 def _alone(work: Callable[[Any], Any], item: Any) -> Any:
     with _ONE_AT_A_TIME:
         return work(item)
-
-
-def _end_with_parent() -> None:
-    """The workers of a killed job would otherwise wait for ever."""
-
-    def watch() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()

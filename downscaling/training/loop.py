@@ -18,18 +18,20 @@ from downscaling import cluster, costs, cpu, devices, stopping
 from downscaling.data.examples import Examples
 from downscaling.errors import Stopped
 from downscaling.family import Batch, Trainer
-from downscaling.mesh import AXIS, Feed, compile_initializer, compile_step, from_host, replicated
+from downscaling.mesh import AXIS, Feed, compile_initializer, from_host, replicated, trace_step
 from downscaling.progress import log, progress
 from downscaling.settings import Settings, TrainSettings
 from downscaling.training import checkpoints
 from downscaling.training.events import Events
+from downscaling.training.feeding import feed_batches
 from downscaling.training.metrics import MetricsLog
 from downscaling.training.validation import Validation
+from verification.platforms import on_cpu
 
 MOST_PICTURES = 10
 UNPROFILED_STEPS = 3  # The first are slow.
 MEMORY_ADVICE = (
-    "Raise --config.train.microbatches, which changes no result, or use more GPUs; or else lower "
+    "Raise --config.train.microbatches, which changes only the rounding, or use more GPUs; or else lower "
     "--config.train.batch_size, --config.data.patch or --config.model.features."
 )
 
@@ -62,7 +64,7 @@ class _Run:
         self,
         take_step: Callable[..., Any],
         state: Any,
-        batches: Iterator[Any],
+        batches: Iterator[Batch],
         done: int,
         must_stop: Callable[[], bool],
     ) -> None:
@@ -76,8 +78,9 @@ class _Run:
                 if self.events and profiled and step == done + UNPROFILED_STEPS + 1:
                     profiler.enter_context(_profiled(self.outputs.tensorboard))
                 start, batch = time.perf_counter(), next(batches)
-                waited = {"seconds_waiting_for_data": time.perf_counter() - start}
-                state, metrics = take_step(state, Batch(batch.predictors, batch.static, batch.target))
+                # Time spent on a batch is not lost if the devices are still busy with the step before.
+                waited = {"seconds_waiting_for_data": (time.perf_counter() - start) * self.metrics.is_step_done()}
+                state, metrics = take_step(state, batch)
                 self.metrics.add(step, metrics | waited)
                 if step == done + UNPROFILED_STEPS + profiled:
                     self.metrics.check()
@@ -143,7 +146,7 @@ def train(
     steps, feed = settings.train.steps, Feed(mesh, (trainer.batches_per_step, settings.train.batch_size))
     like = jax.eval_shape(trainer.initialize, jax.random.key(0))
 
-    with devices.explaining_failures(MEMORY_ADVICE), contextlib.ExitStack() as stack:
+    with devices.explaining_failures(MEMORY_ADVICE), devices.compiling_together(), contextlib.ExitStack() as stack:
         plain = jax.eval_shape(checkpoints.without_keys, like)
         store = stack.enter_context(
             checkpoints.open_checkpoints(outputs.checkpoints, plain, settings.train.decibel_cost)
@@ -151,7 +154,7 @@ def train(
         done, state, scores = store.latest()
         kind, processes = mesh.devices.flat[0].device_kind, cluster.process_count()
         log.info("Training from step %d to %d. Devices: %d %s. Processes: %d.", done, steps, mesh.size, kind, processes)
-        take_step, step_flops = _compile(trainer, feed, like, examples)
+        take_step, step_flops, step_bytes = _compile(trainer, feed, like, examples)
         if done:
             state = checkpoints.with_keys(from_host(state, mesh), like)
         else:
@@ -164,13 +167,11 @@ def train(
             scores = run.validate(done, state)
         done = steps if scores and run.is_out_of_patience(done) else done
 
-        batches = iter(examples.batches(feed.local_slots, math.prod(feed.shape), settings.seed, done))
+        batches = feed_batches(examples, feed, settings.seed, done, step_bytes)
         stack.callback(batches.close)
         cluster.gather(None)  # One may have compiled far sooner, and the first collective waits only half a minute.
         with stopping.deferred():
-            run.take_steps(
-                lambda state, batch: take_step(state, feed.put(batch)), state, batches, done, _stop_vote(mesh)
-            )
+            run.take_steps(take_step, state, batches, done, _stop_vote(mesh))
         del state
         best, state, scores = store.best()
     weights = trainer.weights(state)
@@ -182,17 +183,16 @@ def _first_state(trainer: Trainer, seed: jax.Array, weights: Any) -> Any:
     return state if weights is None else trainer.with_weights(state, weights)
 
 
-def _compile(trainer: Trainer, feed: Feed, like: Any, examples: Examples) -> tuple[Any, float]:
-    """The step, and its operations on one device."""
-    shapes: Any = (jax.ShapeDtypeStruct((*feed.slots.shape, *a.shape), a.dtype) for a in examples.blank[:3])
-    traced = compile_step(trainer.step, feed).trace(like, Batch(*shapes))
+def _compile(trainer: Trainer, feed: Feed, like: Any, examples: Examples) -> tuple[Any, float, int]:
+    """Returns the step, and its operations and its bytes of memory on one device."""
+    traced = trace_step(trainer.step, feed, like, examples.shapes)
     compiled = traced.lower().compile()
     cpu.release_memory()
-    if jax.default_backend() == "cpu":
-        each = compiled.memory_analysis()
-        size = len(feed.mesh.local_devices) * (each.argument_size_in_bytes + each.temp_size_in_bytes)
-        devices.require_memory(size, "A step of training", MEMORY_ADVICE)
-    return compiled, costs.flops(costs.live_part(traced.jaxpr), jax.default_backend())
+    memory: Any = compiled.memory_analysis()
+    size = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    if on_cpu():
+        devices.require_memory(len(feed.mesh.local_devices) * size, "A step of training", MEMORY_ADVICE)
+    return compiled, costs.flops(costs.live_part(traced.jaxpr), jax.default_backend()), size
 
 
 def _profiled(folder: Path) -> contextlib.AbstractContextManager[None]:

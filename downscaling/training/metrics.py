@@ -40,6 +40,11 @@ class MetricsLog:
         self.check()
         self._running = step, metrics
 
+    def is_step_done(self) -> bool:
+        """Returns whether the devices have finished the last step that they were given."""
+        values = self._running[1].values() if self._running else ()
+        return all(value.is_ready() for value in values if isinstance(value, jax.Array))
+
     def check(self) -> None:
         """Waits for the last step, and raises `Diverged` unless its metrics are finite."""
         if self._running is None:

@@ -15,6 +15,7 @@ from downscaling.errors import InputError
 from downscaling.family import Layout, Trainer
 from downscaling.forecasting.model import Model
 from downscaling.forecasting.site import Site
+from downscaling.layers.precision import training_precision
 from downscaling.mesh import abstract_mesh, make_mesh
 
 MOST_MAPPED_CELLS = 2**24  # They are numbered in float32.
@@ -24,7 +25,7 @@ def make_trainer(config: Config, layout: Layout, mesh: Any) -> Trainer:
     options = {name: section for name, section in config.sections.items() if name != "sampler"}
     if (microbatches := config.settings.train.microbatches) > 1:  # A family need not offer them.
         options["microbatches"] = microbatches
-    return config.family.trainer(layout, mesh, config.settings.precision, **options)
+    return config.family.trainer(layout, mesh, training_precision(config.settings.precision), **options)
 
 
 def choose_mesh(config: Config, layout: Layout) -> Mesh:
@@ -63,7 +64,7 @@ def untrained_model(config: Config, study: Study, examples: Examples) -> Model:
     model = Model(
         family=config.family,
         architecture=config.sections["model"],
-        precision=settings.precision,
+        precision=training_precision(settings.precision),
         factor=study.factor,
         transforms=examples.transforms,
         rain_units=study.first.rain_units,

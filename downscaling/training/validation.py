@@ -68,7 +68,9 @@ class Validation:
             found[region.name] = np.concatenate([targets[time, None], members])
         return found
 
-    def _draw(self, times: Region, site: Site, members: int, weights: Any) -> Iterator[np.ndarray]:
-        blocks = self.model.blocks(times, site, members, self.seed, weights)
+    def _draw(self, times: Region, site: Site, members: int, weights: Any) -> Iterator[Any]:
+        blocks = dataclasses.replace(self.model, weights=weights).blocks(
+            times, site, members, self.seed, on_device=True
+        )
         with devices.explaining_failures(MEMORY_ADVICE):
             yield from itertools.chain.from_iterable(whole_cases(blocks))
