@@ -9,7 +9,18 @@ from typing import Any
 
 import jax
 
-from benchmarks import batches, chunking, commands, evaluation, layers, networks, preparation, scores
+from benchmarks import (
+    batches,
+    chunking,
+    commands,
+    compiled_for_gpu,
+    evaluation,
+    layers,
+    networks,
+    preparation,
+    scores,
+    writing,
+)
 from downscaling import cpu
 
 GROUPS = {
@@ -19,8 +30,10 @@ GROUPS = {
     "scores": scores,
     "preparation": preparation,
     "batches": batches,
+    "writing": writing,
     "chunking": chunking,
     "evaluation": evaluation,
+    "compiled_for_gpu": compiled_for_gpu,
 }
 
 
@@ -55,7 +68,7 @@ def main() -> None:
 def _print_row(name: str, cells: Any, columns: tuple[str, ...]) -> None:
     texts = (f"{cell:.3f}" if isinstance(cell, float) else "-" if cell is None else str(cell) for cell in cells)
     aligned = (text.rjust(max(len(column), 12)) for text, column in zip(texts, columns, strict=True))
-    print(name.ljust(23), *aligned, flush=True)
+    print(name.ljust(25), *aligned, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The input pipeline on the paper's patches, with every read going to the disk."""
 
+import contextlib
 import importlib.util
 import itertools
 import os
@@ -10,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
-COLUMNS = ("patches_per_second", "per_core")
+from downscaling import cpu
+
+COLUMNS = ("workers", "patches_per_second", "per_core")
 NAMES = ("patches",)
-TIMES, STEPS, PER_STEP = 60, 300, 12
+TIMES, STEPS, PER_STEP = 60, 200, 32
 
 
 def measure(name: str) -> list[dict[str, Any]]:
-    """The cache is dropped from memory before each step, as if it were far too large to stay there."""
+    """With threads and with workers. The cache is dropped from memory at each step, as if it were too large to stay."""
     if not importlib.util.find_spec("grain") or not hasattr(os, "posix_fadvise"):
         return []
     from cgan_jax.family import CGAN
@@ -30,10 +33,24 @@ def measure(name: str) -> list[dict[str, Any]]:
         examples = prepare_examples(open_study([path], DataSettings(), Path(folder), {}), DataSettings(), CGAN)
         os.sync()
         records = [os.open(file, os.O_RDONLY) for file in Path(folder).rglob("*.array_record*")]
-        steps = itertools.islice(examples.batches(np.arange(PER_STEP)[None], PER_STEP, 0, 0), STEPS)
-        start = np.array([time.perf_counter(), time.process_time()])
-        for _ in steps:
-            for record in records:
-                os.posix_fadvise(record, 0, 0, os.POSIX_FADV_DONTNEED)
-        rates = STEPS * PER_STEP / ([time.perf_counter(), time.process_time()] - start)
-    return [dict(zip(COLUMNS, rates.tolist(), strict=True))]
+        rows = []
+        for workers in 0, cpu.cores():
+            with contextlib.closing(
+                iter(examples.batches(np.arange(PER_STEP)[None], PER_STEP, 0, 0, workers))
+            ) as steps:
+                list(itertools.islice(steps, 4 * workers))  # Each has then started.
+                start = _clocks()
+                for _ in itertools.islice(steps, STEPS):
+                    for record in records:
+                        os.posix_fadvise(record, 0, 0, os.POSIX_FADV_DONTNEED)
+                rates = STEPS * PER_STEP / (_clocks() - start)
+            rows.append(dict(zip(COLUMNS, (workers, *rates.tolist()), strict=True)))
+    return rows
+
+
+def _clocks() -> np.ndarray:
+    """Returns the time, and the CPU time of this process and its children."""
+    import psutil
+
+    processes = psutil.Process(), *psutil.Process().children()
+    return np.array([time.perf_counter(), sum(sum(process.cpu_times()[:2]) for process in processes)])

@@ -45,3 +45,10 @@ CARDS = {
     "A100": Card(8, 108, 64, 164, 40, 1.41, 2039 * 10**9, 312),
     "H100": Card(9, 132, 128, 228, 50, 1.98, 3352 * 10**9, 989),
 }
+
+
+def peak_tflops(device_kind: str) -> int | None:
+    """Returns the bfloat16 peak of a device by the name that JAX gives it, if that is known. An H200 has an H100's."""
+    is_slower_form = "H" in device_kind and any(form in device_kind for form in ("PCIe", "NVL"))
+    peaks = (card.peak_tflops for name, card in CARDS.items() if name in device_kind.replace("H200", "H100"))
+    return None if is_slower_form else next(peaks, None)

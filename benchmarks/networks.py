@@ -1,30 +1,22 @@
 """The networks at the paper's size, on random inputs, through the code that the commands run."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
-from benchmarks.timing import Work, compilations, matmul_gflops, median_seconds, peak_gib, random_fields, seconds
-from cgan_jax.sampler import Sampler
-from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings
-from cgan_jax.train_step import Trainer
-from diffusion_jax import sampler as diffusion_sampler
-from diffusion_jax import settings as diffusion_settings
-from diffusion_jax import train_step as diffusion_step
+from benchmarks import workloads
+from benchmarks.timing import Work, compilations, matmul_gflops, median_seconds, peak_gib, seconds
+from benchmarks.workloads import MEMBER_GFLOP, NCSNPP_GFLOP, SIDE, STEP_GFLOP, Sampling, Training, Workload
 from downscaling import cpu
-from downscaling.family import Batch, Layout
-from downscaling.forecasting.members import MemberProgram, case_key
-from downscaling.mesh import Feed, compile_initializer, compile_step, make_mesh
+from downscaling.layers.precision import training_precision
+from downscaling.mesh import make_mesh
+from verification.platforms import on_cpu
 
 COLUMNS = ("seconds", "compile_seconds", "first_call_seconds", "peak_gib", "matmul_gflops", "efficiency")
-PAPER = Layout(predictors=9, static=2, factor=10)
-UKCP18 = Layout(predictors=1, static=0, factor=1, patch=(64, 64), cells=64 * 64)
-TAPERED = ModelSettings(features=64, generator="tapered", coarse_blocks=1)  # As in `configs/own_region.py`.
-NCSNPP_GFLOP, NCSNPP_BATCH = 84.25, 4
+NCSNPP_BATCH = 4
+EMULATOR = dataclasses.replace(workloads.EMULATOR, batch_size=NCSNPP_BATCH)
 MEMBERS = 8  # Two calls that are as full as those of a large ensemble.
 
 
@@ -48,91 +40,34 @@ def measure(name: str) -> list[dict[str, Any]]:
     return [dict(zip(COLUMNS, figures, strict=True))]
 
 
-def _mesh(batch_size: int) -> jax.sharding.Mesh:
-    """A CPU's cores as a command would use them, or one accelerator. `choose_mesh` would need the data stack."""
-    count = cpu.fewest_for(batch_size, jax.device_count()) if jax.default_backend() == "cpu" else 1
-    return make_mesh(jax.local_devices()[:count])
-
-
-def _cgan() -> Trainer:
-    return Trainer(PAPER, _mesh(2), "bfloat16", ModelSettings(), LossSettings(), OptimizerSettings())
-
-
-def _diffusion() -> diffusion_step.Trainer:
-    sections = diffusion_settings.ModelSettings(), diffusion_settings.LossSettings()
-    return diffusion_step.Trainer(
-        UKCP18, _mesh(NCSNPP_BATCH), "bfloat16", *sections, diffusion_settings.OptimizerSettings()
-    )
-
-
-def _cgan_members() -> Work:
-    sampler = Sampler(PAPER, "bfloat16", ModelSettings())
-    return _members(_cgan(), sampler, [random_fields(94, 94, 9)], random_fields(940, 940, 2), MEMBERS)
-
-
-def _tapered() -> Trainer:
-    layout = dataclasses.replace(PAPER, cells=940 * 940)
-    return Trainer(layout, _mesh(2), "bfloat16", TAPERED, LossSettings(), OptimizerSettings(critic_updates=0))
-
-
-def _tapered_members() -> Work:
-    trainer, static = _tapered(), np.dstack([random_fields(940, 940, 2), _cell_numbers(940)])
-    return _members(trainer, Sampler(trainer.layout, "bfloat16", TAPERED), [random_fields(94, 94, 9)], static, MEMBERS)
+def _members(workload: Workload, precision: str = "", side: int = SIDE, cases: int = 1, members: int = MEMBERS) -> Work:
+    """By default in the arithmetic of a model that was trained on this device."""
+    sampling = Sampling(workload, workload.sampler(precision or training_precision("bfloat16")), side, cases)
+    weights = workloads.random_weights(workload, make_mesh(jax.local_devices()[:1]))
+    return lambda: sampling(weights, members)
 
 
 def _diffusion_fields(steps: int) -> Work:
     """Two members each of `NCSNPP_BATCH` days."""
-    trainer = _diffusion()
-    sampler = diffusion_sampler.Sampler(
-        UKCP18, "bfloat16", trainer.model, diffusion_settings.SamplerSettings(steps=steps)
-    )
-    return _members(trainer, sampler, list(random_fields(NCSNPP_BATCH, 64, 64, 1)), _cell_numbers(), 2)
+    return _members(EMULATOR.but(sampler={"steps": steps}), side=64, cases=NCSNPP_BATCH, members=2)
 
 
-def _cell_numbers(side: int = 64) -> np.ndarray:
-    return np.arange(side**2, dtype=np.float32).reshape(side, side, 1)
-
-
-def _members(trainer: Any, sampler: Any, predictors: list[np.ndarray], static: np.ndarray, members: int) -> Work:
-    devices = jax.local_devices()[:1]
-    initialize = compile_initializer(lambda key: trainer.weights(trainer.initialize(key)), make_mesh(devices))
-    weights, program = initialize(jax.random.key(0)), MemberProgram(sampler, devices)
-    cases = [(fields, case_key(number)) for number, fields in enumerate(predictors)]
-    return lambda: list(program.blocks(weights, cases, static, members))
-
-
-def _cgan_step() -> Work:
-    return _step(_cgan(), Batch(*(random_fields(6, 2, n, n, c) for n, c in [(20, 9), (200, 2), (200, 1)])))
-
-
-def _diffusion_step() -> Work:
-    fields = random_fields(1, NCSNPP_BATCH, 64, 64, 1)
-    return _step(_diffusion(), Batch(fields, jax.numpy.broadcast_to(_cell_numbers(), fields.shape), fields))
-
-
-def _step(trainer: Any, batches: Batch) -> Work:
-    feed, state = (
-        Feed(trainer.mesh, batches.target.shape[:2]),
-        compile_initializer(trainer.initialize, trainer.mesh)(jax.random.key(0)),
-    )
-    batches = feed.put(batches)
-    step = compile_step(trainer.step, feed).lower(state, batches).compile()
+def _step(workload: Workload) -> Work:
+    """On a CPU's cores as a command would use them, or on one accelerator."""
+    count = cpu.fewest_for(workload.batch_size, jax.device_count()) if on_cpu() else 1
+    training = Training(workload, make_mesh(jax.local_devices()[:count]), training_precision("bfloat16"))
     cpu.release_memory()
-
-    def work() -> dict[str, jax.Array]:
-        nonlocal state
-        state, metrics = step(state, batches)
-        return metrics
-
-    return work
+    return training
 
 
 CASES = {
-    "cgan_member": Case(_cgan_members, 2918.5, MEMBERS),
-    "tapered_member": Case(_tapered_members, 2918.5, MEMBERS),
-    "cgan_step": Case(_cgan_step, 15_930),
-    "ncsnpp_call": Case(functools.partial(_diffusion_fields, 5), NCSNPP_GFLOP, 2 * NCSNPP_BATCH * 5),
-    "ncsnpp_step": Case(_diffusion_step, 3 * NCSNPP_GFLOP, NCSNPP_BATCH),
-    "diffusion_field": Case(functools.partial(_diffusion_fields, 0), 1000 * NCSNPP_GFLOP, 2 * NCSNPP_BATCH),
+    "cgan_member": Case(lambda: _members(workloads.PUBLISHED), MEMBER_GFLOP, MEMBERS),
+    "cgan_member_bfloat16": Case(lambda: _members(workloads.PUBLISHED, "bfloat16"), MEMBER_GFLOP, MEMBERS),
+    "tapered_member": Case(lambda: _members(workloads.NARROW_TAPERED), MEMBER_GFLOP, MEMBERS),
+    "tapered_member_bfloat16": Case(lambda: _members(workloads.NARROW_TAPERED, "bfloat16"), MEMBER_GFLOP, MEMBERS),
+    "cgan_step": Case(lambda: _step(workloads.PUBLISHED), STEP_GFLOP),
+    "ncsnpp_call": Case(lambda: _diffusion_fields(5), NCSNPP_GFLOP, 2 * NCSNPP_BATCH * 5),
+    "ncsnpp_step": Case(lambda: _step(EMULATOR), 3 * NCSNPP_GFLOP, NCSNPP_BATCH),
+    "diffusion_field": Case(lambda: _diffusion_fields(0), 1000 * NCSNPP_GFLOP, 2 * NCSNPP_BATCH),
 }
 NAMES = tuple(CASES)

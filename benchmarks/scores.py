@@ -33,7 +33,7 @@ def measure(name: str) -> list[dict[str, Any]]:
     sizes = [size for size in SIZES if name != "fss" or size[0] == 5]  # It has no members.
     rows = [_measure_ours(name, *size) for size in sizes]
     for row, size in zip(rows, sizes, strict=True):
-        ensemble, obs = _rain(*size)
+        ensemble, obs = random_rain(*size)
         times = {peer: _peer_ms(functools.partial(score, ensemble, obs)) for peer, score in PEERS[name].items()}
         if found := {peer: ms for peer, ms in times.items() if ms}:
             peer = min(found, key=found.__getitem__)
@@ -44,7 +44,7 @@ def measure(name: str) -> list[dict[str, Any]]:
 
 def _measure_ours(name: str, members: int, side: int) -> dict[str, Any]:
     score = functools.partial(getattr(verification, name), **OPTIONS.get(name, {}))
-    ensemble, obs = _rain(members, side)
+    ensemble, obs = random_rain(members, side)
     arrays = {"rapsd": (ensemble,), "quantiles": (ensemble,), "fss": (ensemble[0], obs)}.get(name, (ensemble, obs))
     row: dict[str, Any] = dict.fromkeys(COLUMNS) | {"size": f"{'' if name == 'fss' else f'{members}x'}{side}x{side}"}
     row |= {"first_call_seconds": seconds(lambda: score(*arrays)), "numpy_ms": _ms(lambda: score(*arrays))}
@@ -67,7 +67,7 @@ def _ms(work: Callable[[], Any]) -> float:
     return 1000 * median_seconds(work, at_least=min(max(0.4, 4 * seconds(work)), 2.5))
 
 
-def _rain(members: int, side: int) -> tuple[np.ndarray, np.ndarray]:
+def random_rain(members: int, side: int) -> tuple[np.ndarray, np.ndarray]:
     """Half of it is dry."""
     rng = np.random.default_rng(0)
     ensemble, obs = (rng.standard_normal(shape, np.float32) for shape in ((members, side, side), (side, side)))

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from downscaling.layers.precision import compute_dtype
+from downscaling.layers.precision import compute_dtype, training_precision
+from verification.platforms import on_cpu
 
 Work = Callable[[], Any]
 RSS_PER_GIB = 2**30 if sys.platform == "darwin" else 2**20
@@ -68,10 +69,10 @@ def run_module(*arguments: str, status: int = 0) -> tuple[float, float]:
     return time.perf_counter() - start, int(done.stdout.split()[-1]) / RSS_PER_GIB
 
 
-def matmul_gflops() -> float:
-    """The best rate of a large square product, in the type that the networks compute in here."""
-    side = 2048 if jax.default_backend() == "cpu" else 8192
-    matrix = jax.random.normal(jax.random.key(0), (side, side), compute_dtype("bfloat16"))
+def matmul_gflops(side: int = 0) -> float:
+    """The best rate of a large square product, in the type that the networks train in here."""
+    side = side or (2048 if on_cpu() else 8192)
+    matrix = jax.random.normal(jax.random.key(0), (side, side), compute_dtype(training_precision("bfloat16")))
     multiply = jax.jit(jnp.matmul)
     return 2 * side**3 / min(seconds(lambda: multiply(matrix, matrix)) for _ in range(20)) / 1e9
 

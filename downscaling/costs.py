@@ -1,7 +1,7 @@
 """What a traced program asks of one device, read from its jaxpr without compiling it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from jax.extend import core
@@ -18,20 +18,16 @@ def live_part(closed: Any) -> Any:
 
 def flops(jaxpr: Any, platform: str) -> float:
     """Of matrix products and convolutions. XLA's own count takes each loop once, however long it runs."""
-    total = 0.0
-    for equation in jaxpr.eqns:
-        name, params = equation.primitive.name, equation.params
-        if name == "dot_general":
-            depth = math.prod(equation.invars[0].aval.shape[axis] for axis in params["dimension_numbers"][0][0])
-            total += 2 * depth * equation.outvars[0].aval.size
-        elif name == "conv_general_dilated":
-            kernel = equation.invars[1].aval
-            depth = kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
-            total += 2 * depth * equation.outvars[0].aval.size / math.prod(params["lhs_dilation"])
-        else:
-            each = max((flops(inner, platform) for inner in _inner(equation, platform)), default=0)
-            total += each * (params["length"] if name == "scan" else 1)
-    return total
+    return _total(_flops_of, jaxpr, platform)
+
+
+def bytes_moved(jaxpr: Any, platform: str) -> float:
+    """Returns an estimate of the bytes that it reads from memory and writes to it.
+
+    XLA fuses the operations between two products into about one pass. So each operand and each result of a product is
+    written once and read once, and so is the state of a loop in each turn.
+    """
+    return 2 * (size_of(variable.aval for variable in jaxpr.outvars) + _total(_bytes_of, jaxpr, platform))
 
 
 def working_bytes(jaxpr: Any, platform: str) -> int:
@@ -56,6 +52,36 @@ def working_bytes(jaxpr: Any, platform: str) -> int:
 def size_of(arrays: Iterable[Any]) -> int:
     """In bytes."""
     return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+
+
+def _total(cost: Callable[[Any], float], jaxpr: Any, platform: str) -> float:
+    """Returns the sum of the `cost` of all equations, at any depth and in each turn of a loop."""
+    total = 0.0
+    for equation in jaxpr.eqns:
+        inside = max((_total(cost, inner, platform) for inner in _inner(equation, platform)), default=0)
+        total += (cost(equation) + inside) * (equation.params["length"] if equation.primitive.name == "scan" else 1)
+    return total
+
+
+def _flops_of(equation: Any) -> float:
+    name, params = equation.primitive.name, equation.params
+    if name == "dot_general":
+        depth = math.prod(equation.invars[0].aval.shape[axis] for axis in params["dimension_numbers"][0][0])
+        return 2 * depth * equation.outvars[0].aval.size
+    if name == "conv_general_dilated":
+        kernel = equation.invars[1].aval
+        depth = kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
+        return 2 * depth * equation.outvars[0].aval.size / math.prod(params["lhs_dilation"])
+    return 0
+
+
+def _bytes_of(equation: Any) -> float:
+    if equation.primitive.name in ("dot_general", "conv_general_dilated", "fft"):
+        return size_of(variable.aval for variable in (*equation.invars, *equation.outvars))
+    if equation.primitive.name == "scan":  # Its other results are stacked, and so have one more axis than in its body.
+        pairs = zip(equation.outvars, equation.params["jaxpr"].outvars, strict=True)
+        return size_of(outer.aval for outer, inner in pairs if outer.aval.shape == inner.aval.shape)
+    return 0
 
 
 def _inner(equation: Any, platform: str) -> list[Any]:

@@ -21,13 +21,21 @@ from downscaling.experiment import Experiment
 from downscaling.family import Batch, Layout
 from downscaling.mesh import abstract_mesh
 from downscaling.training.checkpoints import LATEST_KEPT
+from downscaling.training.feeding import RESIDENT_SHARE
 from downscaling.training.setup import make_trainer, training_cores
 from downscaling.workdir import Workdir
 from verification.platforms import planning_for
 
 SAMPLED_TIMES = 8
-# Assumed, in operations a second on one device: 30% of an A100's peak in each precision, and what a CPU core does.
-GPU_RATES, CORE_RATE = {"bfloat16": 94e12, "tf32": 47e12, "float32": 6e12}, 40e9
+# Assumed for an A100 of 80 GB: 60% of its peak in each precision, in operations a second, and of its bytes a second.
+GPU_RATES, GPU_BANDWIDTH = {"bfloat16": 187e12, "tf32": 94e12, "float32": 12e12}, 1.2e12
+GPU_BYTES = 60e9  # JAX takes three quarters of its memory.
+CORE_RATE = 40e9  # In operations a second.
+CORES_PER_GPU = 8  # As in `launch/`.
+READ_SECONDS, READ_CELLS = (
+    3e-4,
+    6e7,
+)  # A core needs so long for any patch from the disk, and reads so many cells a second.
 FORECAST_BYTES = 3.3  # For each value, compressed.
 GIB = 2**30
 
@@ -37,28 +45,24 @@ class StepCost:
     """On each device."""
 
     flops: float
+    bytes_moved: float
     state_bytes: int
     working_bytes: int
+    examples: float
 
 
 def step_cost(config: Config, layout: Layout, devices: int, platform: str) -> StepCost:
     """Traces the step as that many devices of that platform would run it."""
+    shapes = config.family.example_shapes(layout, config.sections["model"])
     with planning_for(platform):
         trainer = make_trainer(config, layout, abstract_mesh(devices))
-    leading = trainer.batches_per_step, config.settings.train.batch_size
-    coarse = tuple(side // layout.factor for side in layout.patch)
-    is_numbered = config.family.numbers_cells or config.family.has_location_map(config.sections["model"])
-    shapes = (
-        (*coarse, layout.predictors),
-        (*layout.patch, layout.static + is_numbered),
-        (*layout.patch, 1),
-    )
-    with planning_for(platform):
+        leading = trainer.batches_per_step, config.settings.train.batch_size
         state = jax.eval_shape(trainer.initialize, jax.random.key(0))
         batch = Batch(*(jax.ShapeDtypeStruct((*leading, *shape), np.float32) for shape in shapes))  # type: ignore[arg-type]
         step = costs.live_part(jax.make_jaxpr(trainer.step)(state, batch))
+    memory = costs.size_of(jax.tree.leaves(state)), costs.working_bytes(step, platform)
     return StepCost(
-        costs.flops(step, platform), costs.size_of(jax.tree.leaves(state)), costs.working_bytes(step, platform)
+        costs.flops(step, platform), costs.bytes_moved(step, platform), *memory, math.prod(leading) / devices
     )
 
 
@@ -74,6 +78,7 @@ def dry_run(config: Config, workdir: Workdir, gpus: int) -> None:
             experiment.check_alignment()
             experiment.trials("test")
             cache_bytes = sum(_cache_bytes(region, study) for region in study.period("train"))
+            examples_bytes = sum(_examples_bytes(region, study) for region in study.period("train"))
             values = sum(_values(region, settings.sample.members) for region in experiment.times("test"))
             values += sum(_values(gcm.times, settings.gcm.members * len(gcm.kinds)) for gcm in experiment.gcms)
             layout = _layout(study, settings.data.patch)
@@ -85,17 +90,39 @@ def dry_run(config: Config, workdir: Workdir, gpus: int) -> None:
     )
     cache = Path(settings.data.cache).expanduser() if settings.data.cache else workdir.root / "cache"
     lines = _check_disks({cache: 0 if _is_cached(cache, study) else cache_bytes, workdir.root: own_bytes}, workdir)
-    seconds = cost.flops / (GPU_RATES[settings.precision] if gpus else CORE_RATE)
+    seconds, reasons = (
+        _gpu_seconds(cost, layout, examples_bytes, settings.precision) if gpus else (cost.flops / CORE_RATE, [])
+    )
     print(
         "The config and a sample of the data are in order. These figures are rough estimates.",
         *lines,
         f"Memory to train: {(cost.state_bytes + cost.working_bytes) * (1 if gpus else count) / GIB:.2f} GiB on "
         + (f"each GPU, with {gpus}." if gpus else "this machine's CPU, and about 1 for the program."),
-        f"Time to train: {cost.flops / 1e9:,.0f} GFLOP a step on each device, so {seconds:.3f} s a step and "
+        f"Work: {cost.flops / 1e9:,.0f} GFLOP and {cost.bytes_moved / 1e9:,.1f} GB moved in a step, on each device.",
+        *reasons,
+        f"Time to train: {seconds:.3f} s a step and "
         f"{models * settings.train.steps * seconds / 3600:,.2f} hours"
-        + (" at 30% of an A100's peak, with no time for communication." if gpus else "."),
+        + (" on A100s, with no time for communication or validation." if gpus else "."),
         sep="\n",
     )
+
+
+def _gpu_seconds(cost: StepCost, layout: Layout, examples_bytes: int, precision: str) -> tuple[float, list[str]]:
+    """Returns the time of a step, and a line about its input. Passes over memory do not overlap with products."""
+    busy = cost.flops / GPU_RATES[precision] + cost.bytes_moved / GPU_BANDWIDTH
+    line = f"Input: each GPU needs {cost.examples / busy:,.0f} patches a second. "
+    line += f"The examples ({examples_bytes / GIB:,.2f} GiB) "
+    if examples_bytes <= RESIDENT_SHARE * (GPU_BYTES - cost.state_bytes - cost.working_bytes):
+        return busy, [line + "fit on it."]
+    rate = CORES_PER_GPU / (READ_SECONDS + math.prod(layout.patch) / READ_CELLS)
+    line += f"stay on the disk, and {CORES_PER_GPU} cores read about {rate:,.0f} a second."
+    return max(busy, cost.examples / rate), [line + " Give each task more cores." * (cost.examples / rate > busy)]
+
+
+def _examples_bytes(region: Region, study: Study) -> int:
+    """Returns what a device needs to hold a training period."""
+    coarse = len(region.first.case_labels) * math.prod(region.grid.coarse_shape) * len(study.predictors)
+    return 4 * len(region) * (coarse + region.first.runs * math.prod(region.grid.shape))
 
 
 def _layout(study: Study, patch: int) -> Layout:

@@ -86,6 +86,12 @@ class Family:
     has_location_map: Callable[[Any], bool] = lambda model: False
     check: Callable[..., None] = lambda **sections: None  # Raises `InputError` if they do not go together.
 
+    def example_shapes(self, layout: Layout, model: Any) -> tuple[tuple[int, ...], ...]:
+        """Returns the shapes of one example's predictors, static fields and target, for this `model` section."""
+        coarse = (side // layout.factor for side in layout.patch)
+        is_numbered = self.numbers_cells or self.has_location_map(model)
+        return (*coarse, layout.predictors), (*layout.patch, layout.static + is_numbered), (*layout.patch, 1)
+
 
 def lazily(name: str) -> Callable[..., Any]:
     """Calls `"module:attribute"`, and imports it only then, so that checking a config needs no JAX."""

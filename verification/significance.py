@@ -175,7 +175,7 @@ def _paired(series: list[Any]) -> np.ndarray:
     arrays: list[np.ndarray] = [np.ma.asarray(one, float).filled(np.nan) for one in series]
     if len({array.shape for array in arrays}) > 1 or not arrays[0].ndim or not len(arrays[0]):
         raise ValueError(f"Expected scores for the same dates, [T, ...]: got shapes {[a.shape for a in arrays]}.")
-    return np.where(np.isnan(arrays).any(axis=0), np.nan, arrays)
+    return np.where(np.isnan(np.stack(arrays)).any(axis=0), np.nan, arrays)
 
 
 def _block_length(dates: int, block: int | None) -> int:

@@ -85,7 +85,7 @@ def _differenced(found: Amounts, rains: Sequence[Hashable], others: Sequence[Has
                 {name: totals.differenced(field, dim, earlier, millimetre, f"{name!r} in {source}")}
             )
         before = ends.isel({dim: np.maximum(earlier, 0)})
-        starts = before.where(xr.Variable(dim, earlier >= 0), starts).transpose(*times.dims)
+        starts = before.where(xr.Variable([dim], earlier >= 0), starts).transpose(*times.dims)
     is_whole = (ends - starts >= HOUR // 60).all([other for other in times.dims if other != dim])
     if not is_whole.any():
         raise InputError(f"{source} has a single running total. Give the one before it too.")

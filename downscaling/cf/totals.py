@@ -38,7 +38,7 @@ def grows_along_runs(field: xr.DataArray, times: Times, source: str) -> bool:
     runs = np.take_along_axis(runs, np.argsort(times.stamps.values.ravel()[runs]), -1)
     pairs = np.c_[runs[..., :-1].ravel(), runs[..., 1:].ravel()]
     wet_cells, rises, is_dry = 0, list[bool](), True
-    for first, second in np.random.default_rng(0).permutation(pairs)[:PAIRS_TO_JUDGE_BY]:
+    for first, second in np.random.default_rng(0).permutation(pairs)[:PAIRS_TO_JUDGE_BY].tolist():
         earlier, later = read(first), read(second)
         noise = NOISE * np.fmax.reduce(later, axis=None, initial=0)
         if (later < earlier - noise).any():

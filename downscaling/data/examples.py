@@ -1,4 +1,4 @@
-"""Training examples: patches drawn by rain class from all regions, transformed, batched and prefetched."""
+"""Training examples: patches drawn by rain class from all regions, read, batched and prefetched."""
 
 import dataclasses
 import functools
@@ -23,11 +23,12 @@ from downscaling.progress import log
 from downscaling.settings import DataSettings
 
 
-class Example(NamedTuple):
-    predictors: np.ndarray  # [h, w, P]
-    static: np.ndarray  # [H, W, S]
-    target: np.ndarray  # [H, W, 1], NaN where not observed
-    origin: np.ndarray  # The region, the image of its training period, and the corner's y and x in coarse cells.
+class Patches(NamedTuple):
+    """What a step needs from the disk. Its devices add the static fields, and transform the rain."""
+
+    predictors: np.ndarray  # [..., h, w, P], transformed
+    rain: np.ndarray  # [..., H, W] in mm/h, NaN where not observed
+    draws: np.ndarray  # [..., 5]: the region, the image, the corner's y and x in coarse cells, and the case.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Examples:
     records: Sequence[Records]  # By region, like `static`.
     static: Sequence[np.ndarray]
     cells: Sequence[np.ndarray | None]  # Their numbers, if the family takes them.
-    classes: Sequence[np.ndarray]  # The origins of each rain class's patches.
+    classes: Sequence[np.ndarray]  # The region, image and corner of each rain class's patches.
     weights: Sequence[float]
     surveys: Sequence[Survey]
 
@@ -54,7 +55,7 @@ class Examples:
         return (*self.patch, len(self.transforms.predictors)), (*fine, self.static[0].shape[-1]), (*fine, 1)
 
     def draws(self, slots: np.ndarray, per_step: int, seed: int, first_step: int) -> grain.MapDataset:
-        """For each step from that one, `[*slots.shape, 5]`: the `origin` of each example, and then its case.
+        """For each step from that one, `[*slots.shape, 5]`: where each example is from, as in `Patches`.
 
         `slots` numbers the `per_step` examples of a step, which depend on the seed and the step alone. Where it has -1
         for padding, so does the result.
@@ -78,28 +79,29 @@ class Examples:
         self, slots: np.ndarray, per_step: int, seed: int, first_step: int, workers: int = 0
     ) -> grain.IterDataset:
         """The patches of those `draws`, read ahead by two threads in this process, or in each of so many `workers`."""
-        steps = self.draws(slots, per_step, seed, first_step).map(dataclasses.replace(self, surveys=()).cut)
+        steps = self.draws(slots, per_step, seed, first_step).map(
+            dataclasses.replace(self, static=(), cells=(), surveys=()).cut
+        )
         read = steps.to_iter_dataset(grain.ReadOptions(num_threads=2, prefetch_buffer_size=2 if workers else 4))
         return read.mp_prefetch(grain.MultiprocessingOptions(workers), lambda *_: stopping.leave_to_parent())
 
-    def cut(self, draws: np.ndarray) -> Example:
-        """Reads and transforms the patches of `[..., 5]` draws."""
-        predictors, static, target = (np.zeros((*draws.shape[:-1], *shape), np.float32) for shape in self.shapes)
+    def cut(self, draws: np.ndarray) -> Patches:
+        """Reads the patches of `[..., 5]` draws."""
+        leading, channels = draws.shape[:-1], self.transforms.predictors
+        predictors = np.zeros((*leading, *self.patch, len(channels)), np.float32)
+        rain = np.zeros((*leading, *(side * self.records[0].factor for side in self.patch)), np.float32)
         for place in map(tuple, np.argwhere(draws[..., 0] >= 0)):
             region, image, y, x, case = draws[place].tolist()
-            cases, rain = self.records[region].patch(image, (y, x), self.patch)
-            factor, (height, width) = self.records[region].factor, rain.shape
-            predictors[place], target[*place, ..., 0] = cases[case], self.transforms.target.forward(rain)
-            static[place] = self.static[region][y * factor :, x * factor :][:height, :width]
-        return Example(self.transforms.forward(self.transforms.predictors, predictors), static, target, draws[..., :4])
+            cases, rain[place] = self.records[region].patch(image, (y, x), self.patch)
+            predictors[place] = cases[case]
+        return Patches(self.transforms.forward(channels, predictors), rain, draws)
 
     def whole_images(self, region: int, images: range) -> tuple[np.ndarray, np.ndarray]:
-        """Returns a region's transformed predictors, `[image, case, h, w, P]`, and target, `[image, H, W, 1]`."""
+        """Returns a region's transformed predictors, `[image, case, h, w, P]`, and its rain, `[image, H, W]`."""
         records = self.records[region]
         shape = [side // records.factor for side in self.static[region].shape[:2]]
         predictors, rain = map(np.stack, zip(*(records.patch(image, (0, 0), shape) for image in images), strict=True))
-        target = self.transforms.target.forward(rain)[..., None]
-        return self.transforms.forward(self.transforms.predictors, predictors), target
+        return self.transforms.forward(self.transforms.predictors, predictors), rain
 
 
 def prepare_examples(

@@ -1,4 +1,4 @@
-"""From rain in mm/h to what a network learns, and back. The inverses run on a device too."""
+"""From rain in mm/h to what a network learns, and back. They take NumPy or JAX arrays."""
 
 import dataclasses
 import math
@@ -24,11 +24,8 @@ class RainTransform:
         """In mm/h: the paper's 500 for an hour. Record depths grow about as the root of the period."""
         return self.own_cap or 500 / math.sqrt(self.hours)
 
-    def forward(self, rain: np.ndarray) -> np.ndarray:
-        # NumPy's `log1p` takes five times as long as its `log`. The second term restores what the sum has rounded off.
-        depth = rain * self.hours
-        shifted = 1 + depth
-        return (np.log(shifted) + (depth - (shifted - 1)) / shifted) / LN10
+    def forward[Array: (np.ndarray, jax.Array)](self, rain: Array) -> Array:
+        return rain.__array_namespace__().log1p(rain * self.hours) / LN10
 
     def inverse[Array: (np.ndarray, jax.Array)](self, values: Array) -> Array:
         xp = values.__array_namespace__()
@@ -45,8 +42,8 @@ class RootTransform:
     std: float
     cap: float  # In mm/h.
 
-    def forward(self, rain: np.ndarray) -> np.ndarray:
-        return (np.sqrt(rain) - self.offset) / self.scale
+    def forward[Array: (np.ndarray, jax.Array)](self, rain: Array) -> Array:
+        return (rain.__array_namespace__().sqrt(rain) - self.offset) / self.scale
 
     def inverse[Array: (np.ndarray, jax.Array)](self, values: Array) -> Array:
         return (values * self.scale + self.offset).clip(0, math.sqrt(self.cap)) ** 2

@@ -92,7 +92,8 @@ def open_records(region: Region, predictors: Fields, folder: Path) -> Records:
                 (partial / SEAL).write_text(_status(partial))
     builder = _Blocks(region, predictors, block, data_dir=folder)
     source = builder.as_data_source(split="train", deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
-    return Records(source, builder.info.features.shape, (rows, columns), block, grid.factor, folder)
+    # Its plain reader can be sent to a worker process. TFDS's wrapper would take the region with it.
+    return Records(source.data_source, builder.info.features.shape, (rows, columns), block, grid.factor, folder)
 
 
 def _status(folder: Path) -> str:

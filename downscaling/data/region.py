@@ -60,7 +60,7 @@ class Region:
         """`[time, 2]`: the start and the end of each period in seconds, if every file says when its periods end."""
         if any(file.timing.bounds is None for file in self.files):
             return None
-        return self._read(lambda file, rows: np.transpose(file.timing.bounds)[rows])  # type: ignore[arg-type]
+        return self._read(lambda file, rows: np.asarray(file.timing.bounds).T[rows])
 
     @property
     def leads(self) -> np.ndarray:

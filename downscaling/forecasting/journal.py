@@ -5,6 +5,7 @@ Each job or process appends to a log of its own, beside the forecast. A time is 
 
 import collections
 import dataclasses
+import functools
 import struct
 import uuid
 from collections.abc import Iterable, Iterator
@@ -13,9 +14,11 @@ from pathlib import Path
 import numpy as np
 from isal import isal_zlib
 
-from downscaling import files
+from downscaling import cpu, files
 from downscaling.forecasting.output import Chunk
+from downscaling.threads import map_ahead
 
+STRETCH_BYTES = 2**22  # That a thread reads at once.
 _HEADER = struct.Struct("<4Q")  # The time, the field's number within it, the length of the data, and a checksum of all.
 
 
@@ -63,14 +66,37 @@ class Journal:
 
 
 def _read(log: Path) -> Iterator[Chunk]:
-    """Up to the first that is cut short or damaged."""
-    with log.open("rb") as file:
+    """Up to the first that is cut short or damaged. Other threads read and check them."""
+    for chunks, is_whole in map_ahead(functools.partial(_read_stretch, log), _stretches(log), cpu.cores()):
+        yield from chunks
+        if not is_whole:
+            return
+
+
+def _stretches(log: Path) -> Iterator[tuple[int, int]]:
+    """Yields the start and the end of some chunks at a time, as their headers give them."""
+    with log.open("rb", buffering=0) as file:
+        start, end, size = 0, 0, log.stat().st_size
         while len(header := file.read(_HEADER.size)) == _HEADER.size:
-            time, field, length, checksum = _HEADER.unpack(header)
+            end = file.seek(min(end + _HEADER.size + _HEADER.unpack(header)[2], size))
+            if end - start >= STRETCH_BYTES:
+                yield start, end
+                start = end
+        yield start, end
+
+
+def _read_stretch(log: Path, stretch: tuple[int, int]) -> tuple[list[Chunk], bool]:
+    """Returns its chunks up to the first bad one, and whether there is none."""
+    chunks = list[Chunk]()
+    with log.open("rb") as file:
+        file.seek(stretch[0])
+        while file.tell() < stretch[1]:
+            time, field, length, checksum = _HEADER.unpack(file.read(_HEADER.size))
             data = file.read(min(length, 2**30))
             if _checksum(time, field, data) != checksum:
-                return
-            yield Chunk(time, field, data)
+                return chunks, False
+            chunks.append(Chunk(time, field, data))
+    return chunks, True
 
 
 def _checksum(time: int, field: int, data: bytes) -> int:

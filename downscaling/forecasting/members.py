@@ -97,11 +97,11 @@ class MemberProgram:
 
         yield from map_ahead(draw, calls(), workers)
 
-    def lower(self, weights: Any, predictors: Any, static: Any) -> tuple[jax.stages.Lowered, int]:
-        """Returns the program for the shapes of one case, and how many members each turn of its loop draws."""
+    def trace(self, weights: Any, predictors: np.ndarray, static: np.ndarray) -> tuple[jax.stages.Traced, int]:
+        """Returns the program for cases like this one, and how many members each turn of its loop draws."""
         size = self._sizes(static.shape[:2])[0]
-        rows = _fill([(np.zeros(predictors.shape, np.float32), case_key())], size, 0, 1)
-        return self._jitted.lower(weights, jax.ShapeDtypeStruct((1, *static.shape), np.float32), *rows), size
+        rows = _fill([(predictors, case_key())], size, 0, 1)
+        return self._jitted.trace(weights, static[None], *rows), size
 
     def _workers(self, *arguments: Any) -> int:
         """How many calls are under way at once."""

@@ -217,7 +217,7 @@ class Model:
         for chunk in region.chunks():
             values = chunk.predictors(fields_of(predictors))
             if len(missing := np.argwhere(np.isnan(values).all(axis=(2, 3)))):
-                time, _, index = missing[0]
+                time, _, index = missing[0].tolist()
                 raise InputError(
                     f"{predictors[index].name!r} in {region.source} is missing everywhere at {chunk.stamps[time]}. "
                     "Fill it, or drop that time."

@@ -113,9 +113,10 @@ def require_values(
         values = chunk.predictors(fields_of(predictors))
         parts.append(magnitudes(values))
         if gaps is not None and len(new := np.argwhere(np.isnan(values) & ~gaps)):
+            name = predictors[int(new[0, -1])].name
             allowed.require(
                 "gaps",
-                f"{predictors[new[0, -1]].name!r} in {region.files[chunk.places[new[0, 0], 0]].source} has gaps at "
+                f"{name!r} in {region.files[chunk.places[new[0, 0], 0]].source} has gaps at "
                 f"{chunk.stamps[new[0, 0]]}, in cells that had none in training. Fill them",
             )
     sizes, owners = np.concatenate(parts), region.places[:, 0]

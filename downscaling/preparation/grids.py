@@ -69,4 +69,4 @@ def mover(source: Mesh, target: Rectilinear, method: str) -> Regridder:
 
 
 def _places(source: Mesh, target: Mesh, y: np.ndarray, x: np.ndarray) -> np.ndarray:
-    return np.array(source.locate(*transform(*(part.ravel() for part in np.meshgrid(x, y)), target.crs, source.crs)))  # type: ignore[call-arg]
+    return np.array(source.locate(*transform(*(part.ravel() for part in np.meshgrid(x, y)), target.crs, source.crs)))  # type: ignore[call-arg, arg-type]

@@ -59,7 +59,7 @@ class _Maps:
             field = field.load()
             if "expver" in field.dims:  # The final version, or else the preliminary one; never their sum.
                 versions = (field.isel(expver=n) for n in np.argsort(dataset["expver"].values))
-                field = functools.reduce(xr.Variable.fillna, versions)
+                field = functools.reduce(lambda final, other: final.fillna(other), versions)
             values = np.atleast_2d(field.transpose(*self.plane).values.astype(float))
         # In one map of another field a lone high value may be real, such as the first cell of the dawn.
         marks = gaps.RAIN_MARKS if self.is_rain else gaps.LOW_MARKS

@@ -195,7 +195,7 @@ def _compile(trainer: Trainer, feed: Feed, like: Any, examples: Examples) -> tup
     return compiled, costs.flops(costs.live_part(traced.jaxpr), jax.default_backend()), size
 
 
-def _profiled(folder: Path) -> contextlib.AbstractContextManager[None]:
+def _profiled(folder: Path) -> contextlib.AbstractContextManager[Any]:
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0  # That tracer can crash the process if a thread, such as a save's, outlives it.
     return jax.profiler.trace(folder, profiler_options=options)

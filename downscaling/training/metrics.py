@@ -43,7 +43,7 @@ class MetricsLog:
     def is_step_done(self) -> bool:
         """Returns whether the devices have finished the last step that they were given."""
         values = self._running[1].values() if self._running else ()
-        return all(value.is_ready() for value in values if isinstance(value, jax.Array))
+        return all(value.is_ready() for value in values if hasattr(value, "is_ready"))
 
     def check(self) -> None:
         """Waits for the last step, and raises `Diverged` unless its metrics are finite."""

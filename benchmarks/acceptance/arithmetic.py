@@ -1,0 +1,84 @@
+"""What rounding does to the results: the bias of each precision, and how well a step and a member repeat."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks.acceptance.stages import Bench, Measure, Outcome, relative_error, together
+from benchmarks.workloads import Sampling, Training, random_weights
+from downscaling.data.rain_transforms import RainTransform
+
+LARGEST_BIASES = {"tf32": 0.005, "bfloat16": 0.03}  # In the mean rain, as a share of that in float32.
+CASES, MEMBERS = 4, 6
+EXACT = {"xla_gpu_exclude_nondeterministic_ops": True}
+
+
+def arithmetic(bench: Bench) -> Measure:
+    """Draws the same members in each precision, with the weights that earlier stages have trained."""
+    keys = [(name, precision) for name in ("published", "tapered") for precision in ("float32", *LARGEST_BIASES)]
+    samplings = dict(zip(keys, together(*(functools.partial(_sampling, bench, *key) for key in keys)), strict=True))
+
+    def measure() -> Outcome:
+        figures, checks = {}, {"cgan_step and tapered_step have trained their generators": len(bench.trained) == 2}
+        for name, weights in bench.trained.items():
+            exact = _mean_rain(samplings[name, "float32"], weights)
+            for precision, largest in LARGEST_BIASES.items():
+                figures[f"{name}_{precision}_bias"] = bias = _mean_rain(samplings[name, precision], weights) / exact - 1
+                checks[f"{precision} changes the {name} generator's mean rain by under {largest:.1%}"] = (
+                    abs(bias) < largest
+                )
+        return Outcome(figures, checks)
+
+    return measure
+
+
+def repeatability(bench: Bench) -> Measure:
+    workload = bench.sizes.tapered
+    usual, exact, sampling = together(
+        lambda: Training(workload, bench.mesh, "bfloat16"),
+        lambda: Training(workload, bench.mesh, "bfloat16", **EXACT),
+        lambda: _sampling(bench, "tapered", "bfloat16"),
+    )
+    weights = random_weights(workload, bench.mesh)
+
+    def measure() -> Outcome:
+        figures = {
+            "step_difference": _difference_on_repeating(usual),
+            "exact_step_difference": _difference_on_repeating(exact),
+        }
+        figures["exact_step_ms"] = 1e3 * bench.seconds(exact, calls=4)
+        in_batch, sampling.cases = sampling(weights, 1)[0][-1], sampling.cases[-1:]
+        figures["member_difference"] = relative_error(sampling(weights, 1)[0][0], in_batch)
+        checks = {
+            "with the flag, steps from a saved state repeat exactly": figures["exact_step_difference"] == 0,
+            "a member is the same alone and in a batch": figures["member_difference"] < 1e-3,
+        }
+        return Outcome(figures, checks)
+
+    return measure
+
+
+def _sampling(bench: Bench, name: str, precision: str) -> Sampling:
+    workload = getattr(bench.sizes, name)
+    sampling = Sampling(workload, workload.sampler(precision), workload.layout.patch[0], CASES)
+    sampling(random_weights(workload, bench.mesh), 1)  # To compile it.
+    return sampling
+
+
+def _mean_rain(sampling: Sampling, weights: Any) -> float:
+    return float(RainTransform(1).inverse(np.concatenate(sampling(weights, MEMBERS), axis=1)).mean(dtype=float))
+
+
+def _difference_on_repeating(training: Training) -> float:
+    """Takes three steps twice from a state that was saved on the host. Returns how much their changes differ."""
+    key, saved = jax.random.key_data(training.state.key), jax.tree.map(np.array, training.state._replace(key=None))
+    first, changes = training.weights, []
+    for _ in range(2):
+        training.state = jax.device_put(saved)._replace(key=jax.random.wrap_key_data(np.array(key)))
+        for _ in range(3):
+            training()
+        moved = jax.tree.map(np.subtract, training.weights, first)
+        changes.append(np.concatenate(jax.tree.leaves(moved), axis=None))
+    return relative_error(*changes)

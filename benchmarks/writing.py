@@ -1,0 +1,54 @@
+"""The host's part in a forecast: from members of 940x940 that have been drawn to their file, and back to be scored."""
+
+import importlib.util
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from downscaling.forecasting.members import Block
+
+COLUMNS = ("ms", "one_thread_ms", "cpu_ms")  # For each member.
+NAMES = ("member_files",)
+TIMES, MEMBERS, IN_A_BLOCK = 4, 48, 4
+
+
+def measure(name: str) -> list[dict[str, Any]]:
+    """`one_thread_ms` is the CPU time of the calling thread, which more cores cannot share."""
+    if not importlib.util.find_spec("netCDF4"):
+        return []
+    from downscaling.data import synthetic
+    from downscaling.data.joining import join
+    from downscaling.data.paired import as_paired
+    from downscaling.forecasting import output
+    from downscaling.forecasting.journal import Journal
+    from downscaling.forecasting.timeline import timeline_of
+
+    weather = synthetic.make_region("coast", TIMES, coarse_shape=(94, 94))
+    region, rain = join("coast", [as_paired(weather, __file__)]), weather["precipitation"].fillna(0).values[None]
+    frame = output.Frame(timeline_of(region), MEMBERS, region.grid, None, False, "mm/h", 1.0, 1.0, {})
+    blocks = (Block(case, first, rain) for case in range(TIMES) for first in range(0, MEMBERS, IN_A_BLOCK))
+    with tempfile.TemporaryDirectory() as folder:
+        output.to_file(Path(folder, "empty.nc"), frame, [], lambda: None)  # So that no import is timed.
+        journal = Journal(path := Path(folder, "rain.nc"), "request", TIMES, MEMBERS)
+
+        def write() -> None:
+            journal.append(frame.chunks(blocks, np.arange(TIMES)))
+            journal.missing_times()
+            output.to_file(path, frame, journal.chunks(), lambda: None)
+
+        return [
+            _row("members_to_file", write),
+            _row("file_to_members", lambda: sum(map(len, output.read_ensembles(path, region.grid)))),
+        ]
+
+
+def _row(name: str, work: Callable[[], Any]) -> dict[str, Any]:
+    clocks = time.perf_counter, time.thread_time, time.process_time
+    starts = [clock() for clock in clocks]
+    work()
+    each = (1e3 * (clock() - start) / (TIMES * MEMBERS) for clock, start in zip(clocks, starts, strict=True))
+    return {"name": name} | dict(zip(COLUMNS, each, strict=True))
