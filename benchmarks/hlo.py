@@ -101,5 +101,5 @@ def _parse(text: str) -> tuple[dict[str, Computation], str]:
 
 def _size(shape: str) -> int:
     """Returns the bytes of an array or a tuple. A library's call also lists its workspace, `u8[n]` or `s8[n]`."""
-    arrays = re.findall(r"\b(?:pred|[a-z]+(\d+))\[([\d,]*)\]", re.sub(r", [su]8\[\d+\]{0}\)$", "", shape))
+    arrays = re.findall(r"\b(?:pred|[a-z]+(\d+))\[([\d,]*)\]", re.sub(r", [su]8\[\d+\]\{0\}\)$", "", shape))
     return sum(int(bits or 8) // 8 * math.prod(map(int, filter(None, sides.split(",")))) for bits, sides in arrays)

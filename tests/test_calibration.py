@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cgan_jax
-from downscaling.data.calibration import Histograms
+from downscaling.data.calibration import Calibration, Histograms
 from downscaling.data.rain_transforms import RainTransform, RootTransform
 
 TRANSFORMS = RainTransform(24.0), RootTransform(0.2, 0.5, 0.0, 0.5, cap=100.0)
@@ -51,3 +51,12 @@ def test_a_trained_model_is_exactly_dry_as_often_as_its_training_period(finished
     obs, rain = training["precipitation"], cgan_jax.load(finished).sample(training, 20, seed=1)["precipitation"]
     wet, observed = ((field > 0).where(obs.notnull()).mean().item() for field in (rain, obs))
     assert 0.2 < observed < 0.6 and wet == pytest.approx(observed, abs=0.03)
+
+
+@given(st.lists(st.integers(-40, 40), min_size=2, max_size=20), st.booleans())
+def test_the_mapping_is_linear_between_its_knots_and_only_shifts_above_them(knots, has_dry):
+    outputs, values = np.sort(knots) / 10, np.arange(-500, 500, dtype=np.float32) / 100 + 0.005  # Knots may repeat.
+    targets = np.linspace(0.1, 1.5, len(knots)) ** 2
+    expected = np.interp(values, outputs, targets, -np.inf if has_dry else None) + np.maximum(values - outputs[-1], 0)
+    calibration = Calibration(tuple(outputs.tolist()), tuple(targets.tolist()), has_dry)
+    np.testing.assert_allclose(calibration(values), expected, atol=2e-5)

@@ -132,6 +132,20 @@ def test_a_dry_run_writes_nothing_and_refuses_a_disk_that_is_too_small(tiny, tmp
     assert run(*tiny, "--dry-run") == 1 and "Make room" in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(("gpu_bytes", "words"), [(60e9, "fit on it"), (0, "Give each task more cores")])
+def test_a_dry_run_says_whether_the_input_keeps_up(tiny, monkeypatch, capsys, gpu_bytes, words):
+    monkeypatch.setattr("downscaling.dry_run.GPU_BYTES", gpu_bytes)
+    assert run(*tiny, "--dry-run", "--gpus=1") == 0
+    assert words in (printed := capsys.readouterr().out) and "GB moved" in printed
+
+
+def test_a_job_with_no_scores_leaves_forecasts_that_another_scores_without_drawing(tiny, tmp_path, monkeypatch):
+    assert run(*tiny, "--mode=train", "--no-scores") == 0
+    assert list(tmp_path.glob("validation/forecasts/*.nc")) and not list(tmp_path.rglob("scores.csv"))
+    monkeypatch.setattr("downscaling.forecasting.members.MemberProgram.blocks", None)
+    assert run(f"--workdir={tmp_path}", "--mode=train") == 0 and (tmp_path / "validation/scores.csv").exists()
+
+
 def test_tensorboard_gets_the_log_and_example_fields(finished):
     (path,) = finished.glob("tensorboard/events.out.tfevents.*")
     data, values = path.read_bytes(), {}

@@ -6,6 +6,7 @@ import functools
 import itertools
 import shutil
 
+import jax
 import numpy as np
 import pytest
 import xarray as xr
@@ -22,7 +23,9 @@ from downscaling.data.rain_transforms import RainTransform
 from downscaling.data.study import open_study
 from downscaling.data.transforms import Channel, Moments
 from downscaling.evaluation.baselines.coarse import bilinear
+from downscaling.mesh import Feed, make_mesh
 from downscaling.settings import DataSettings
+from downscaling.training.feeding import from_disk
 from tests.helpers import normal
 
 
@@ -33,7 +36,10 @@ def prepare(paths, cache, **changes):
 
 
 def first_batch(examples, size, seed=0, step=0):
-    return next(iter(examples.batches(np.arange(size)[None], size, seed, step)))
+    with contextlib.closing(
+        from_disk(examples, Feed(make_mesh(), (1, size)), (np.arange(size)[None], size, seed, step), 0)
+    ) as batches:
+        return jax.tree.map(np.array, next(batches))
 
 
 @given(st.floats(0, 100), st.sampled_from([0, 1 / 12, 1, 6, 24]))
@@ -87,8 +93,9 @@ def test_patches_are_the_papers_transforms_of_the_file_at_their_origin(weather, 
     expected["sp"] = (train["sp"] - train["sp"].mean()) / np.sqrt(train["sp"].var(["y_coarse", "x_coarse"]).mean())
     predictors = np.stack([expected[channel.name] for channel in examples.transforms.predictors], -1)
     static = np.stack([train["elevation"].clip(5) / train["elevation"].max(), train["land_fraction"]], -1)
-    for example in zip(*(part[0] for part in first_batch(examples, 60)), strict=True):
-        _, time, y, x = example[3]
+    draws = examples.draws(np.arange(60)[None], 60, 0, 0)[0]
+    for example in zip(*(part[0] for part in (*first_batch(examples, 60), draws)), strict=True):
+        _, time, y, x, _ = example[3]
         fine = slice(2 * y, 2 * y + 6), slice(2 * x, 2 * x + 6)
         np.testing.assert_allclose(example[0], predictors[time, y : y + 3, x : x + 3], atol=1e-4)
         np.testing.assert_allclose(example[1], static[fine], atol=1e-6)
@@ -114,9 +121,10 @@ def test_a_dry_region_with_a_constant_predictor_and_gaps_in_another_gives_finite
 
 def test_a_batch_depends_on_the_seed_and_the_step_alone(weather_file, tmp_path):
     examples = prepare([weather_file], tmp_path)
-    in_order = [batch.origin for batch in itertools.islice(examples.batches(np.arange(8)[None], 8, 0, 0), 4)]
-    np.testing.assert_array_equal(first_batch(examples, 8, step=3).origin, in_order[3])
-    assert (in_order[2] != in_order[3]).any() and (first_batch(examples, 8, seed=1).origin != in_order[0]).any()
+    in_order = [batch.draws for batch in itertools.islice(examples.batches(np.arange(8)[None], 8, 0, 0), 4)]
+    resumed, reseeded = (examples.draws(np.arange(8)[None], 8, seed, step)[0] for seed, step in [(0, 3), (1, 0)])
+    np.testing.assert_array_equal(resumed, in_order[3])
+    assert (in_order[2] != in_order[3]).any() and (reseeded != in_order[0]).any()
 
 
 def test_the_cache_is_keyed_by_the_values_of_the_training_period(weather, weather_file, tmp_path):

@@ -157,7 +157,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_spares_the_checkpoints(copy
     from downscaling.data.examples import Examples
 
     cut, before = Examples.cut, contents(copy / "checkpoints") | contents(copy / "model")
-    monkeypatch.setattr(Examples, "cut", lambda *a: cut(*a)._replace(static=np.full((8, 8, 2), np.inf, np.float32)))
+    monkeypatch.setattr(Examples, "cut", lambda *a: cut(*a)._replace(predictors=np.inf + cut(*a).predictors))
     assert run(f"--workdir={copy}", "--config.train.steps=25") == 1
     assert "diverged at step 25" in capsys.readouterr().err
     assert contents(copy / "checkpoints") | contents(copy / "model") == before

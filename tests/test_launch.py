@@ -57,10 +57,28 @@ def test_the_scripts_pass_shellcheck():
 
 def test_the_pipeline_chains_its_stages_and_passes_arguments_unchanged(launch):
     calls = launch("pipeline.sh", "-j", "several_nodes", "-p", "a b.py", "-p", "c.py:uk", "m.main", "my run", AWKWARD)
-    assert dependencies(calls) == ["", "", "afterok:1:2", "afterok:3", "afterok:4"] and not calls["scontrol"]
+    assert (
+        dependencies(calls) == ["", "", "afterok:1:2", *(f"afterok:{n}" for n in range(3, 7))] and not calls["scontrol"]
+    )
     assert calls["python"][0] == ["-m", "downscaling", "prepare", "--config=a b.py"]
-    assert calls["python"][2] == ["-m", "m.main", "--workdir=my run", AWKWARD, "--mode=train"]
-    assert calls["python"][4] == ["-m", "downscaling", "compare", "--output=my run/comparison", "--", "my run"]
+    assert calls["python"][2] == ["-m", "m.main", "--workdir=my run", AWKWARD, "--mode=train", "--no-scores"]
+    assert calls["python"][6] == ["-m", "downscaling", "compare", "--output=my run/comparison", "--", "my run"]
+
+
+@pytest.mark.parametrize(
+    ("command", "on_gpus", "on_cpus"),
+    [
+        ("pipeline.sh m.main run", "train sample", "validate evaluate compare"),
+        ("pipeline.sh -c other m.main run", "train sample cross", "validate evaluate compare"),
+        ("study.sh one_gpu", "study cross", "compare"),
+        ("sample.sh one_gpu 2 m.main", "sample", "join"),
+    ],
+)
+def test_only_jobs_that_train_or_draw_hold_gpus(launch, command, on_gpus, on_cpus):
+    calls, names = launch(*command.split()), {False: [], True: []}
+    for call in calls["sbatch"]:
+        names["cpu.sbatch" in str(call)] += [word.partition("=")[2] for word in call if "--job-name" in word]
+    assert names == {False: on_gpus.split(), True: on_cpus.split()}
 
 
 def test_a_failed_dry_run_queues_nothing(launch):
@@ -74,8 +92,8 @@ def test_a_failed_dry_run_queues_nothing(launch):
 )
 def test_an_array_has_a_task_for_each_part_and_then_a_job_for_the_whole(launch, command, tail):
     calls = launch(*command, AWKWARD)
-    task, whole = calls["python"][-2:]
-    assert "--array=0-2" in calls["sbatch"][0] and dependencies(calls) == ["", "afterok:1"]
+    task, whole = next(call for call in calls["python"] if tail[-1] in call), calls["python"][-1]
+    assert "--array=0-2" in calls["sbatch"][0] and dependencies(calls)[:2] == ["", "afterok:1"]
     assert task == whole + tail and whole[-1] == AWKWARD
 
 

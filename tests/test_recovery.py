@@ -35,7 +35,7 @@ def test_a_damaged_forecast_is_drawn_again(finished, copy, damage):
 @pytest.mark.parametrize("damage", [cut, overwrite])
 def test_a_damaged_cache_is_built_again(copy, damage):
     found = [path for path in (copy / "cache").rglob("*") if path.is_file() and path.stat().st_size]
-    assert {"fingerprints", "1.0.0"} <= {path.parent.name for path in found}
+    assert {"fingerprints", "2.0.0"} <= {path.parent.name for path in found}
     for path in found:
         path.name == "seal" or damage(path)
     assert run(f"--workdir={copy}", "--config.train.steps=36", "--mode=train") == 0

@@ -14,10 +14,10 @@ from downscaling import config, costs
 from downscaling.dry_run import step_cost
 from downscaling.family import Batch, Layout
 from downscaling.layers import convolution, library
-from downscaling.layers.precision import planning_for
 from downscaling.mesh import Feed, compile_step, make_mesh
 from downscaling.training.setup import make_trainer
 from tests.processes import on_devices
+from verification.platforms import planning_for
 
 PAPERS = {
     "cgan": (CGAN, "configs/all_regions.py", Layout(9, 2, 10, (200, 200))),
@@ -33,6 +33,7 @@ def test_costs_count_every_turn_of_a_loop_and_nothing_that_is_unused():
 
     jaxpr = costs.live_part(jax.make_jaxpr(work)(jnp.ones((2, 10, 10, 4)), jnp.ones((3, 3, 4, 4))))
     assert costs.flops(jaxpr, "cpu") == 2 * 128 * 4 * (36 + 5 * 4)
+    assert costs.bytes_moved(jaxpr, "cpu") == 2 * 4 * (512 + (800 + 144 + 512) + 5 * (512 + 512 + 16 + 512))
     assert costs.working_bytes(jaxpr, "cpu") == pytest.approx(2 * 128 * 4 * 4, rel=0.05)
 
 
@@ -65,6 +66,7 @@ def read_steps():
         moves = re.findall(r"= (.*?) (all-gather|all-to-all|collective-permute|all-reduce)(?:-start)?\(", program)
         shapes = [(kind, shape.split(",")) for result, kind in moves for shape in re.findall(r"\[(.+?)\]", result)]
         sizes = [(kind, math.prod(int(n) for n in shape if n.isdigit())) for kind, shape in shapes]
+        assert len(moves) < 25
         assert ("all-reduce", 3 * 3 * 128 * 128) in sizes
         # Gradients travel, and so may images of a channel or two. One example's activations have 128.
         assert all(size < side**2 * 128 for kind, size in sizes if kind != "all-reduce" or size not in weights)

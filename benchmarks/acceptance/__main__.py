@@ -34,6 +34,7 @@ def main() -> int:
     if jax.default_backend() == "cpu" and not arguments.small:
         parser.error("JAX finds no GPU. Install 'jax[cuda13]' and check the driver with nvidia-smi, or add --small")
 
+    jax.config.update("jax_disable_most_optimizations", arguments.small)  # Compiling takes nearly all its time.
     rows = list[dict]()
 
     def save() -> None:

@@ -12,21 +12,20 @@ import verification as v
 from benchmarks.acceptance.stages import Bench, Measure, Outcome, compiled, relative_error, together
 from benchmarks.scores import OPTIONS, random_rain
 
-SIZES = (5, 50, 100)  # Over 64 members are sorted in another way.
 SHAPE, THRESHOLD, TOLERANCE = (12, 16), 1.0, 1e-4
 
 
 def scores(bench: Bench) -> Measure:
-    cases = [_case(members) for members in SIZES]
+    cases = [random_case(members) for members in bench.sizes.scored_members]
     card = functools.partial(v.scorecard, **OPTIONS["scorecard"])
-    works = [(card, *random_rain(bench.sizes.members, bench.sizes.side)), *((_ours, *case) for case in cases)]
+    works = [(card, *random_rain(bench.sizes.members, bench.sizes.side)), *((computed, *case) for case in cases)]
     scorecard, *programs = together(*(functools.partial(compiled, *work) for work in works))
 
     def measure() -> Outcome:
         errors = dict[str, float]()
         for program, case in zip(programs, cases, strict=True):
             found = program()
-            for name, expected in _defined(*case).items():
+            for name, expected in defined(*case).items():
                 errors[name] = max(errors.get(name, 0), relative_error(found[name], expected))
         figures = {"largest_error": max(errors.values()), "scorecard_ms": 1e3 * bench.seconds(scorecard)}
         return Outcome(figures, {f"{name} equals its definition": error < TOLERANCE for name, error in errors.items()})
@@ -34,14 +33,15 @@ def scores(bench: Bench) -> Measure:
     return measure
 
 
-def _case(members: int) -> tuple[np.ndarray, np.ndarray]:
+def random_case(members: int) -> tuple[np.ndarray, np.ndarray]:
     """Half of the values are zero and the rest are in steps of 1/8, so ties are common. A fifth is not observed."""
     rng = np.random.default_rng(members)
     obs, *ensemble = (np.rint(np.maximum(rng.normal(0, 3, (1 + members, *SHAPE)), 0) * 8) / 8).astype(np.float32)
     return np.stack(ensemble), np.where(rng.random(SHAPE) < 0.2, np.nan, obs)
 
 
-def _ours(ensemble: jax.Array, obs: jax.Array) -> dict[str, Any]:
+def computed(ensemble: jax.Array, obs: jax.Array) -> dict[str, Any]:
+    """Returns the scores of the library, by name."""
     plain = "crps", "log_crps", "almost_fair_crps", "energy_score", "rank_histogram", "ralsd", "variogram_score"
     plain += "rmseem", "bias", "normalised_bias", "spread", "spread_skill_ratio"  # type: ignore[assignment]
     at_threshold = "threshold_weighted_crps", "brier", "reliability", "roc", "precision_recall"
@@ -57,7 +57,8 @@ def _ours(ensemble: jax.Array, obs: jax.Array) -> dict[str, Any]:
     }
 
 
-def _defined(ensemble: np.ndarray, obs: np.ndarray) -> dict[str, Any]:
+def defined(ensemble: np.ndarray, obs: np.ndarray) -> dict[str, Any]:
+    """Returns the same scores from their definitions."""
     ensemble, obs, is_valid = ensemble.astype(float), obs.astype(float), ~np.isnan(obs)
     x, y, size = ensemble[:, is_valid], obs[is_valid], len(ensemble)
     error, variance = x.mean(axis=0) - y, x.var(axis=0, ddof=1).mean()

@@ -29,11 +29,22 @@ class Sizes(NamedTuple):
     windowed: Workload
     side: int  # Of a forecast's grid, in fine cells.
     members: int
+    scored_members: tuple[int, ...]  # Over 64 are sorted in another way.
     matrix_side: int
     timing_seconds: float  # For each figure.
 
 
-FULL = Sizes(workloads.PUBLISHED, workloads.TAPERED, workloads.EMULATOR, workloads.WINDOWED, 940, 50, 8192, 1.0)
+FULL = Sizes(
+    workloads.PUBLISHED,
+    workloads.TAPERED,
+    workloads.EMULATOR,
+    workloads.WINDOWED,
+    side=workloads.SIDE,
+    members=50,
+    scored_members=(5, 50, 100),
+    matrix_side=8192,
+    timing_seconds=1.0,
+)
 _GRID: dict[str, Any] = {"factor": 2, "patch": (8, 8), "cells": 24**2}
 _U_NET = {"features": 8, "multipliers": (1,), "blocks": 1}
 SMALL = Sizes(
@@ -41,7 +52,11 @@ SMALL = Sizes(
     FULL.tapered.but(layout=_GRID, model={"features": 8, "coarse_blocks": 0, "fine_features": 4}),
     FULL.emulator.but(layout=_GRID | {"factor": 1, "cells": 64}, model=_U_NET, sampler={"steps": 3}),
     FULL.windowed.but(layout=_GRID, model=_U_NET),
-    *(24, 5, 256, 0.02),
+    side=24,
+    members=5,
+    scored_members=(5, 70),
+    matrix_side=256,
+    timing_seconds=0.02,
 )
 
 
@@ -129,7 +144,9 @@ def _row(stage: Stage, compiling: Future[Measure]) -> dict[str, Any]:
         traceback.print_exc()
         failures = [f"{type(error).__name__}: {error}"]
     figures = figures | {"seconds": time.perf_counter() - start}
-    return {"stage": stage.name, "passed": not failures, "failures": failures} | jax.tree.map(_for_json, figures)
+    return {"stage": stage.name, "passed": not failures, "failures": failures} | {
+        name: _for_json(value) for name, value in figures.items()
+    }
 
 
 def _for_json(value: Any) -> Any:

@@ -23,7 +23,7 @@ class Counter:
     """Pure functions of `Counts`. Equal counters share their compiled code."""
 
     cells: int
-    members: int
+    count_type: np.dtype  # It must hold the number of members.
     hours: float  # From mm/h to mm.
     cap: float  # In mm/h.
     thresholds: tuple[float, ...]  # In mm.
@@ -36,8 +36,7 @@ class Counter:
     @functools.partial(jax.jit, static_argnums=0)
     def start(self) -> Counts:
         """Returns the counts of no members."""
-        count_type = np.promote_types(np.uint16, np.min_scalar_type(self.members))
-        histograms = jnp.zeros((BINS, self.cells), count_type) if self.levels else None
+        histograms = jnp.zeros((BINS, self.cells), self.count_type) if self.levels else None
         total, lost = jnp.zeros((2, self.cells), jnp.float32)
         return Counts(total, lost, jnp.zeros((len(self.thresholds), self.cells), jnp.int32), histograms)
 
@@ -53,18 +52,21 @@ class Counter:
         reached = counts.reached + (depths >= np.array(self.thresholds, np.float32)[:, None])
         return Counts(total, term - (total - counts.total), reached, histograms)
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def quantiles(self, histograms: jax.Array) -> jax.Array:
+    def quantiles(self, histograms: jax.Array, members: int) -> jax.Array:
         """Returns `[level, cell]` in mm, as `np.quantile` would had each member been in the middle of its bin."""
-        ranks = np.array(self.levels)[:, None] * (self.members - 1)
-        whole_ranks = np.stack([np.floor(ranks), np.ceil(ranks)]).astype(np.int32)
+        ranks = np.array(self.levels)[:, None] * (members - 1)
+        return self._between(histograms, np.stack([np.floor(ranks), np.ceil(ranks)]).astype(np.int32), ranks % 1)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _between(self, histograms: jax.Array, whole_ranks: jax.Array, shares: jax.Array) -> jax.Array:
+        """Returns the values that lie these `shares` of the way from the members of one rank to those of another."""
 
         def pass_bin(state: tuple[jax.Array, jax.Array], in_bin: jax.Array) -> tuple[tuple[jax.Array, jax.Array], None]:
             running = state[0] + in_bin.astype(jnp.int32)
             return (running, state[1] + (running <= whole_ranks)), None
 
-        first = jnp.zeros(self.cells, jnp.int32), jnp.zeros((2, len(ranks), self.cells), jnp.uint8)
+        first = jnp.zeros(self.cells, jnp.int32), jnp.zeros((2, len(shares), self.cells), jnp.uint8)
         (_, bins), _ = jax.lax.scan(pass_bin, first, histograms, unroll=8)
         centres = LIGHT * np.expm1(np.maximum(np.arange(BINS) - 0.5, 0) * self._bin_width)
         lower, upper = jnp.asarray(centres, jnp.float32)[bins]
-        return lower + (ranks % 1).astype(np.float32) * (upper - lower)
+        return lower + shares * (upper - lower)

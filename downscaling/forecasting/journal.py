@@ -18,7 +18,7 @@ from downscaling import cpu, files
 from downscaling.forecasting.output import Chunk
 from downscaling.threads import map_ahead
 
-STRETCH_BYTES = 2**22  # That a thread reads at once.
+STRETCH_BYTES = 2**17  # That a thread reads at once, or one field if that is larger.
 _HEADER = struct.Struct("<4Q")  # The time, the field's number within it, the length of the data, and a checksum of all.
 
 

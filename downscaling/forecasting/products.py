@@ -36,7 +36,8 @@ class Products:
         self.members = self.inputs * frame.members
         self.leading = {dim: size for dim, size in frame.sizes.items() if dim not in ("input_member", "member", *FINE)}
         levels = tuple(self.thresholds.tolist()), tuple(self.levels.tolist())
-        self._counter = Counter(math.prod(frame.grid.shape), self.members, self.hours, rain.cap, *levels)
+        count_type = np.promote_types(np.uint16, np.min_scalar_type(self.members))
+        self._counter = Counter(math.prod(frame.grid.shape), count_type, self.hours, rain.cap, *levels)
 
     def gather(self, blocks: Iterable[Block]) -> Iterator[tuple[tuple[int, ...], Fields]]:
         """Each time and lead's index with its fields, in the target's units and directions, once it is complete."""
@@ -61,7 +62,7 @@ class Products:
             COUNTS: -np.diff(reached, axis=0, prepend=np.int32(self.members), append=np.int32(0)),
         }
         if counts.histograms is not None:
-            found[QUANTILES] = np.asarray(self._counter.quantiles(counts.histograms)) * to_units
+            found[QUANTILES] = np.asarray(self._counter.quantiles(counts.histograms, self.members)) * to_units
         return {
             name: self.frame.finished(a.reshape(*a.shape[:-1], *self.frame.grid.shape), _blank(a.dtype))
             for name, a in found.items()
