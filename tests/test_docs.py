@@ -102,7 +102,7 @@ def test_the_commands_and_examples_run(page, trained, tmp_path, monkeypatch):
 
     shutil.copytree(trained, tmp_path, symlinks=True, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    for words in (words for words in commands(page) if words[0] == "python" and words[2] != "benchmarks"):
+    for words in (words for words in commands(page) if words[0] == "python" and not words[2].startswith("benchmarks")):
         if re.search(NOT_AT_HAND, " ".join(words)):
             with monkeypatch.context() as patch, pytest.raises(Checked):
                 for name in "cli.require_inputs", "cli._forecast", "preparation.prepare.prepare_and_check":
