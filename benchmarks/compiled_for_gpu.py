@@ -1,7 +1,9 @@
 """Compiles each shipped config's step and sampler for an A100 and an H100, with no GPU, and counts their work."""
 
+import dataclasses
 import functools
 import importlib.util
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -16,13 +18,28 @@ from benchmarks.cards import CARDS
 from benchmarks.hlo import count_work
 from benchmarks.scores import OPTIONS
 from benchmarks.workloads import SIDE, Workload
+from cgan_jax.family import CGAN
+from diffusion_jax.family import DIFFUSION
 from downscaling import costs
 from downscaling.forecasting.members import MemberProgram
 from downscaling.mesh import Feed, make_mesh, replicated, trace_step
 from verification.platforms import planning_for
 
 COLUMNS = ("card", "devices", "launches", "gb_moved", "tflop", "gib", "collectives")
-PRECISION = "bfloat16"
+PRECISION, SCORECARD = "bfloat16", "gpu_scorecard"
+CONFIGS = {  # The other models of Cooper et al. differ from the first in their data alone.
+    "all_regions": "all_regions.py",
+    "own_region": "own_region.py",
+    "own_region_radar": "own_region.py:radar",
+    "own_region_gpu": "own_region.py:gpu",
+    "own_diffusion": "own_region_diffusion.py",
+    "own_diffusion_gpu": "own_region_diffusion.py:gpu",
+    "ukcp18": "ukcp18.py",
+    "ukcp18_no_map": "ukcp18_no_map.py",
+    "ukcp18_published": "ukcp18_published.py",
+}
+_ALL = (f"{stem}_{kind}" for stem in CONFIGS for kind in ("step", "member"))
+NAMES = (SCORECARD, *(name for name in _ALL if name != "ukcp18_published_step"))  # That is the step of ukcp18.
 
 Traced = tuple[jax.stages.Traced, int]  # With the number of members that it draws at once, or else 1.
 
@@ -35,7 +52,13 @@ def measure(name: str) -> list[dict[str, Any]]:
     os.environ["JAX_PLATFORMS"] = "cpu"
     jax.config.update("jax_platforms", "cpu")
     with planning_for("cuda"):
-        return list(_rows(*PROGRAMS[name]))
+        if name == SCORECARD:
+            return list(_rows(_scorecard, (1,)))
+        stem, _, kind = name.rpartition("_")
+        workload, side = _read(CONFIGS[stem])
+        if kind == "member":  # Each device draws members by itself.
+            return list(_rows(functools.partial(_member, workload, side), (1,)))
+        return list(_rows(functools.partial(_step, workload), (1, 4, 8) if stem == "all_regions" else (1, 8)))
 
 
 def _rows(trace: Callable[[jax.sharding.Mesh], Traced], counts: tuple[int, ...]) -> Iterator[dict[str, Any]]:
@@ -71,13 +94,15 @@ def _scorecard(mesh: jax.sharding.Mesh) -> Traced:
     return jax.jit(functools.partial(verification.scorecard, **OPTIONS["scorecard"])).trace(*shapes), 1
 
 
-PROGRAMS: dict[str, tuple[Callable[[jax.sharding.Mesh], Traced], tuple[int, ...]]] = {
-    "gpu_scorecard": (_scorecard, (1,))
-}
-for _name, (_workload, _side) in workloads.SHIPPED.items():
-    PROGRAMS[f"{_name}_step"] = (
-        functools.partial(_step, _workload),
-        (1, 4, 8) if _workload is workloads.PUBLISHED else (1, 8),
+def _read(config_file: str) -> tuple[Workload, int]:
+    """Returns a config's workload on its paper's data, and the side of that grid."""
+    from downscaling.config import read_config_file  # The other benchmarks run without ml-collections.
+
+    is_climate = config_file.startswith("ukcp18")
+    family = DIFFUSION if is_climate or "diffusion" in config_file else CGAN
+    config, layout = (
+        read_config_file(family, f"configs/{config_file}"),
+        workloads.UKCP18 if is_climate else workloads.PAPER,
     )
-    PROGRAMS[f"{_name}_member"] = functools.partial(_member, _workload, _side), (1,)
-NAMES = tuple(PROGRAMS)
+    layout = dataclasses.replace(layout, patch=(config.settings.data.patch,) * 2)
+    return Workload(family, layout, config.settings.train.batch_size, config.sections), math.isqrt(layout.cells)

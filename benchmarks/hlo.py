@@ -36,7 +36,8 @@ Computation = dict[str, Instruction]
 def count_work(text: str) -> Counter[str]:
     """Returns the numbers of `launches`, `collectives` and `conditionals`, and the `bytes` read and written.
 
-    A call of cuDNN or cuBLAS counts as one launch. A loop of unknown length counts once.
+    A call of cuDNN or cuBLAS counts as one launch. A loop of unknown length counts once, and a conditional counts as
+    the branch that moves the most bytes.
     """
     computations, entry = _parse(text)
 

@@ -41,7 +41,7 @@ def generator(
     for n in range(coarse_blocks):
         x = block(p[f"coarse_{n}"], x)
     for n, step in enumerate(steps):
-        x = jax.image.resize(x, (len(x), x.shape[1] * step, x.shape[2] * step, x.shape[3]), "bilinear")
+        x = jax.image.resize(x, (len(x), x.shape[1] * step, x.shape[2] * step, x.shape[3]), "bilinear", precision=None)
         x = block(p[f"upsampling_{n}"], x)
     x = jnp.concatenate([x, static], -1)
     for n in range(3):

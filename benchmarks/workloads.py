@@ -134,10 +134,3 @@ EMULATOR = Workload.of(DIFFUSION, UKCP18, 16)
 WINDOWED = Workload.of(DIFFUSION, dataclasses.replace(PAPER, patch=(70, 70), target_std=0.5), 16).but(
     model={"preconditioning": "edm", "head_convolutions": 1}, sampler={"method": "short_dpm_solver"}
 )
-SHIPPED = {  # Each distinct network of `configs/` that is meant for a GPU, with the side of its grid.
-    "all_regions": (PUBLISHED, SIDE),
-    "own_region": (NARROW_TAPERED, SIDE),
-    "own_region_gpu": (TAPERED, SIDE),
-    "ukcp18": (EMULATOR, 64),
-    "own_diffusion_gpu": (WINDOWED, SIDE),
-}

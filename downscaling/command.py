@@ -77,7 +77,10 @@ def parse_with_overrides(
 
 def add_no_scores(parser: argparse.ArgumentParser) -> None:
     """Adds the option that lets a cluster's job give up its GPUs before the scoring, which has little use for them."""
-    about = "end once the forecasts are drawn. The same command without this option then scores them, on any machine"
+    about = (
+        "end once the forecasts are drawn, and remove any scores that may be out of date. "
+        "The same command without this option then scores them, on any machine"
+    )
     parser.add_argument("--no-scores", dest="scores", action="store_false", help=about)
 
 

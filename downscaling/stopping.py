@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
+from multiprocessing import resource_tracker
 from typing import Any
 
 from downscaling.errors import Stopped
@@ -35,6 +36,7 @@ def listening() -> Iterator[None]:
     _state.is_asked, is_main = False, threading.current_thread() is threading.main_thread()
     earlier = {number: signal.signal(number, on_signal) for number in SIGNALS if is_main}
     try:
+        _start_resource_tracker()
         yield
     finally:
         for number, handler in earlier.items():
@@ -73,3 +75,11 @@ def leave_to_parent() -> None:
 
 def is_asked() -> bool:
     return _state.is_asked
+
+
+def _start_resource_tracker() -> None:
+    """Python frees locks and shared memory in a process of its own. Slurm's warning must not kill that."""
+    if os.name == "posix":
+        earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # The new process inherits this.
+        resource_tracker.ensure_running()
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)

@@ -81,20 +81,24 @@ def test_a_stage_that_is_wrong_late_or_broken_fails_and_the_others_still_run(mon
 
 
 @pytest.mark.parametrize(
-    ("name", "files"),
+    ("workload", "files"),
     [
-        ("all_regions", "all_regions portland sioux_city washington uk uk_gmted2010 uk_hres uk_ifs_operational"),
-        ("own_region_gpu", "own_region.py:gpu"),
-        ("ukcp18", "ukcp18"),
-        ("own_diffusion_gpu", "own_region_diffusion.py:gpu"),
+        (workloads.PUBLISHED, "all_regions portland sioux_city washington uk uk_gmted2010 uk_hres uk_ifs_operational"),
+        (workloads.TAPERED, "own_region.py:gpu"),
+        (workloads.EMULATOR, "ukcp18"),
+        (workloads.WINDOWED, "own_region_diffusion.py:gpu"),
     ],
 )
-def test_the_workloads_are_those_of_the_configs(name, files):
-    workload = workloads.SHIPPED[name][0]
+def test_the_workloads_are_those_of_the_configs(workload, files):
     for file in files.split():
         shipped = config.read_config_file(workload.family, f"configs/{file}" + ".py" * (":" not in file))
         assert shipped.sections == workload.sections and shipped.settings.train.batch_size == workload.batch_size
         assert (shipped.settings.data.patch,) * 2 == workload.layout.patch
+
+
+def test_the_narrow_generator_is_that_of_its_config():
+    narrow = workloads.NARROW_TAPERED
+    assert config.read_config_file(narrow.family, "configs/own_region.py").sections["model"] == narrow.sections["model"]
 
 
 def test_work_is_counted_for_each_turn_and_for_the_parts_that_are_touched():

@@ -5,6 +5,8 @@ import itertools
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -71,6 +73,18 @@ def test_workers_give_the_same_batches_in_order_and_outlast_the_signals_of_a_job
         os.kill(worker.pid, number)
     jax.tree.map(np.testing.assert_array_equal, found + first(batches, feed, 22), expected)
     assert len(workers) == 2 and not any(worker.is_alive() for worker in workers)
+
+
+def test_slurms_warning_to_all_processes_spares_the_tracker_of_shared_memory():
+    code = (
+        "import os, signal, time; from multiprocessing import shared_memory; from downscaling import stopping\n"
+        "with stopping.listening(), stopping.deferred():\n"
+        "    memory = shared_memory.SharedMemory(create=True, size=8)\n"
+        "    os.killpg(0, signal.SIGUSR1); time.sleep(0.3); memory.unlink(); print(stopping.is_asked(), flush=True)\n"
+        "    os._exit(0)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, start_new_session=True)
+    assert (done.stdout, done.stderr) == ("True\n", "")
 
 
 @pytest.mark.parametrize(("room", "way"), [(3.1, "from_devices"), (2.9, "from_disk")])

@@ -143,6 +143,17 @@ def test_any_saved_config_is_refused_or_gives_a_dry_run(tmp_path, monkeypatch):
     assert set(statuses) == {0, 1}
 
 
+def test_a_journal_can_be_read_while_another_job_adds_to_it(tmp_path):
+    journal = Journal(tmp_path / "a.nc", "same", times=99, fields=1)
+    journal.append(Chunk(time, 0, bytes(2**17)) for time in range(20))
+    (log,) = journal.folder.iterdir()
+    reading = journal.chunks()
+    first = next(reading)
+    with log.open("ab") as file:
+        file.write(log.read_bytes()[: 2**16])
+    assert [chunk.time for chunk in (first, *reading)] == list(range(20)) and len(journal.missing_times()) == 79
+
+
 def test_a_damaged_journal_gives_only_what_was_written(tmp_path):
     chunks = [Chunk(time, field, bytes([time, field] * 9)) for time in range(3) for field in range(2)]
     journal, rng = Journal(tmp_path / "a.nc", "same", times=3, fields=2), np.random.default_rng(0)

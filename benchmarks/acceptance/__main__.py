@@ -12,15 +12,15 @@ from benchmarks.acceptance import arithmetic, device, networks, scores
 from benchmarks.acceptance.stages import FULL, SMALL, Bench, Stage, run_stages
 
 STAGES = (
-    Stage("device", device.device, 60),
+    Stage("device", device.device, 30),
     Stage("convolutions", device.convolutions, 10),
     Stage("scores", scores.scores, 15),
     Stage("cgan_step", networks.cgan_step, 30),
     Stage("tapered_step", networks.tapered_step, 20),
     Stage("diffusion", networks.diffusion, 40),
     Stage("members", networks.members, 25),
-    Stage("arithmetic", arithmetic.arithmetic, 10),
-    Stage("repeatability", arithmetic.repeatability, 10),
+    Stage("arithmetic", arithmetic.arithmetic, 10, needs=("cgan_step", "tapered_step")),
+    Stage("repeatability", arithmetic.repeatability, 10, needs=("tapered_step",)),
 )
 
 
@@ -29,7 +29,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.acceptance", description="Checks and times a GPU.")
     parser.add_argument("--small", action="store_true", help="run the same code on tiny networks, as a CPU can")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write a list there, with a row for each stage")
-    parser.add_argument("--only", metavar="STAGE", nargs="+", choices=names[1:], help="run only these after the first")
+    parser.add_argument(
+        "--only", metavar="STAGE", nargs="+", choices=names[1:], help="run only these, and those that they need"
+    )
     arguments = parser.parse_args()
     if jax.default_backend() == "cpu" and not arguments.small:
         parser.error("JAX finds no GPU. Install 'jax[cuda13]' and check the driver with nvidia-smi, or add --small")
@@ -47,7 +49,9 @@ def main() -> int:
         save()
     except OSError as error:
         parser.error(f"cannot write {arguments.json} ({error.strerror}). Name a file in a folder that exists")
-    chosen = [STAGES[0], *(stage for stage in STAGES[1:] if stage.name in (arguments.only or names))]
+    asked = [stage for stage in STAGES if stage.name in (arguments.only or names)]
+    wanted = {names[0], *(name for stage in asked for name in (stage.name, *stage.needs))}
+    chosen = [stage for stage in STAGES if stage.name in wanted]
     for row in run_stages(chosen, Bench(SMALL if arguments.small else FULL)):
         rows.append(row)
         print(json.dumps(row), flush=True)

@@ -1,12 +1,13 @@
 """What rounding does to the results: the bias of each precision, and how well a step and a member repeat."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import jax
 import numpy as np
 
-from benchmarks.acceptance.stages import Bench, Measure, Outcome, relative_error, together
+from benchmarks.acceptance.stages import Bench, Measure, Outcome, compiled, relative_error, together
 from benchmarks.workloads import Sampling, Training, random_weights
 from downscaling.data.rain_transforms import RainTransform
 
@@ -22,7 +23,8 @@ def arithmetic(bench: Bench) -> Measure:
 
     def measure() -> Outcome:
         figures, checks = {}, {"cgan_step and tapered_step have trained their generators": len(bench.trained) == 2}
-        for name, weights in bench.trained.items():
+        for name, training in bench.trained.items():
+            weights = training.weights
             exact = _mean_rain(samplings[name, "float32"], weights)
             for precision, largest in LARGEST_BIASES.items():
                 figures[f"{name}_{precision}_bias"] = bias = _mean_rain(samplings[name, precision], weights) / exact - 1
@@ -36,24 +38,33 @@ def arithmetic(bench: Bench) -> Measure:
 
 def repeatability(bench: Bench) -> Measure:
     workload = bench.sizes.tapered
-    usual, exact, sampling = together(
-        lambda: Training(workload, bench.mesh, "bfloat16"),
-        lambda: Training(workload, bench.mesh, "bfloat16", **EXACT),
-        lambda: _sampling(bench, "tapered", "bfloat16"),
+    # With another batch size, it cannot inherit kernels that XLA has chosen for the same step without the flag.
+    smaller = dataclasses.replace(workload, batch_size=workload.batch_size - 1)
+    exact, sampling = together(
+        lambda: Training(smaller, bench.mesh, "bfloat16", **EXACT), lambda: _sampling(bench, "tapered", "bfloat16")
     )
-    weights = random_weights(workload, bench.mesh)
+    weights, sampler, (predictors, key) = (
+        random_weights(workload, bench.mesh),
+        workload.sampler("bfloat16"),
+        sampling.cases[-1],
+    )
+
+    def draw_alone(weights: Any, predictors: jax.Array, static: jax.Array) -> jax.Array:
+        first_member = jax.random.fold_in(jax.random.wrap_key_data(key), 0)
+        return sampler.draw(weights, sampler.condition(weights, predictors[None], static[None]), first_member[None])[0]
+
+    alone = compiled(draw_alone, weights, predictors, sampling.static)
 
     def measure() -> Outcome:
         figures = {
-            "step_difference": _difference_on_repeating(usual),
+            "step_difference": _difference_on_repeating(bench.trained["tapered"]),
             "exact_step_difference": _difference_on_repeating(exact),
+            "exact_step_ms": 1e3 * bench.seconds(exact, calls=4),
+            "member_difference": relative_error(alone(), sampling(weights, 1)[0][-1, 0]),
         }
-        figures["exact_step_ms"] = 1e3 * bench.seconds(exact, calls=4)
-        in_batch, sampling.cases = sampling(weights, 1)[0][-1], sampling.cases[-1:]
-        figures["member_difference"] = relative_error(sampling(weights, 1)[0][0], in_batch)
         checks = {
             "with the flag, steps from a saved state repeat exactly": figures["exact_step_difference"] == 0,
-            "a member is the same alone and in a batch": figures["member_difference"] < 1e-3,
+            "a member alone differs from one in a batch by rounding alone": figures["member_difference"] < 0.03,
         }
         return Outcome(figures, checks)
 

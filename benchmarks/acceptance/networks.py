@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from benchmarks import plain_steps
-from benchmarks.acceptance.stages import Bench, Measure, Outcome, compiled, relative_error, together
-from benchmarks.timing import Work
+from benchmarks.acceptance.stages import Bench, Measure, Outcome, compiled, together
+from benchmarks.timing import Work, seconds
 from benchmarks.workloads import (
     MEMBER_GFLOP,
     NCSNPP_GFLOP,
@@ -39,10 +39,10 @@ def cgan_step(bench: Bench) -> Measure:
 
     def measure() -> Outcome:
         figures, checks = _learn(training, 40, "content_loss")
-        bench.trained["published"] = training.weights
-        seconds = bench.seconds(training, STEPS_IN_A_ROW)
-        figures |= bench.speed("step", seconds, bench.seconds(plain, STEPS_IN_A_ROW), STEP_GFLOP)
-        return Outcome(figures | {"hours_for_the_papers_steps": PAPER_STEPS * seconds / 3600}, checks)
+        bench.trained["published"] = training
+        each = bench.seconds(training, STEPS_IN_A_ROW)
+        figures |= bench.speed("step", each, bench.seconds(plain, STEPS_IN_A_ROW), STEP_GFLOP)
+        return Outcome(figures | {"hours_for_the_papers_steps": PAPER_STEPS * each / 3600}, checks)
 
     return measure
 
@@ -52,7 +52,7 @@ def tapered_step(bench: Bench) -> Measure:
 
     def measure() -> Outcome:
         figures, checks = _learn(training, 300, "generator_loss")
-        bench.trained["tapered"] = training.weights
+        bench.trained["tapered"] = training
         return Outcome(figures | {"step_ms": 1e3 * bench.seconds(training, STEPS_IN_A_ROW)}, checks)
 
     return measure
@@ -78,12 +78,12 @@ def diffusion(bench: Bench) -> Measure:
         steps = (bench.seconds(work, STEPS_IN_A_ROW) for work in (training, plain_step))
         figures |= bench.speed("step", *steps, 3 * NCSNPP_GFLOP * workload.batch_size)  # type: ignore[call-arg]
         calls = settings.steps or USUAL_STEPS[settings.method]
-        each = bench.seconds(fields), calls * bench.seconds(plain_call, STEPS_IN_A_ROW)
-        figures |= bench.speed("field", each[0] / DIFFUSION_CASES, each[1] / DIFFUSION_CASES, calls * NCSNPP_GFLOP)
-        figures["windowed_member_ms"] = 1e3 * bench.seconds(member)
-        return Outcome(
-            figures, checks | {"its samples are finite": all(np.isfinite(a).all() for a in fields() + member())}
-        )
+        samples = list[np.ndarray]()  # Each of the two takes seconds, and so runs once.
+        ours, windowed_seconds = seconds(lambda: samples.extend(fields())), seconds(lambda: samples.extend(member()))
+        theirs = calls * bench.seconds(plain_call, STEPS_IN_A_ROW)
+        figures |= bench.speed("field", ours / DIFFUSION_CASES, theirs / DIFFUSION_CASES, calls * NCSNPP_GFLOP)
+        checks["its samples are finite"] = all(np.isfinite(block).all() for block in samples)
+        return Outcome(figures | {"windowed_member_ms": 1e3 * windowed_seconds}, checks)
 
     return measure
 
@@ -97,7 +97,7 @@ def members(bench: Bench) -> Measure:
     def of_generator(name: str) -> list[Work]:
         usual: Any = workloads[name].sampler(PRECISION)
         whole, tiled = (
-            Sampling(workloads[name], s, sizes.side) for s in (usual, dataclasses.replace(usual, tile=sizes.side // 2))
+            Sampling(workloads[name], s, sizes.side) for s in (usual, dataclasses.replace(usual, tile=sizes.side // 4))
         )
         one, in_tiles = together(
             *(functools.partial(_drawing, sampling, weights[name], 1) for sampling in (whole, tiled))
@@ -118,8 +118,8 @@ def members(bench: Bench) -> Measure:
         figures, checks = dict[str, float](), dict[str, bool]()
         for name, (ensemble, one, in_tiles) in zip(workloads, works, strict=True):
             figures[f"{name}_ensemble_seconds"] = bench.seconds(ensemble)
-            figures[f"{name}_tiling_error"] = error = relative_error(in_tiles(), one())
-            checks[f"tiles change a {name} member by rounding alone"] = error < 0.02
+            figures[f"{name}_tiling_error"] = error = _worst_line(in_tiles()[0][0, 0], one()[0][0, 0])
+            checks[f"tiles change a {name} member by rounding alone"] = error < 0.05
             checks[f"{name} members are finite"] = all(np.isfinite(block).all() for block in ensemble())
         each = figures["published_ensemble_seconds"] / sizes.members
         return Outcome(
@@ -136,6 +136,12 @@ def _learn(training: Training, steps: int, loss: str) -> tuple[dict[str, float],
     is_finite = all(map(math.isfinite, jax.tree.leaves(rows)))
     checks = {"the metrics are finite": is_finite, f"the {loss} falls by a tenth": last < 0.9 * first}
     return {f"first_{loss}": first, f"last_{loss}": last, "step_gib": training.gib}, checks
+
+
+def _worst_line(found: np.ndarray, expected: np.ndarray) -> float:
+    """Returns the RMS error of the worst row or column over the field's RMS. A seam would hardly show in a mean."""
+    squares = (found - expected) ** 2
+    return math.sqrt(np.max([squares.mean(axis=axis).max() for axis in (0, 1)]) / np.mean(expected**2))
 
 
 def _drawing(sampling: Sampling, weights: Any, members: int, **options: Any) -> Work:

@@ -28,7 +28,9 @@ def scores(bench: Bench) -> Measure:
             for name, expected in defined(*case).items():
                 errors[name] = max(errors.get(name, 0), relative_error(found[name], expected))
         figures = {"largest_error": max(errors.values()), "scorecard_ms": 1e3 * bench.seconds(scorecard)}
-        return Outcome(figures, {f"{name} equals its definition": error < TOLERANCE for name, error in errors.items()})
+        checks = {f"{name} equals its definition": error < TOLERANCE for name, error in errors.items()}
+        checks["the large scorecard is finite"] = all(np.isfinite(a).all() for a in jax.tree.leaves(scorecard()))
+        return Outcome(figures, checks)
 
     return measure
 

@@ -16,10 +16,10 @@ from jax.sharding import Mesh
 from benchmarks import workloads
 from benchmarks.cards import peak_tflops
 from benchmarks.timing import Work, median_seconds
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Training, Workload
 from downscaling.mesh import make_mesh
 
-COMPILING_SECONDS = 380  # For all stages together. With their own deadlines, the command takes ten minutes at most.
+COMPILING_SECONDS = 380  # For all stages together. With their own deadlines, that leaves 30 s of ten minutes to start.
 
 
 class Sizes(NamedTuple):
@@ -74,7 +74,7 @@ class Bench:
 
     sizes: Sizes
     matrix_tflops: float = math.nan  # The device's own rate, from the first stage.
-    trained: dict[str, Any] = dataclasses.field(default_factory=dict)  # Weights, by the name of their workload.
+    trained: dict[str, Training] = dataclasses.field(default_factory=dict)  # By the name of their workload.
 
     @property
     def mesh(self) -> Mesh:
@@ -99,17 +99,21 @@ class Stage(NamedTuple):
     name: str
     prepare: Callable[[Bench], Measure]  # It compiles all that its result runs.
     deadline: float  # In seconds, for the measuring.
+    needs: tuple[str, ...] = ()  # The earlier stages whose training it uses.
 
 
 def run_stages(stages: Sequence[Stage], bench: Bench) -> Iterator[dict[str, Any]]:
     """Yields a row for each. The first runs by itself, so that a device that is out of order is known at once."""
     first, *others = stages
-    nothing_to_wait_for = Future[Measure]()
-    nothing_to_wait_for.set_result(lambda: first.prepare(bench)())
+    nothing_to_wait_for = Future[tuple[Measure, float]]()
+    nothing_to_wait_for.set_result((lambda: first.prepare(bench)(), 0.0))
     yield _row(first, nothing_to_wait_for)
-    compiling = [_start(stage.prepare, bench) for stage in others]
+    start = time.perf_counter()
+    compiling = [_start(lambda stage: (stage.prepare(bench), time.perf_counter() - start), one) for one in others]
     wait(compiling, COMPILING_SECONDS)
-    yield from map(_row, others, compiling)
+    for stage, own in zip(others, compiling, strict=True):
+        is_quiet = all(future.done() for future in compiling)
+        yield _row(stage, own) | ({} if is_quiet else {"warning": "A stage was compiling, so times may be too long."})
 
 
 def together(*works: Callable[[], Any]) -> list[Any]:
@@ -132,21 +136,21 @@ def relative_error(found: Any, expected: Any) -> float:
     return float(np.sqrt(np.nansum((found - expected) ** 2) / np.nansum(expected**2)))
 
 
-def _row(stage: Stage, compiling: Future[Measure]) -> dict[str, Any]:
+def _row(stage: Stage, compiling: Future[tuple[Measure, float]]) -> dict[str, Any]:
     start, figures = time.perf_counter(), dict[str, Any]()
     try:
-        figures, checks = _start(compiling.result(0)).result(stage.deadline)
-        failures = [f"It is not true that {claim}." for claim, holds in checks.items() if not holds]
+        measure, compile_seconds = compiling.result(0)
+        figures, checks = _start(measure).result(stage.deadline)
+        figures |= {"compile_seconds": compile_seconds, "seconds": time.perf_counter() - start}
+        failures = [f"Failed check: {claim}." for claim, holds in checks.items() if not holds]
     except TimeoutError:
         limit = f"run within {stage.deadline:g}" if compiling.done() else f"compile within {COMPILING_SECONDS}"
         failures = [f"It did not {limit} seconds. It goes on running, so the times of later stages may be too long."]
     except Exception as error:  # The other stages still have much to tell.
         traceback.print_exc()
         failures = [f"{type(error).__name__}: {error}"]
-    figures = figures | {"seconds": time.perf_counter() - start}
-    return {"stage": stage.name, "passed": not failures, "failures": failures} | {
-        name: _for_json(value) for name, value in figures.items()
-    }
+    verdict = {"stage": stage.name, "passed": not failures, "failures": failures}
+    return verdict | {name: _for_json(value) for name, value in figures.items()}
 
 
 def _for_json(value: Any) -> Any:

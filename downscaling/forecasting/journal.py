@@ -77,8 +77,9 @@ def _stretches(log: Path) -> Iterator[tuple[int, int]]:
     """Yields the start and the end of some chunks at a time, as their headers give them."""
     with log.open("rb", buffering=0) as file:
         start, end, size = 0, 0, log.stat().st_size
-        while len(header := file.read(_HEADER.size)) == _HEADER.size:
-            end = file.seek(min(end + _HEADER.size + _HEADER.unpack(header)[2], size))
+        while end + _HEADER.size <= size:  # What another job adds meanwhile is left out.
+            length = _HEADER.unpack(file.read(_HEADER.size))[2]
+            end = file.seek(min(end + _HEADER.size + length, size))
             if end - start >= STRETCH_BYTES:
                 yield start, end
                 start = end

@@ -32,8 +32,8 @@ def feed_batches(examples: Examples, feed: Feed, seed: int, first_step: int, ste
     stream = feed.local_slots, math.prod(feed.shape), seed, first_step
     if on_cpu():  # Its cores are busy with the steps, and two threads keep up with those.
         return from_disk(examples, feed, stream, workers=0)
-    free = feed.mesh.local_devices[0].memory_stats()["bytes_limit"] - step_bytes
-    size = examples.size
+    memory = feed.mesh.local_devices[0].memory_stats() or {}  # Some of XLA's allocators keep no figures.
+    free, size = memory.get("bytes_limit", 0) - step_bytes, examples.size
     if all(cluster.gather(size <= RESIDENT_SHARE * free)):
         log.info("The training examples (%.2f GiB) are kept on each device.", size / 2**30)
         return from_devices(examples, feed, stream)

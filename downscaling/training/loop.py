@@ -165,13 +165,11 @@ def train(
         run = _Run(trainer, validation, store, metrics, events, settings.train, outputs)
         if run.saves.get(done) and scores is None:
             scores = run.validate(done, state)
-        done = steps if scores and run.is_out_of_patience(done) else done
-
-        batches = feed_batches(examples, feed, settings.seed, done, step_bytes)
-        stack.callback(batches.close)
-        cluster.gather(None)  # One may have compiled far sooner, and the first collective waits only half a minute.
-        with stopping.deferred():
-            run.take_steps(take_step, state, batches, done, _stop_vote(mesh))
+        if done < steps and not (scores and run.is_out_of_patience(done)):
+            batches = feed_batches(examples, feed, settings.seed, done, step_bytes)
+            cluster.gather(None)  # One may have compiled far sooner, and the first collective waits only half a minute.
+            with contextlib.closing(batches), stopping.deferred():
+                run.take_steps(take_step, state, batches, done, _stop_vote(mesh))
         del state
         best, state, scores = store.best()
     weights = trainer.weights(state)
