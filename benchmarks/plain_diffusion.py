@@ -19,7 +19,7 @@ def convolve(x: Array, kernel: Any, stride: int = 1, padding: Any = "SAME") -> A
 
 def filtered(x: Array, padding: Any, stride: int = 1) -> Array:
     if jax.default_backend() != "cpu":  # Each channel by itself, as is fastest on a GPU.
-        kernel, channels = np.tile(FIR[:, :, None, None], x.shape[-1]), x.shape[-1]
+        kernel, channels = jnp.tile(FIR[:, :, None, None], x.shape[-1]), x.shape[-1]
         return jax.lax.conv_general_dilated(x, kernel, (stride, stride), [padding] * 2, None, None, LAYOUT, channels)
     return convolve(x, FIR[:, :, None, None] * np.eye(x.shape[-1], dtype=np.float32), stride, [padding] * 2)
 

@@ -58,7 +58,7 @@ def cgan_step(workload: Workload, learners: Any, batches: Batch) -> tuple[Any, j
         repeated = (jnp.tile(a, (1 + members, 1, 1, 1)) for a in last[:2])
         fields = generate(params, *repeated, key).reshape(1 + members, *last.target.shape)  # type: ignore[call-arg]
         content = jnp.mean((fields[1:].mean(axis=0) - last.target) ** 2)
-        return 1000 * content - plain_cgan.critic(critic[0], *last[:2], fields[0], steps).mean()
+        return 1000 * content - plain_cgan.critic(critic[0], last.predictors, last.static, fields[0], steps).mean()
 
     taught, loss = _descend(generator_loss, *learners[1])
     return (critic, taught), loss

@@ -55,8 +55,8 @@ class Workload:
         """Of one example's predictors, static fields and target."""
         return self.family.example_shapes(self.layout, self.sections["model"])
 
-    def fields(self, leading: tuple[int, ...], side: int) -> Batch:
-        """Returns square fields with these leading axes. It rains where the first predictor is high."""
+    def fields(self, leading: tuple[int, ...], side: int) -> Any:
+        """Returns a `Batch` of square fields with these leading axes. It rains where the first predictor is high."""
         rng, factor = np.random.default_rng(0), self.layout.factor
         predictors = rng.random((*leading, side // factor, side // factor, self.layout.predictors), np.float32)
         static = rng.random((*leading, side, side, self.shapes[1][-1]), np.float32)

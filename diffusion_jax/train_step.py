@@ -12,6 +12,7 @@ from diffusion_jax.network import NCSNpp
 from diffusion_jax.preconditioning import preconditioning
 from diffusion_jax.settings import LossSettings, ModelSettings, OptimizerSettings
 from downscaling.family import Batch, Layout
+from downscaling.layers.filters import in_usual_order
 from downscaling.layers.precision import compute_dtype, matmul_precision
 from downscaling.mesh import note_idle_devices, spread
 
@@ -61,6 +62,7 @@ class Trainer:
         batch, key = jax.tree.map(lambda a: a[0], batches), jax.random.fold_in(state.key, state.step)
         with matmul_precision(self.precision):
             loss, gradients = jax.value_and_grad(self.mean_loss)(state.params, batch, key)
+        gradients = jax.tree.map(in_usual_order, gradients)
         direction, optimizer = self._adam.update(gradients, state.optimizer)
         warmup = self.optimizer.warmup_steps
         rate = self.optimizer.rate * (jnp.minimum(state.step / warmup, 1) if warmup else 1)

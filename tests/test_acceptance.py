@@ -72,7 +72,7 @@ def test_a_stage_that_is_wrong_late_or_broken_fails_and_the_others_still_run(mon
         "broken": lambda bench: 1 / 0,
         "last": lambda bench: lambda: stages.Outcome({}, {}),
     }
-    rows = list(stages.run_stages([stages.Stage(*item, 0.5) for item in prepared.items()], stages.Bench(stages.SMALL)))
+    rows = list(stages.run_stages([stages.Stage(*item, 0.2) for item in prepared.items()], stages.Bench(stages.SMALL)))
     released.set()
     assert [row["passed"] for row in rows] == [True, False, False, False, False, True]
     assert rows[0]["rate"] == 1.235 and rows[1]["error"] is None

@@ -32,6 +32,7 @@ class Sizes(NamedTuple):
     scored_members: tuple[int, ...]  # Over 64 are sorted in another way.
     matrix_side: int
     timing_seconds: float  # For each figure.
+    patience: float = 1  # Each deadline is multiplied by this.
 
 
 FULL = Sizes(
@@ -57,6 +58,7 @@ SMALL = Sizes(
     scored_members=(5, 70),
     matrix_side=256,
     timing_seconds=0.02,
+    patience=5,  # A CPU may be shared with other work.
 )
 
 
@@ -104,7 +106,7 @@ class Stage(NamedTuple):
 
 def run_stages(stages: Sequence[Stage], bench: Bench) -> Iterator[dict[str, Any]]:
     """Yields a row for each. The first runs by itself, so that a device that is out of order is known at once."""
-    first, *others = stages
+    first, *others = (stage._replace(deadline=stage.deadline * bench.sizes.patience) for stage in stages)
     nothing_to_wait_for = Future[tuple[Measure, float]]()
     nothing_to_wait_for.set_result((lambda: first.prepare(bench)(), 0.0))
     yield _row(first, nothing_to_wait_for)

@@ -79,3 +79,8 @@ def stored(x: jax.Array) -> jax.Array:
 def stored_on_cpu(x: jax.Array) -> jax.Array:
     """A GPU does best to fuse it all."""
     return stored(x) if on_cpu() else x
+
+
+def in_usual_order(gradient: jax.Array) -> jax.Array:
+    """cuDNN orders a kernel's axes in its own way. XLA would follow it, and transpose all of an optimiser's state."""
+    return gradient if on_cpu() or gradient.ndim < 4 else stored(gradient.ravel()).reshape(gradient.shape)

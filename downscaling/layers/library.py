@@ -2,7 +2,7 @@
 
 import jax
 
-from downscaling.layers.filters import Edges, pad, stored
+from downscaling.layers.filters import Edges, pad
 
 
 def convolve(x: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Array:
@@ -18,6 +18,4 @@ def input_gradient(cotangent: jax.Array, kernel: jax.Array, edges: Edges) -> jax
 
 def kernel_gradient(x: jax.Array, cotangent: jax.Array, edges: Edges) -> jax.Array:
     kernel = jax.ShapeDtypeStruct((3, 3, x.shape[-1], cotangent.shape[-1]), x.dtype)
-    (gradient,) = jax.linear_transpose(lambda kernel: convolve(x, kernel, edges), kernel)(cotangent)
-    # Otherwise XLA gives the optimiser's update cuDNN's order of axes, and transposes all its state in each step.
-    return stored(gradient.ravel()).reshape(kernel.shape)
+    return jax.linear_transpose(lambda kernel: convolve(x, kernel, edges), kernel)(cotangent)[0]
