@@ -73,10 +73,8 @@ class Sampler:
             return stage("vary")((stage("reason")((*fields[:2], experts)), fields[2]))
 
         features = self._coarsely(reason, (predictors, place.coarse, noise.coarse), 2 + self.model.coarse_blocks)
-        side = (
-            self._tile // 3 if on_cpu() else self._tile
-        )  # It does so little in a cell that a CPU's cache sets its speed.
-        tile = max(1, side // self.layout.factor)
+        # It does so little in a cell that the size of a CPU's cache sets its speed.
+        tile = max(1, self._tile // (3 if on_cpu() else 1) // self.layout.factor)
         return in_tiles(stage("refine"), (features, place.fine, noise.fine), halo=1, tile=tile)
 
     def _coarsely(self, network: Callable[[Any], Any], fields: Any, halo: int) -> Any:

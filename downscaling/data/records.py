@@ -51,15 +51,12 @@ class Records:
         """The predictors `[case, h, w, P]` and the target `[H, W]` of a time and run. The window is in coarse cells."""
         predictors = np.empty((self.shapes["predictors"][0], *shape, self.shapes["predictors"][-1]), np.float32)
         target = np.empty([side * self.factor for side in shape], np.float32)
-        for (row, top, height, y), (column, left, width, x) in itertools.product(
-            *map(_overlaps, corner, shape, self.block)
-        ):
+        rows, columns = map(_overlaps, corner, shape, self.block)
+        for (row, top, height, y), (column, left, width, x) in itertools.product(rows, columns):
             record = self._read((image * self.blocks[0] + row) * self.blocks[1] + column)
-            parts = _window(record["predictors"], record["target"], (top, left), (height, width), self.factor)
-            for place, part in zip(
-                _window(predictors, target, (y, x), (height, width), self.factor), parts, strict=True
-            ):
-                place[...] = part
+            coarse, fine = _window(predictors, target, (y, x), (height, width), self.factor)
+            stored = record["predictors"], record["target"]
+            coarse[...], fine[...] = _window(*stored, (top, left), (height, width), self.factor)
         return predictors, target
 
     def _read(self, number: int) -> dict[str, np.ndarray]:

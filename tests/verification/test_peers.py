@@ -22,8 +22,8 @@ def test_scoringrules():
     assert_same(v.crps(ENSEMBLE, OBS, fair=True), fair)
     weighted = scoringrules.twcrps_ensemble(OBS, ENSEMBLE, 2.0, estimator="nrg", **options)
     assert_same(v.threshold_weighted_crps(ENSEMBLE, OBS, threshold=2), weighted)
-    assert_same(v.energy_score(ENSEMBLE, OBS), scoringrules.es_ensemble(*vectors, backend="numpy"))
-    variogram = scoringrules.vs_ensemble(*vectors, p=0.5, backend="numpy") / (2 * OBS.size)
+    assert_same(v.energy_score(ENSEMBLE, OBS), scoringrules.es_ensemble(*vectors))
+    variogram = scoringrules.vs_ensemble(*vectors, p=0.5) / (2 * OBS.size)
     assert_same(v.variogram_score(ENSEMBLE, OBS, decay=0, max_distance=20), variogram)
 
 
