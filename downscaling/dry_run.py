@@ -32,7 +32,7 @@ GPU_RATES, GPU_BANDWIDTH = {"bfloat16": 187e12, "tf32": 94e12, "float32": 12e12}
 GPU_BYTES = 60e9  # JAX takes three quarters of its memory.
 CORE_RATE = 40e9  # In operations a second.
 CORES_PER_GPU = 8  # As in `launch/`.
-READ_SECONDS, READ_CELLS = 3e-4, 5e7  # A core needs so long for any patch, and then reads so many cells a second.
+READ_SECONDS, READ_CELLS = 3e-4, 4e7  # A core needs so long for any patch, and then reads so many cells a second.
 FORECAST_BYTES = 3.3  # For each value, compressed.
 GIB = 2**30
 

@@ -16,7 +16,7 @@ LABELLED = xr.DataArray(ENSEMBLE, dims=("member", "y", "x")), xr.DataArray(OBS, 
 
 
 def test_scoringrules():
-    options, vectors = {"m_axis": 0, "backend": "numpy"}, (OBS.ravel(), ENSEMBLE.reshape(7, -1))
+    options, vectors = {"m_axis": 0}, (OBS.ravel(), ENSEMBLE.reshape(7, -1))
     assert_same(v.crps(ENSEMBLE, OBS), scoringrules.crps_ensemble(OBS, ENSEMBLE, estimator="nrg", **options))
     fair = scoringrules.crps_ensemble(OBS, ENSEMBLE, estimator="fair", **options)
     assert_same(v.crps(ENSEMBLE, OBS, fair=True), fair)
