@@ -63,7 +63,7 @@ class Workload:
         static[..., self.layout.static :] = np.arange(side**2).reshape(side, side, 1) % self.layout.cells
         wetness = predictors[..., :1].repeat(factor, -2).repeat(factor, -3)
         rain = np.maximum(8 * wetness - 4 + rng.standard_normal(wetness.shape, np.float32), 0)
-        return Batch(predictors, static, np.log10(1 + rain))
+        return Batch._make([predictors, static, np.log10(1 + rain)])
 
 
 class Training:
