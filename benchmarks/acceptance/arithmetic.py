@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.acceptance.stages import Bench, Measure, Outcome, compiled, relative_error, together
@@ -84,10 +85,11 @@ def _mean_rain(sampling: Sampling, weights: Any) -> float:
 
 def _difference_on_repeating(training: Training) -> float:
     """Takes three steps twice from a state that was saved on the host. Returns how much their changes differ."""
-    key, saved = jax.random.key_data(training.state.key), jax.tree.map(np.array, training.state._replace(key=None))
+    key = np.array(jax.random.key_data(training.state.key))
+    saved = jax.tree.map(np.array, training.state._replace(key=None))
     first, changes = training.weights, []
     for _ in range(2):
-        training.state = jax.device_put(saved)._replace(key=jax.random.wrap_key_data(np.array(key)))
+        training.state = jax.device_put(saved)._replace(key=jax.random.wrap_key_data(jnp.array(key)))
         for _ in range(3):
             training()
         moved = jax.tree.map(np.subtract, training.weights, first)

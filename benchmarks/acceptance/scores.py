@@ -18,7 +18,10 @@ SHAPE, THRESHOLD, TOLERANCE = (12, 16), 1.0, 1e-4
 def scores(bench: Bench) -> Measure:
     cases = [random_case(members) for members in bench.sizes.scored_members]
     card = functools.partial(v.scorecard, **OPTIONS["scorecard"])
-    works = [(card, *random_rain(bench.sizes.members, bench.sizes.side)), *((computed, *case) for case in cases)]
+    works: list[Any] = [
+        (card, *random_rain(bench.sizes.members, bench.sizes.side)),
+        *((computed, *case) for case in cases),
+    ]
     scorecard, *programs = together(*(functools.partial(compiled, *work) for work in works))
 
     def measure() -> Outcome:
@@ -113,7 +116,7 @@ def _spatial(fields: np.ndarray, is_valid: np.ndarray) -> dict[str, Any]:
     observed, forecast, variogram = shares[0], shares[1:].mean(axis=0), 0.0
     for a, b in itertools.combinations(np.argwhere(is_valid).tolist(), 2):
         if (distance := math.dist(a, b)) <= 5:
-            roots = np.sqrt(np.abs(fields[:, *a] - fields[:, *b]))
+            roots = np.sqrt(np.abs(fields[:, a[0], a[1]] - fields[:, b[0], b[1]]))
             variogram += math.exp(-0.175 * distance) * (roots[1:].mean() - roots[0]) ** 2
     return {
         "ralsd": np.sqrt(np.mean((10 * np.log10(spectra[:, 1:].mean(axis=1) / spectra[:, 0])) ** 2)),
