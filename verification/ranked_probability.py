@@ -16,7 +16,7 @@ from verification.platforms import on_cpu
 from verification.sorting import sort_few, sort_many
 
 Errors = jax.Array | list[jax.Array]
-_MOST_UNROLLED = 64  # Up to this many members, the score is one fused loop over points. More compile too slowly.
+_MOST_UNROLLED = 51  # Up to this many members, the score is one fused loop. One more takes XLA 30 s to compile.
 _SORTED_AT_ONCE = 2**19  # Values: they should stay in a CPU's cache.
 
 

@@ -29,7 +29,7 @@ class Sizes(NamedTuple):
     windowed: Workload
     side: int  # Of a forecast's grid, in fine cells.
     members: int
-    scored_members: tuple[int, ...]  # Over 64 are sorted in another way.
+    scored_members: tuple[int, ...]  # Over 51 are sorted in another way.
     matrix_side: int
     timing_seconds: float  # For each figure.
     patience: float = 1  # Each deadline is multiplied by this.

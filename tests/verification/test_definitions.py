@@ -33,7 +33,7 @@ def test_crps_is_the_integral_of_the_squared_difference_of_distributions(seed, m
     assert_same(v.threshold_weighted_crps(ensemble, obs, threshold=1.5), np.array(above))
 
 
-@pytest.mark.parametrize(("members", "points"), [(13, 9), (64, 9), (65, 9), (513, 520)])
+@pytest.mark.parametrize(("members", "points"), [(13, 9), (51, 9), (52, 9), (513, 520)])
 def test_crps_is_right_for_each_way_of_sorting(members, points):
     ensemble, obs = case(0, members, (points,))  # The last has two blocks of points, which overlap.
     some = np.r_[:4, -5:0]
