@@ -75,7 +75,8 @@ def read_steps():
 def trace(name, devices, changes):
     family, path, layout = PAPERS[name]
     paper, side = config.override(config.read_config_file(family, path), changes), layout.patch[0]
-    trainer = make_trainer(paper, layout, make_mesh(jax.devices()[:devices]))
+    with planning_for("cuda"):
+        trainer = make_trainer(paper, layout, make_mesh(jax.devices()[:devices]))
     feed = Feed(trainer.mesh, (trainer.batches_per_step, paper.settings.train.batch_size))
     shapes = (side // layout.factor, layout.predictors), (side, layout.static + family.numbers_cells), (side, 1)
     batch = Batch(*(jax.ShapeDtypeStruct((*feed.slots.shape, n, n, channels), np.float32) for n, channels in shapes))
