@@ -66,9 +66,8 @@ def _rows(trace: Callable[[jax.sharding.Mesh], Traced], counts: tuple[int, ...])
         for count in counts:
             traced, members = trace(make_mesh(card.devices(count)))
             program = traced.lower().compile()
-            work, memory = count_work(program.as_text() or ""), program.memory_analysis()
+            work, size = count_work(program.as_text() or ""), costs.compiled_bytes(program)
             flops = costs.flops(costs.live_part(traced.jaxpr), "cuda")
-            size = memory.argument_size_in_bytes + memory.temp_size_in_bytes  # type: ignore[union-attr]
             each = work["launches"] // members, work["bytes"] / 1e9 / members, flops / 1e12 / members
             yield dict(zip(COLUMNS, (name, count, *each, size / 2**30, work["collectives"]), strict=True))
 
@@ -83,8 +82,7 @@ def _step(workload: Workload, mesh: jax.sharding.Mesh) -> Traced:
 
 
 def _member(workload: Workload, side: int, mesh: jax.sharding.Mesh) -> Traced:
-    trainer, (predictors, static, _) = workload.trainer(mesh, PRECISION), workload.fields((), side)
-    weights = jax.eval_shape(lambda key: trainer.weights(trainer.initialize(key)), jax.random.key(0))
+    weights, (predictors, static, _) = workload.weight_shapes(mesh), workload.fields((), side)
     placed = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=replicated(mesh)), weights)
     return MemberProgram(workload.sampler(PRECISION)).trace(placed, predictors, static)
 

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from cgan_jax import settings as cgan
 from cgan_jax.family import CGAN
 from diffusion_jax.family import DIFFUSION
+from downscaling import costs
 from downscaling.family import Batch, Family, Layout, Sampler, Trainer
 from downscaling.forecasting.members import Case, MemberProgram, case_key
 from downscaling.mesh import Feed, compile_initializer, trace_step
@@ -30,9 +31,9 @@ class Workload:
     sections: dict[str, Any]  # The family's own settings.
 
     @classmethod
-    def of(cls, family: Family, layout: Layout, batch_size: int, **changes: dict[str, Any]) -> "Workload":
-        """Returns the family's default settings, with changes to some fields of each section."""
-        return cls(family, layout, batch_size, {name: kind() for name, kind in family.sections.items()}).but(**changes)
+    def of(cls, family: Family, layout: Layout, batch_size: int) -> "Workload":
+        """Returns the workload with the family's default settings."""
+        return cls(family, layout, batch_size, {name: kind() for name, kind in family.sections.items()})
 
     def but(self, **changes: dict[str, Any]) -> "Workload":
         """Returns a copy with changes to some fields of each section, or of the `layout`."""
@@ -54,6 +55,11 @@ class Workload:
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         """Of one example's predictors, static fields and target."""
         return self.family.example_shapes(self.layout, self.sections["model"])
+
+    def weight_shapes(self, mesh: Mesh) -> Any:
+        """Returns the shapes and types of the weights that its sampler takes."""
+        trainer = self.trainer(mesh, "float32")
+        return jax.eval_shape(lambda key: trainer.weights(trainer.initialize(key)), jax.random.key(0))
 
     def fields(self, leading: tuple[int, ...], side: int) -> Any:
         """Returns a `Batch` of square fields with these leading axes. It rains where the first predictor is high."""
@@ -88,8 +94,7 @@ class Training:
     @property
     def gib(self) -> float:
         """The memory that a step needs on each device."""
-        memory: Any = self.step.memory_analysis()
-        return (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**30
+        return costs.compiled_bytes(self.step) / 2**30
 
 
 class Sampling:
@@ -107,14 +112,13 @@ class Sampling:
 
 def random_weights(workload: Workload, mesh: Mesh) -> Any:
     """Returns weights that keep the size of a signal from layer to layer. They need no compiling."""
-    trainer, rng = workload.trainer(mesh, "float32"), np.random.default_rng(0)
-    shapes = jax.eval_shape(lambda key: trainer.weights(trainer.initialize(key)), jax.random.key(0))
+    rng = np.random.default_rng(0)
 
     def draw(like: jax.ShapeDtypeStruct) -> jax.Array:
         spread = math.prod(like.shape[:-1]) ** -0.5 if like.ndim > 1 else 0.3
         return jax.device_put(np.asarray(spread * rng.standard_normal(like.shape, np.float32)), mesh.devices.flat[0])
 
-    return jax.tree.map(draw, shapes)
+    return jax.tree.map(draw, workload.weight_shapes(mesh))
 
 
 # A test holds these to the files in `configs/`, which need ml-collections.

@@ -49,6 +49,12 @@ def working_bytes(jaxpr: Any, platform: str) -> int:
     return peak
 
 
+def compiled_bytes(program: Any) -> int:
+    """Returns the memory that a compiled program needs on one device: its arguments and its intermediate values."""
+    memory = program.memory_analysis()
+    return memory.argument_size_in_bytes + memory.temp_size_in_bytes
+
+
 def size_of(arrays: Iterable[Any]) -> int:
     """In bytes."""
     return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)

@@ -186,8 +186,7 @@ def _compile(trainer: Trainer, feed: Feed, like: Any, examples: Examples) -> tup
     traced = trace_step(trainer.step, feed, like, examples.shapes)
     compiled = traced.lower().compile()
     cpu.release_memory()
-    memory: Any = compiled.memory_analysis()
-    size = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    size = costs.compiled_bytes(compiled)
     if on_cpu():
         devices.require_memory(len(feed.mesh.local_devices) * size, "A step of training", MEMORY_ADVICE)
     return compiled, costs.flops(costs.live_part(traced.jaxpr), jax.default_backend()), size
