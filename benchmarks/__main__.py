@@ -21,7 +21,7 @@ from benchmarks import (
     scores,
     writing,
 )
-from downscaling import cpu
+from downscaling.cli.process import restart_with_huge_pages
 
 GROUPS = {
     "networks": networks,
@@ -72,5 +72,5 @@ def _print_row(name: str, cells: Any, columns: tuple[str, ...]) -> None:
 
 
 if __name__ == "__main__":
-    cpu.restart_with_huge_pages("benchmarks")
+    restart_with_huge_pages("benchmarks")
     main()

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from downscaling import cpu
+from downscaling.runtime import cpu
 
 COLUMNS = ("workers", "patches_per_second", "per_core")
 NAMES = ("patches",)
@@ -24,13 +24,13 @@ def measure(name: str) -> list[dict[str, Any]]:
         return []
     from cgan_jax.family import CGAN
     from downscaling.data import synthetic
-    from downscaling.data.examples import prepare_examples
-    from downscaling.data.study import open_study
+    from downscaling.data.splits import open_splits
     from downscaling.settings import DataSettings
+    from downscaling.training.examples import prepare_examples
 
     with tempfile.TemporaryDirectory(dir=".") as folder:  # The usual place for these may be in memory.
         synthetic.make_region("coast", TIMES, coarse_shape=(94, 94)).to_netcdf(path := Path(folder, "coast.nc"))
-        examples = prepare_examples(open_study([path], DataSettings(), Path(folder), {}), DataSettings(), CGAN)
+        examples = prepare_examples(open_splits([path], DataSettings(), Path(folder), {}), DataSettings(), CGAN)
         os.sync()
         records = [os.open(file, os.O_RDONLY) for file in Path(folder).rglob("*.array_record*")]
         rows = []

@@ -80,8 +80,8 @@ def _writing(folder: Path) -> list[dict[str, Any]]:
     import xarray as xr
 
     import cgan_jax
-    from downscaling.data.joining import join
     from downscaling.data.paired import as_paired
+    from downscaling.data.region import join
     from downscaling.forecasting.writing import write_forecast
 
     model, path = cgan_jax.load(folder / "demo"), folder / "inputs-40-8x8.nc"

@@ -20,9 +20,9 @@ from benchmarks.scores import OPTIONS
 from benchmarks.workloads import SIDE, Workload
 from cgan_jax.family import CGAN
 from diffusion_jax.family import DIFFUSION
-from downscaling import costs
 from downscaling.forecasting.members import MemberProgram
-from downscaling.mesh import Feed, make_mesh, replicated, trace_step
+from downscaling.runtime import costs
+from downscaling.runtime.sharding import Feed, make_mesh, replicated, trace_step
 from verification.platforms import planning_for
 
 COLUMNS = ("card", "devices", "launches", "gb_moved", "tflop", "gib", "collectives")

@@ -13,9 +13,9 @@ from cgan_jax.losses import gradient_norms
 from cgan_jax.networks import Critic, Generator, upsampling_steps
 from diffusion_jax.network import NCSNpp
 from diffusion_jax.settings import ModelSettings
-from downscaling import cpu
 from downscaling.family import Layout
 from downscaling.layers import conv3x3
+from downscaling.runtime import cpu
 
 COLUMNS = ("milliseconds", "plain_milliseconds", "speed_up")
 

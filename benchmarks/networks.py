@@ -9,9 +9,10 @@ import jax
 from benchmarks import workloads
 from benchmarks.timing import Work, compilations, matmul_gflops, median_seconds, peak_gib, seconds
 from benchmarks.workloads import MEMBER_GFLOP, NCSNPP_GFLOP, SIDE, STEP_GFLOP, Sampling, Training, Workload
-from downscaling import cpu
+from downscaling.cli.process import make_cpu_devices
 from downscaling.layers.precision import training_precision
-from downscaling.mesh import make_mesh
+from downscaling.runtime import cpu
+from downscaling.runtime.sharding import make_mesh
 from verification.platforms import on_cpu
 
 COLUMNS = ("seconds", "compile_seconds", "first_call_seconds", "peak_gib", "matmul_gflops", "efficiency")
@@ -29,7 +30,7 @@ class Case:
 
 def measure(name: str) -> list[dict[str, Any]]:
     case = CASES[name]
-    cpu.make_devices()
+    make_cpu_devices()
     rate = matmul_gflops()
     with compilations() as compiling:
         work = case.prepare()

@@ -46,15 +46,15 @@ def _command(folder: Path) -> tuple[float, float]:
 
 def _hourly_fields(folder: Path) -> list[np.ndarray]:
     """Through the code that the command runs. Imports and the weights count, as they do for iris."""
-    from downscaling.preparation import aggregation, grids
-    from downscaling.preparation.recipe import read_recipe
+    from downscaling.preparation.fields import over_period
+    from downscaling.preparation.recipe import grids_of, read_recipe, regridder_for
     from downscaling.readers import catalogue, records
 
     recipe = read_recipe(RECIPE, {})
     scans = catalogue.settle(catalogue.scan(folder / "radar/0.tar", records.Query()))
-    mover = functools.partial(grids.mover, target=grids.grids_of(recipe.grid, ()).fine, method="bilinear")
+    mover = functools.partial(regridder_for, target=grids_of(recipe.grid, ()).fine, method="bilinear")
     ends = scans[0].end + records.HOUR * np.arange(1, 25)
-    return [aggregation.over_period(scans, end, recipe, "mm/h", mover) for end in ends.tolist()]
+    return [over_period(scans, end, recipe, "mm/h", mover) for end in ends.tolist()]
 
 
 def _write_files(folder: Path, days: int) -> None:

@@ -11,10 +11,10 @@ from jax.sharding import Mesh
 from cgan_jax import settings as cgan
 from cgan_jax.family import CGAN
 from diffusion_jax.family import DIFFUSION
-from downscaling import costs
 from downscaling.family import Batch, Family, Layout, Sampler, Trainer
 from downscaling.forecasting.members import Case, MemberProgram, case_key
-from downscaling.mesh import Feed, compile_initializer, trace_step
+from downscaling.runtime import costs
+from downscaling.runtime.sharding import Feed, compile_initializer, trace_step
 
 SIDE = 940  # Of the UK's grid in Cooper et al., in fine cells.
 PAPER = Layout(predictors=9, static=2, factor=10, patch=(200, 200), cells=SIDE**2)

@@ -1,13 +1,12 @@
 """The host's part in a forecast: from members of 940x940 that have been drawn to their file, and back to be scored."""
 
 import importlib.util
+import itertools
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from downscaling.forecasting.members import Block
 
@@ -21,11 +20,11 @@ def measure(name: str) -> list[dict[str, Any]]:
     if not importlib.util.find_spec("netCDF4"):
         return []
     from downscaling.data import synthetic
-    from downscaling.data.joining import join
     from downscaling.data.paired import as_paired
+    from downscaling.data.region import join
     from downscaling.forecasting import output
-    from downscaling.forecasting.journal import Journal
-    from downscaling.forecasting.timeline import timeline_of
+    from downscaling.forecasting.output import timeline_of
+    from downscaling.runtime.resuming import Parts
 
     weather = synthetic.make_region("coast", TIMES, coarse_shape=(94, 94))
     region, rain = join("coast", [as_paired(weather, __file__)]), weather["precipitation"].fillna(0).values[None]
@@ -33,12 +32,13 @@ def measure(name: str) -> list[dict[str, Any]]:
     blocks = (Block(case, first, rain) for case in range(TIMES) for first in range(0, MEMBERS, IN_A_BLOCK))
     with tempfile.TemporaryDirectory() as folder:
         output.to_file(Path(folder, "empty.nc"), frame, [], lambda: None)  # So that no import is timed.
-        journal = Journal(path := Path(folder, "rain.nc"), "request", TIMES, MEMBERS)
+        parts = Parts.beside(path := Path(folder, "rain.nc"), "fingerprint")
 
         def write() -> None:
-            journal.append(frame.chunks(blocks, np.arange(TIMES)))
-            journal.missing_times()
-            output.to_file(path, frame, journal.chunks(), lambda: None)
+            fields = frame.compressed(blocks, TIMES)
+            parts.save((str(time), itertools.islice(fields, MEMBERS)) for time in range(TIMES))
+            fields = (field for part in parts.finished().values() for field in part.pieces())
+            output.to_file(path, frame, fields, lambda: None)
 
         return [
             _row("members_to_file", write),

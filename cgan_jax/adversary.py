@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from cgan_jax import losses
 from cgan_jax.networks import Critic
 from downscaling.family import Batch
-from downscaling.mesh import note_idle_devices, spread, summed_over_devices
+from downscaling.runtime.sharding import note_idle_devices, spread, summed_over_devices
 
 Metrics = dict[str, jax.Array]
 CriticInputs = tuple[Batch, jax.Array, jax.Array]  # With a fake for each example, and the share of truth in their mix.

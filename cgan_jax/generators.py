@@ -14,7 +14,7 @@ from cgan_jax.networks import Generator
 from cgan_jax.settings import ModelSettings
 from cgan_jax.tapered import TaperedGenerator
 from downscaling.family import Batch, Layout
-from downscaling.mesh import in_turns, note_idle_devices, spread
+from downscaling.runtime.sharding import in_turns, note_idle_devices, spread
 from verification.platforms import on_cpu
 
 CPU_KEPT_SIZE = 2**26  # Numbers in one layer of all members. Beyond it, a CPU keeps only half of the layers.

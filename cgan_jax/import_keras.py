@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 
 from cgan_jax.family import CGAN
 from cgan_jax.keras_description import Description, Field
-from downscaling.command import run_command, user_path
+from downscaling.cli.process import run_command
 from downscaling.config import call_config_file
 from downscaling.errors import InputError
-from downscaling.progress import log
+from downscaling.runtime.files import user_path
+from downscaling.runtime.progress import log
 from downscaling.settings import SampleSettings
 
 if TYPE_CHECKING:
@@ -48,10 +49,10 @@ def _import(weights: Path, config: str, output: Path) -> None:
 
 def imported_model(weights: Path, description: Description) -> Model:
     from cgan_jax.keras_weights import read_generator
-    from downscaling.data.rain_transforms import RainTransform
+    from downscaling.data.target_transforms import LogTransform
     from downscaling.data.transforms import Transforms
-    from downscaling.fine_tuning import INHERITED
     from downscaling.forecasting.model import Model
+    from downscaling.training.fine_tuning import INHERITED
 
     predictors, static = (tuple(map(_channel, fields)) for fields in (description.predictors, description.static))
     found = read_generator(weights, len(predictors), len(static), description.noise_channels)
@@ -61,7 +62,7 @@ def imported_model(weights: Path, description: Description) -> Model:
         architecture=found.model,
         precision="float32",
         factor=found.factor,
-        transforms=Transforms(RainTransform(1.0, description.cap), predictors, static),
+        transforms=Transforms(LogTransform(1.0, description.cap), predictors, static),
         rain_units="mm/h",
         period_hours=float(description.period_hours),
         sites={},
@@ -74,7 +75,7 @@ def imported_model(weights: Path, description: Description) -> Model:
 def _channel(field: Field) -> Channel:
     """Its range in training is unknown. One from its scale is enough to catch a wrong unit."""
     from downscaling.cf import units
-    from downscaling.data.form import RAIN_FIELDS
+    from downscaling.data.schema import RAIN_FIELDS
     from downscaling.data.transforms import Channel
 
     if not units.converts(field.units, field.units):

@@ -15,7 +15,7 @@ from cgan_jax.networks import Critic
 from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings
 from downscaling.family import Batch, Layout
 from downscaling.layers.precision import compute_dtype, matmul_precision
-from downscaling.mesh import spread
+from downscaling.runtime.sharding import spread
 
 
 class Learner(NamedTuple):

@@ -4,13 +4,14 @@ import sys
 from collections.abc import Sequence
 
 from diffusion_jax.family import DIFFUSION
-from downscaling import cli, cpu
+from downscaling.cli import model_command
+from downscaling.cli.process import restart_with_huge_pages
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return cli.main(DIFFUSION, "python -m diffusion_jax.main", argv)
+    return model_command.main(DIFFUSION, "python -m diffusion_jax.main", argv)
 
 
 if __name__ == "__main__":
-    cpu.restart_with_huge_pages("diffusion_jax.main")
+    restart_with_huge_pages("diffusion_jax.main")
     sys.exit(main())

@@ -14,7 +14,7 @@ from diffusion_jax.settings import LossSettings, ModelSettings, OptimizerSetting
 from downscaling.family import Batch, Layout
 from downscaling.layers.filters import in_usual_order
 from downscaling.layers.precision import compute_dtype, matmul_precision
-from downscaling.mesh import note_idle_devices, spread
+from downscaling.runtime.sharding import note_idle_devices, spread
 
 
 class State(NamedTuple):

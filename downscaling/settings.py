@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from downscaling.errors import InputError
+from downscaling.limits import LARGEST_SEED, MOST_LEVELS, MOST_MEMBERS
 
-MOST_MEMBERS, MOST_LEVELS = 100_000, 200
 _NAMED_PATH = r"\s*\w[\w.-]*\s*=(\\,|[^,])++"
-LARGEST_SEED = 2**31 - 1
 CLIMATES, VARIANTS = ("coast", "plains", "mountains", "islands"), ("hres", "rough", "smooth")  # Of synthetic weather.
 BASELINES = ("zeros", "climatology", "bilinear", "quantile_mapping", "rainfarm", "analogues", "glm")
 

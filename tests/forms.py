@@ -3,7 +3,7 @@
 import numpy as np
 import xarray as xr
 
-from downscaling.data.form import GEOGRAPHIC
+from downscaling.data.schema import LAT_LON
 
 BACKWARDS = slice(None, None, -1)
 
@@ -21,9 +21,7 @@ def with_bounds(dataset, hours):
 
 def on_own_dims(dataset, fine=("lat", "lon"), coarse=("lat_coarse", "lon_coarse")):
     dataset = dataset.swap_dims(y="lat", x="lon", y_coarse="lat_coarse", x_coarse="lon_coarse")
-    return dataset.rename(dict(zip(GEOGRAPHIC, "abcd", strict=True))).rename(
-        dict(zip("abcd", fine + coarse, strict=True))
-    )
+    return dataset.rename(dict(zip(LAT_LON, "abcd", strict=True))).rename(dict(zip("abcd", fine + coarse, strict=True)))
 
 
 def encoded(dataset, **encoding):
@@ -49,8 +47,8 @@ def with_missing_value(dataset):
 
 
 def with_cell_bounds_and_a_mapping(dataset):
-    edges = {f"{n}_bnds": ((*dataset[n].dims, "bnds"), dataset[n].values[:, None] + [-1, 1]) for n in GEOGRAPHIC}
-    dataset = dataset.assign_coords({name: dataset[name].assign_attrs(bounds=f"{name}_bnds") for name in GEOGRAPHIC})
+    edges = {f"{n}_bnds": ((*dataset[n].dims, "bnds"), dataset[n].values[:, None] + [-1, 1]) for n in LAT_LON}
+    dataset = dataset.assign_coords({name: dataset[name].assign_attrs(bounds=f"{name}_bnds") for name in LAT_LON})
     corners = ("y", "x", "vertices"), np.zeros((*dataset["elevation"].shape, 4))
     return dataset.assign(**edges, corners=corners, crs=((), b" ", {"grid_mapping_name": "latitude_longitude"}))
 

@@ -5,8 +5,8 @@ import numpy as np
 import xarray as xr
 
 from cgan_jax.main import main
-from downscaling.data.joining import join
 from downscaling.data.paired import as_paired
+from downscaling.data.region import join
 
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "tests/fixtures/format-1"

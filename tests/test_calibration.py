@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cgan_jax
-from downscaling.data.calibration import Calibration, Histograms
-from downscaling.data.rain_transforms import RainTransform, RootTransform
+from downscaling.data.target_transforms import LogTransform, RootTransform
+from downscaling.forecasting.calibration import Calibration, Histograms
 
-TRANSFORMS = RainTransform(24.0), RootTransform(0.2, 0.5, 0.0, 0.5, cap=100.0)
+TRANSFORMS = LogTransform(24.0), RootTransform(0.2, 0.5, 0.0, 0.5, cap=100.0)
 
 
 def calibrated(transform, outputs, obs):

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from cgan_jax.family import CGAN
 from diffusion_jax.family import DIFFUSION
 from downscaling import InputError, config
-from downscaling.data import periods
-from downscaling.data.form import GEOGRAPHIC
+from downscaling.data import splits
+from downscaling.data.schema import LAT_LON
 from tests.forms import with_bounds
 from tests.helpers import ROOT, TINY, run
 
@@ -58,7 +58,7 @@ def with_value(dataset, name, value):
         (lambda d: d.assign(cp=d["cp"].rename(time="valid_time")[1:]), "['cp'] at other times"),
         (lambda d: d.rename(y="row").assign(sp=(("time", "j", "x_coarse"), d["sp"].values)), "3 grids"),
         (lambda d: d.assign_coords(time=range(40)), "a date for each"),
-        (lambda d: d.drop_vars(GEOGRAPHIC).rename(y_coarse="p", x_coarse="q"), "no grid of predictors"),
+        (lambda d: d.drop_vars(LAT_LON).rename(y_coarse="p", x_coarse="q"), "no grid of predictors"),
         (lambda d: d.assign_coords(lon_coarse=d["lon_coarse"] + 0.02), "same area"),
         (lambda d: d.assign(cape=d["cape"].drop_attrs()), "has no units"),
         (lambda d: d.assign(u700=d["u700"].expand_dims(level=[500, 700])), "level"),
@@ -134,7 +134,7 @@ def test_any_text_for_any_field_is_refused_or_gives_a_config_that_can_be_saved(n
 @settings(max_examples=300)
 def test_any_text_for_a_range_is_refused_or_gives_dates_that_it_names(parts):
     with contextlib.suppress(InputError):
-        for span in periods.parse_ranges("field", "".join(parts), ["a"])["a"]:
+        for span in splits.parse_ranges("field", "".join(parts), ["a"])["a"]:
             assert all(date.startswith("2000") and date in "".join(parts) and "-13" not in date for date in span)
 
 

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 import verification
 from downscaling import InputError
-from downscaling.data import periods, splits, synthetic_climate
-from downscaling.data.adjustment import drift, fit_adjustment
-from downscaling.data.joining import join
+from downscaling.data import splits, synthetic_climate
 from downscaling.data.paired import as_paired
+from downscaling.data.region import join
 from downscaling.evaluation import climate
-from downscaling.evaluation.climate_comparison import Comparison, changes
+from downscaling.evaluation.climate import ClimateComparison, changes
+from downscaling.forecasting.adjustment import drift, fit_adjustment
 from downscaling.settings import DataSettings
 
 RUN = synthetic_climate.make_run(360)
@@ -27,7 +27,7 @@ def as_region(dataset):
 def summary(rain):
     """Of `[time, member, y, x]` in mm."""
     region = as_region(RUN)
-    return climate.summarise(np.asarray(rain), region, 1.0, periods.of_region(region, ""))
+    return climate.summarise(np.asarray(rain), region, 1.0, splits.climate_periods(region, ""))
 
 
 def with_coarse_rain(dataset):
@@ -74,7 +74,7 @@ def test_an_adjustment_needs_shared_months_and_survives_constant_or_missing_cell
 @pytest.mark.parametrize("text", ["1980/2025,2020/2065", "1900", "a=1980/1990", "last century"])
 def test_bad_periods_are_refused(text):
     with pytest.raises(InputError, match=r"config\.data\.periods"):
-        periods.of_region(as_region(RUN), text)
+        splits.climate_periods(as_region(RUN), text)
 
 
 @given(st.integers(0, 1000), st.floats(0.05, 2), st.floats(1, 100))
@@ -91,7 +91,10 @@ def test_a_comparison_has_the_statistics_of_the_whole_period():
     obs[..., 0, 0] = np.nan
     rain = obs.isel(member=0) * xr.DataArray(rng.gamma(9, 0.1, (360, 3, 24, 24)), dims=obs.dims)
     rain = rain.transpose(*obs.dims)
-    comparison, over = Comparison("a", {"observed": summary(obs), "model": summary(rain)}, True), ("time", "member")
+    comparison, over = (
+        ClimateComparison("a", {"observed": summary(obs), "model": summary(rain)}, True),
+        ("time", "member"),
+    )
     year = (obs["time"].dt.year + (obs["time"].dt.month == 12)).rename("year")
     statistics = {
         "mean": lambda a: a.mean(),
@@ -111,7 +114,7 @@ def test_a_comparison_has_the_statistics_of_the_whole_period():
         bias = getattr(rain, name)(over) / getattr(obs, name)(over) - 1
         np.testing.assert_allclose(comparison.bias(name)["model"], bias, atol=1e-4)
         assert comparison.scores["model"][f"rms_{name}"].value == pytest.approx(np.nanmean(bias**2) ** 0.5, rel=1e-3)
-    for number, season in enumerate(periods.SEASONS):
+    for number, season in enumerate(splits.SEASONS):
         expected = rain.groupby("time.season").mean(over).sel(season=season)
         np.testing.assert_allclose(comparison.climates["model"].maps(season=number)["mean"], expected, rtol=1e-4)
     edges = np.linspace(0, 20, 6)

@@ -13,11 +13,11 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 from diffusion_jax.main import main as diffusion_main
-from downscaling import files, progress
-from downscaling.command import STOPPED
-from downscaling.data.examples import Examples
+from downscaling.cli.process import STOPPED
+from downscaling.runtime import files, progress
 from downscaling.training import loop
-from downscaling.training.metrics import read_log
+from downscaling.training.examples import Examples
+from downscaling.training.logs import read_log
 from downscaling.training.validation import Validation
 from tests import jobs
 from tests.diffusion.test_command import TINY as TINY_DIFFUSION
@@ -134,7 +134,7 @@ def test_a_dry_run_writes_nothing_and_refuses_a_disk_that_is_too_small(tiny, tmp
 
 @pytest.mark.parametrize(("gpu_bytes", "words"), [(60e9, "fit on it"), (0, "Give each task more cores")])
 def test_a_dry_run_says_whether_the_input_keeps_up(tiny, monkeypatch, capsys, gpu_bytes, words):
-    monkeypatch.setattr("downscaling.dry_run.GPU_BYTES", gpu_bytes)
+    monkeypatch.setattr("downscaling.experiment.dry_run.GPU_BYTES", gpu_bytes)
     assert run(*tiny, "--dry-run", "--gpus=1") == 0
     assert words in (printed := capsys.readouterr().out) and "GB moved" in printed
 

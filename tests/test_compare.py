@@ -16,11 +16,11 @@ import xarray as xr
 import cgan_jax
 import verification
 from downscaling import InputError
-from downscaling.__main__ import main
-from downscaling.comparing.entries import Entry, name_workdirs
+from downscaling.cli.commands import main
+from downscaling.cli.study import read_study
 from downscaling.data.cooper_regions import CORNERS, SIDE
+from downscaling.experiment.comparison import ComparedModel, name_workdirs
 from downscaling.forecasting.members import MemberProgram
-from downscaling.study_command import read_plan
 from tests.helpers import ROOT, TINY, as_region
 
 MARKUP = "<img src=x onerror=alert(1)>$_$"
@@ -146,7 +146,7 @@ def test_times_that_a_model_has_seen_are_left_out_for_all(study, tmp_path):
     score = pd.read_csv(tmp_path / "out/table2_crps.csv", index_col="model").loc["uk", "uk"]
     assert score == pytest.approx(np.nanmean(verification.crps(members[3:], obs[35:], axis=1)), rel=1e-5)
     far_away = as_region(xr.load_dataset(study / "portland.nc"))[32:]
-    assert Entry("peeker", cgan_jax.load(model), None).has_seen(far_away) == [True] + [False] * 7
+    assert ComparedModel("peeker", cgan_jax.load(model), None).has_seen(far_away) == [True] + [False] * 7
 
 
 def test_what_an_earlier_model_left_never_passes_for_that_of_its_successor(study, tmp_path):
@@ -194,9 +194,9 @@ def test_names_tell_work_directories_apart_and_are_safe_in_a_spreadsheet(tmp_pat
 
 @pytest.mark.parametrize("variant", ["", ":demo"])
 def test_the_papers_study_has_twelve_different_models(variant):
-    runs = read_plan(f"configs/cooper_study.py{variant}", {"seed": "5"}, None).runs
+    runs = read_study(f"configs/cooper_study.py{variant}", {"seed": "5"}, None).runs
     with pytest.raises(InputError, match="portland and portland_repeat"):
-        read_plan(f"configs/cooper_study.py{variant}", {"seed": "1"}, None)
+        read_study(f"configs/cooper_study.py{variant}", {"seed": "1"}, None)
     assert len({json.dumps(config.to_dict()) for config in runs.values()}) == 12
     if not variant:
         assert {(c.settings.sample.times, c.settings.sample.members) for c in runs.values()} == {(256, 50)}

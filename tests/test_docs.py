@@ -105,7 +105,11 @@ def test_the_commands_and_examples_run(page, trained, tmp_path, monkeypatch):
     for words in (words for words in commands(page) if words[0] == "python" and not words[2].startswith("benchmarks")):
         if re.search(NOT_AT_HAND, " ".join(words)):
             with monkeypatch.context() as patch, pytest.raises(Checked):
-                for name in "cli.require_inputs", "cli._forecast", "preparation.prepare.prepare_and_check":
+                for name in (
+                    "cli.model_command.require_inputs",
+                    "cli.model_command._forecast",
+                    "preparation.pipeline.prepare_and_check",
+                ):
                     patch.setattr(f"downscaling.{name}", stop)
                 patch.setattr("cgan_jax.import_keras.imported_model", stop)
                 run(words)

@@ -8,12 +8,13 @@ import pytest
 import xarray as xr
 
 import verification
-from downscaling import InputError, stopping
+from downscaling import InputError
 from downscaling.errors import Stopped
-from downscaling.evaluation import league
-from downscaling.evaluation import trial as trials
-from downscaling.evaluation.trial import Forecast, plan_trial
-from downscaling.evaluation.verdicts import verdict
+from downscaling.evaluation import scoring as trials
+from downscaling.evaluation import tables
+from downscaling.evaluation.report.page import verdict
+from downscaling.evaluation.scoring import Forecast, plan_scoring
+from downscaling.runtime import cluster
 from downscaling.settings import EvaluateSettings
 from tests.helpers import as_region, normal
 
@@ -21,7 +22,7 @@ from tests.helpers import as_region, normal
 def trial(dataset, members=4, **settings):
     region = as_region(dataset)
     settings = EvaluateSettings(**{"variogram_block": 2, "baselines": "zeros", "figures": "none"} | settings)
-    return plan_trial(region[30:], region[:30], region.first.predictors, members, settings, ["model"])
+    return plan_scoring(region[30:], region[:30], region.first.predictors, members, settings, ["model"])
 
 
 def score(plan, models, folder=Path("nowhere"), request=""):
@@ -42,7 +43,7 @@ def test_scoring_that_is_stopped_goes_on_to_the_same_result(weather, tmp_path, m
         return score_case(*arguments, **options)
 
     monkeypatch.setattr(trials, "score_case", counted)
-    with stopping.listening(), pytest.raises(Stopped):
+    with cluster.handling_stop_signals(), pytest.raises(Stopped):
         score(plan, models, tmp_path)
     assert len(calls) == 8
     again = score(plan, models, tmp_path)
@@ -135,8 +136,8 @@ def test_only_a_lead_beyond_chance_is_marked_and_faults_are_named(weather):
     )
     forth, back = card.difference("wet", "a")["crps"], card.difference("a", "wet")["crps"]
     assert forth.low > 0 and (back.low, back.high) == (-forth.high, -forth.low)
-    assert not any(cells["crps"].is_best for cells in league.region_table(card, {}).rows.values())
-    clear = league.orography_table([(card, ["wet", "a"])], {}).rows
+    assert not any(cells["crps"].is_best for cells in tables.region_table(card, {}).rows.values())
+    clear = tables.orography_table([(card, ["wet", "a"])], {}).rows
     assert [cells["crps"].is_best for cells in clear.values()] == [False, True]
     assert clear["region", "a"]["crps"].difference == back
 

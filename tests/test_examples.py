@@ -17,21 +17,20 @@ import verification
 from cgan_jax.family import CGAN
 from downscaling import InputError
 from downscaling.cf import units
-from downscaling.data import records, synthetic
-from downscaling.data.examples import prepare_examples
-from downscaling.data.rain_transforms import RainTransform
-from downscaling.data.study import open_study
+from downscaling.data import synthetic
+from downscaling.data.splits import open_splits
+from downscaling.data.target_transforms import LogTransform
 from downscaling.data.transforms import Channel, Moments
-from downscaling.evaluation.baselines.coarse import bilinear
-from downscaling.mesh import Feed, make_mesh
+from downscaling.evaluation.baselines.climatology import bilinear
+from downscaling.runtime.sharding import Feed, make_mesh
 from downscaling.settings import DataSettings
-from downscaling.training.feeding import from_disk
+from downscaling.training.examples import from_disk, prepare_examples
 from tests.helpers import normal
 
 
 def prepare(paths, cache, **changes):
     settings = dataclasses.replace(DataSettings(patch=6, min_observed=0.0), **changes)
-    with contextlib.closing(open_study(paths, settings, cache, {})) as study:
+    with contextlib.closing(open_splits(paths, settings, cache, {})) as study:
         return prepare_examples(study, settings, CGAN)
 
 
@@ -44,15 +43,15 @@ def first_batch(examples, size, seed=0, step=0):
 
 @given(st.floats(0, 100), st.sampled_from([0, 1 / 12, 1, 6, 24]))
 def test_the_rain_transform_comes_back(rain, period):
-    transform = RainTransform(units.nominal_hours("mm/h", period))
+    transform = LogTransform(units.nominal_hours("mm/h", period))
     assert transform.inverse(transform.forward(np.float32(rain))) == pytest.approx(rain, rel=1e-5, abs=1e-12)
 
 
 def test_hourly_rain_takes_the_papers_transform_and_cap():
-    hourly = RainTransform(1)
+    hourly = LogTransform(1)
     np.testing.assert_allclose(hourly.forward(np.array([0, 9, 99])), [0, 1, 2])
     assert hourly.inverse(np.float32(80)) == pytest.approx(500, rel=1e-5)
-    assert RainTransform(24).forward(np.array(9 / 24)) == pytest.approx(1)
+    assert LogTransform(24).forward(np.array(9 / 24)) == pytest.approx(1)
 
 
 @given(st.integers(1, 5))
@@ -85,7 +84,9 @@ def test_other_climates_pass_and_wrong_units_do_not(channel, plausible, impossib
 
 
 def test_patches_are_the_papers_transforms_of_the_file_at_their_origin(weather, weather_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "BLOCK_SIDE", 4)  # So that patches cross blocks, and the last blocks are padded.
+    monkeypatch.setattr(
+        "downscaling.training.cache.BLOCK_SIDE", 4
+    )  # So that patches cross blocks, and the last blocks are padded.
     examples = prepare([weather_file], tmp_path)
     train = weather.isel(time=slice(28)).astype(float)
     expected = {name: train[name] / abs(train[name]).max() for name in ("cape", "tclw", "tcwv", "tisr", "u700", "v700")}
@@ -181,4 +182,4 @@ def test_every_lead_is_trained_on(weather, tmp_path):
 
 def test_a_gap_in_a_predictor_is_taken_for_its_training_mean():
     pressure = Channel("sp", "Pa", mean=99_000, low=9e4, high=1.1e5, offset=1e5, scale=500)
-    np.testing.assert_array_equal(pressure.forward(np.array([np.nan, 100_500]), RainTransform(1)), [-2, 1])
+    np.testing.assert_array_equal(pressure.forward(np.array([np.nan, 100_500]), LogTransform(1)), [-2, 1])

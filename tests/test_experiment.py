@@ -16,7 +16,7 @@ import xarray as xr
 
 import cgan_jax
 import verification
-from downscaling.__main__ import main as downscaling_main
+from downscaling.cli.commands import main as downscaling_main
 from downscaling.settings import BASELINES
 from downscaling.training.checkpoints import schedule
 from tests.forms import awkward
@@ -154,7 +154,7 @@ def test_another_experiment_never_overwrites_a_work_directory(copy, weather, tmp
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_spares_the_checkpoints(copy, monkeypatch, capsys):
-    from downscaling.data.examples import Examples
+    from downscaling.training.examples import Examples
 
     cut, before = Examples.cut, contents(copy / "checkpoints") | contents(copy / "model")
     monkeypatch.setattr(Examples, "cut", lambda *a: cut(*a)._replace(predictors=np.inf + cut(*a).predictors))

@@ -17,8 +17,8 @@ import pytest
 import xarray as xr
 
 from downscaling.data import synthetic
-from downscaling.mesh import Feed, make_mesh
-from downscaling.training import feeding
+from downscaling.runtime.sharding import Feed, make_mesh
+from downscaling.training import examples as feeding
 from tests.processes import on_devices
 from tests.test_examples import prepare
 from verification.platforms import planning_for

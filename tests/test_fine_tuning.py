@@ -8,10 +8,10 @@ import pytest
 
 import cgan_jax
 import verification
-from downscaling import fine_tuning
 from downscaling.data import synthetic
 from downscaling.settings import TrainSettings
-from downscaling.training.metrics import read_log
+from downscaling.training import fine_tuning
+from downscaling.training.logs import read_log
 from downscaling.training.validation import Validation
 from tests.helpers import TINY, as_region, assert_close, run
 

@@ -12,12 +12,11 @@ from hypothesis import strategies as st
 
 import cgan_jax
 from downscaling import InputError
-from downscaling.data.adjustment import fit_adjustment
-from downscaling.data.joining import join
 from downscaling.data.paired import as_paired
-from downscaling.data.summary import magnitudes, summarise_training
-from downscaling.data.transforms import fields_of
+from downscaling.data.region import join
+from downscaling.data.transforms import fields_of, magnitudes, summarise_training
 from downscaling.forecasting import storage
+from downscaling.forecasting.adjustment import fit_adjustment
 from tests.advice import flags_in, options_in
 from tests.helpers import TINY, as_region, run
 

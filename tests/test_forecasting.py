@@ -11,12 +11,10 @@ import xarray as xr
 import cgan_jax
 from benchmarks.timing import compilations
 from downscaling import InputError
-from downscaling.data.joining import join
 from downscaling.data.paired import as_paired
+from downscaling.data.region import join
 from downscaling.errors import Diverged
-from downscaling.forecasting.journal import Journal
 from downscaling.forecasting.members import MemberProgram
-from downscaling.forecasting.output import Chunk
 from downscaling.forecasting.writing import Share, write_forecast
 from tests.helpers import ROOT, STORED, as_region, assert_stored_members, run
 
@@ -161,15 +159,6 @@ def test_a_grid_mapping_is_carried_over(model, inputs):
     inputs["pole"] = xr.DataArray(np.bytes_(b" "), attrs={"grid_mapping_name": "rotated_latitude_longitude"})
     forecast = model.sample(inputs, 1, 0)
     assert forecast[forecast["precipitation"].attrs["grid_mapping"]].attrs.items() >= inputs["pole"].attrs.items()
-
-
-def test_only_whole_times_of_the_same_request_are_taken_up_again_and_each_once(tmp_path):
-    chunks = [Chunk(time, field, bytes([time, field])) for time in range(4) for field in range(2)]
-    journal = Journal(tmp_path / "a.nc", "same", times=4, fields=2)
-    journal.append(chunks[:3])
-    journal.append([*chunks[:2], *chunks[3:6]])
-    assert journal.missing_times().tolist() == [1, 3] and sorted(journal.chunks()) == chunks[:2] + chunks[4:6]
-    assert dataclasses.replace(journal, request="other").missing_times().tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("name", ["elevation", "tclw"])

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 import verification
 from benchmarks.acceptance import scores
 from cgan_jax.sampler import Sampler
-from downscaling import devices, layers
+from downscaling import layers
 from downscaling.errors import PeerFailed
 from downscaling.forecasting.members import MemberProgram, case_key, whole_cases
 from downscaling.layers import tiling
+from downscaling.runtime import devices
 from tests.helpers import assert_close, normal
 from tests.test_speed import Dice
 from tests.test_tapered import MODEL, example, network_for

@@ -12,7 +12,7 @@ from benchmarks import plain_cgan as plain
 from benchmarks import plain_diffusion
 from downscaling import layers
 from downscaling.layers import convolution, direct, library, winograd
-from downscaling.layers.bands import Bands
+from downscaling.layers.winograd import Bands
 from tests.helpers import assert_close, normal
 from verification.platforms import planning_for
 

@@ -8,9 +8,9 @@ import pytest
 import xarray as xr
 
 from downscaling import InputError, open_rainfall
-from downscaling.__main__ import main
-from downscaling.cf.calendars import to_dates
 from downscaling.cf.declaration import declare
+from downscaling.cf.times import to_dates
+from downscaling.cli.commands import main
 from downscaling.data.paired import open_paired
 from tests.advice import options_in
 from tests.helpers import ROOT

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import cgan_jax
 from downscaling import InputError
-from downscaling.data.joining import open_regions
 from downscaling.data.paired import as_paired, is_paired
+from downscaling.data.region import open_regions
 from tests import forms
 from tests.forms import BACKWARDS, FORMS
 from tests.helpers import STORED, TINY, as_region, run

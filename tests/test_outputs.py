@@ -15,10 +15,10 @@ from rasterio.warp import transform
 
 import cgan_jax
 import verification
-from downscaling import files
-from downscaling.__main__ import main
+from downscaling.cli.commands import main
 from downscaling.data.paired import as_paired
-from downscaling.forecasting.timeline import timeline_of
+from downscaling.forecasting.output import timeline_of
+from downscaling.runtime import files
 from downscaling.settings import ALLOWANCES
 from tests.helpers import ROOT, STORED, TINY, as_region, run
 

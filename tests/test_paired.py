@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from downscaling import InputError
 from downscaling.cf import units
-from downscaling.data.joining import join, open_regions
 from downscaling.data.paired import as_paired
+from downscaling.data.region import join, open_regions
 from downscaling.data.splits import spans, split_regions
 from downscaling.settings import DataSettings
 from tests.forms import BACKWARDS, with_bounds

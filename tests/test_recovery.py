@@ -6,7 +6,8 @@ import shutil
 import pytest
 import xarray as xr
 
-from downscaling import InputError, devices
+from downscaling import InputError
+from downscaling.runtime import devices
 from tests.helpers import run
 
 

@@ -4,8 +4,8 @@ import pytest
 import xarray as xr
 
 import verification as v
-from downscaling.__main__ import main
-from downscaling.evaluation import score_command
+from downscaling.cli.commands import main
+from downscaling.evaluation import score_files
 from tests.verification.samples import case
 
 ENSEMBLE, OBS = case(0, 4, (6, 4, 5))
@@ -70,7 +70,7 @@ def on_indices(dataset):
     ],
 )
 def test_files_as_people_write_them_give_the_same_scores(score, forecast, observed, monkeypatch):
-    monkeypatch.setattr(score_command, "CHUNK_VALUES", 4 * 4 * 5 * 3)
+    monkeypatch.setattr(score_files, "CHUNK_VALUES", 4 * 4 * 5 * 3)
     table = score(forecast, observed, "--thresholds=1", "--windows=3")
     expected = v.scorecard(ENSEMBLE, OBS, thresholds=[1], windows=[3])
     del expected["rank_histogram"]

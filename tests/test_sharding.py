@@ -10,12 +10,13 @@ import pytest
 
 from cgan_jax.family import CGAN
 from diffusion_jax.family import DIFFUSION
-from downscaling import config, costs
-from downscaling.dry_run import step_cost
+from downscaling import config
+from downscaling.experiment.dry_run import step_cost
 from downscaling.family import Batch, Layout
 from downscaling.layers import convolution, library
-from downscaling.mesh import Feed, compile_step, make_mesh
-from downscaling.training.setup import make_trainer
+from downscaling.runtime import costs
+from downscaling.runtime.sharding import Feed, compile_step, make_mesh
+from downscaling.training.fitting import make_trainer
 from tests.processes import on_devices
 from verification.platforms import planning_for
 

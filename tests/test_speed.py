@@ -17,12 +17,12 @@ from hypothesis import strategies as st
 from xarray.backends.netCDF4_ import NetCDF4ArrayWrapper
 
 from benchmarks import layers as layer_benchmarks
-from downscaling import cpu
 from downscaling.cf.opening import open_dataset
 from downscaling.forecasting.members import MemberProgram, case_key
 from downscaling.layers import convolution
-from downscaling.training import setup
-from downscaling.training.metrics import read_log
+from downscaling.runtime import cpu
+from downscaling.training import fitting
+from downscaling.training.logs import read_log
 from tests.helpers import ROOT, TINY, assert_close, normal
 from tests.processes import code_to_call
 
@@ -117,9 +117,9 @@ def test_a_lone_case_fills_a_call_with_its_own_members():
 )
 def test_training_takes_those_of_twelve_cores_that_help_and_fit(gib, batch_size, microbatches, cores, monkeypatch):
     trainer = mock.Mock(initialize=lambda key: jnp.zeros(int(gib * 2**28), jnp.float32))
-    monkeypatch.setattr(setup, "make_trainer", lambda *_: trainer)
+    monkeypatch.setattr(fitting, "make_trainer", lambda *_: trainer)
     config = mock.Mock(**{"settings.train": mock.Mock(batch_size=batch_size, microbatches=microbatches)})
-    assert setup.training_cores(config, None, 12) == cores
+    assert fitting.training_cores(config, None, 12) == cores
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has the setting")
@@ -134,7 +134,7 @@ def test_training_takes_those_of_twelve_cores_that_help_and_fit(gib, batch_size,
 )
 def test_a_command_restarts_with_huge_pages_and_its_own_arguments(wrapper, before, after, tmp_path):
     (tmp_path / "tool.py").write_text(
-        "import os, sys; from downscaling import cpu; cpu.restart_with_huge_pages('tool')\n"
+        "import os, sys; from downscaling import cpu; restart_with_huge_pages('tool')\n"
         "print(os.environ['GLIBC_TUNABLES'], sys.flags.optimize, sys.argv[1:])"
     )
     printed = as_a_user("-O", *(wrapper or ["-m"]), "tool", "a b", GLIBC_TUNABLES=before, PYTHONPATH=str(tmp_path))

@@ -16,10 +16,8 @@ import xarray as xr
 
 import cgan_jax
 from downscaling import InputError
-from downscaling.data.joining import join
 from downscaling.data.paired import as_paired
-from downscaling.forecasting.journal import Journal
-from downscaling.forecasting.output import Chunk
+from downscaling.data.region import join
 from downscaling.forecasting.storage import load_model, save_model
 from tests.helpers import ROOT, assert_stored_members, run
 
@@ -137,33 +135,10 @@ def test_any_description_is_refused_or_reaches_the_network(stored, tmp_path, mon
 def test_any_saved_config_is_refused_or_gives_a_dry_run(tmp_path, monkeypatch):
     shutil.copy(FIXTURES / "format-1/config.json", tmp_path)
     (tmp_path / "model").mkdir()
-    monkeypatch.setattr("downscaling.dry_run.dry_run", lambda config, workdir, gpus: workdir.saved_regions())
+    monkeypatch.setattr("downscaling.experiment.dry_run.dry_run", lambda config, workdir, gpus: workdir.saved_regions())
     flags = f"--workdir={tmp_path}", f"--config.data.paths={FIXTURES}/format-1/coast.nc", "--dry-run"
     statuses = [run(*flags) for _ in with_each_part_spoilt(tmp_path / "config.json", share=0.2)]
     assert set(statuses) == {0, 1}
-
-
-def test_a_journal_can_be_read_while_another_job_adds_to_it(tmp_path):
-    journal = Journal(tmp_path / "a.nc", "same", times=99, fields=1)
-    journal.append(Chunk(time, 0, bytes(2**17)) for time in range(20))
-    (log,) = journal.folder.iterdir()
-    reading = journal.chunks()
-    first = next(reading)
-    with log.open("ab") as file:
-        file.write(log.read_bytes()[: 2**16])
-    assert [chunk.time for chunk in (first, *reading)] == list(range(20)) and len(journal.missing_times()) == 79
-
-
-def test_a_damaged_journal_gives_only_what_was_written(tmp_path):
-    chunks = [Chunk(time, field, bytes([time, field] * 9)) for time in range(3) for field in range(2)]
-    journal, rng = Journal(tmp_path / "a.nc", "same", times=3, fields=2), np.random.default_rng(0)
-    journal.append(chunks)
-    (log,) = journal.folder.iterdir()
-    whole = log.read_bytes()
-    for place in rng.permutation(len(whole))[:100]:
-        log.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :] * rng.integers(2))
-        found = list(journal.chunks())  # A last record's length may grow and do no harm.
-        assert found == chunks[: max(len(found), 2 * (3 * place // len(whole)))]
 
 
 def write_empty_dataset(path, **sizes):

@@ -12,9 +12,10 @@ from cgan_jax.sampler import Sampler
 from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings
 from cgan_jax.train_step import Trainer
 from configs import own_region
-from downscaling import costs, layers
+from downscaling import layers
 from downscaling.family import Batch, Layout
-from downscaling.mesh import make_mesh
+from downscaling.runtime import costs
+from downscaling.runtime.sharding import make_mesh
 from tests.helpers import assert_close, normal, random_params
 from verification.platforms import planning_for
 

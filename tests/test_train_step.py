@@ -17,12 +17,12 @@ from cgan_jax import losses
 from cgan_jax.sampler import Sampler
 from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings
 from cgan_jax.train_step import Trainer
-from downscaling import costs
-from downscaling import mesh as meshes
 from downscaling.data import synthetic
 from downscaling.family import Batch, Layout
 from downscaling.forecasting.members import MemberProgram, case_key
-from downscaling.mesh import Feed, compile_step, make_mesh
+from downscaling.runtime import costs
+from downscaling.runtime import sharding as meshes
+from downscaling.runtime.sharding import Feed, compile_step, make_mesh
 from tests.helpers import assert_close, normal
 from tests.processes import on_devices
 from verification.platforms import planning_for

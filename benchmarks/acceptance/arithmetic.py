@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.acceptance.stages import Bench, Measure, Outcome, compiled, relative_error, together
 from benchmarks.workloads import Sampling, Training, random_weights
-from downscaling.data.rain_transforms import RainTransform
+from downscaling.data.target_transforms import LogTransform
 
 LARGEST_BIASES = {"tf32": 0.005, "bfloat16": 0.03}  # In the mean rain, as a share of that in float32.
 CASES, MEMBERS = 4, 6
@@ -80,7 +80,7 @@ def _sampling(bench: Bench, name: str, precision: str) -> Sampling:
 
 
 def _mean_rain(sampling: Sampling, weights: Any) -> float:
-    return float(RainTransform(1).inverse(np.concatenate(sampling(weights, MEMBERS), axis=1)).mean(dtype=float))
+    return float(LogTransform(1).inverse(np.concatenate(sampling(weights, MEMBERS), axis=1)).mean(dtype=float))
 
 
 def _difference_on_repeating(training: Training) -> float:

@@ -22,9 +22,8 @@ from benchmarks.workloads import (
     random_weights,
 )
 from diffusion_jax.settings import USUAL_STEPS
-from downscaling.data.calibration import Calibration
-from downscaling.data.rain_transforms import RainTransform
-from downscaling.forecasting.finishing import finish
+from downscaling.data.target_transforms import LogTransform
+from downscaling.forecasting.calibration import Calibration, finish
 from downscaling.layers.precision import matmul_precision
 
 PRECISION = "bfloat16"
@@ -92,7 +91,7 @@ def members(bench: Bench) -> Measure:
     """Each ensemble is timed until it is on the host, calibrated and in mm/h."""
     sizes, workloads = bench.sizes, {"published": bench.sizes.published, "tapered": bench.sizes.tapered}
     weights = {name: random_weights(workload, bench.mesh) for name, workload in workloads.items()}
-    to_rain = functools.partial(finish, calibration=Calibration(KNOTS, KNOTS, True), transform=RainTransform(1))
+    to_rain = functools.partial(finish, calibration=Calibration(KNOTS, KNOTS, True), transform=LogTransform(1))
 
     def of_generator(name: str) -> list[Work]:
         usual: Any = workloads[name].sampler(PRECISION)

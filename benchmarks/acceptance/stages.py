@@ -17,7 +17,7 @@ from benchmarks import workloads
 from benchmarks.cards import peak_tflops
 from benchmarks.timing import Work, median_seconds
 from benchmarks.workloads import Training, Workload
-from downscaling.mesh import make_mesh
+from downscaling.runtime.sharding import make_mesh
 
 COMPILING_SECONDS = 380  # For all stages together. With their own deadlines, that leaves 30 s of ten minutes to start.
 

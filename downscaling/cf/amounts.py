@@ -7,11 +7,10 @@ import numpy as np
 import xarray as xr
 
 from downscaling.cf import totals, units
-from downscaling.cf.calendars import HOUR
 from downscaling.cf.declaration import Declaration
 from downscaling.cf.periods import Periods, find_periods, same_period
-from downscaling.cf.quantities import rain_units
-from downscaling.cf.times import Times
+from downscaling.cf.times import HOUR, Times
+from downscaling.cf.units import rain_units
 from downscaling.errors import InputError
 
 

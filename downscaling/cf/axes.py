@@ -1,6 +1,10 @@
-"""Which coordinates of a dataset are its latitudes, longitudes and projected axes, and the grid that they make."""
+"""Which coordinates of a dataset are its latitudes, longitudes and projected axes, and the grid that they make.
+
+Coordinates and a grid mapping that CF tools and GDAL both understand.
+"""
 
 import re
+import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -10,13 +14,12 @@ import xarray as xr
 from cf_xarray.criteria import coordinate_criteria
 
 from downscaling.cf import units
-from downscaling.cf.limits import require_shape
 from downscaling.errors import InputError
-from downscaling.geometry.meshes import (
+from downscaling.geometry.grids import (
     BRITISH_NATIONAL_GRID,
     GEOGRAPHIC,
     Curvilinear,
-    Mesh,
+    Grid,
     Rectilinear,
     Reduced,
     is_angular,
@@ -24,6 +27,7 @@ from downscaling.geometry.meshes import (
     transform,
     wrap,
 )
+from downscaling.limits import require_shape
 
 # For files that lack CF's attributes. Any word of a name will do: "lat_2", "coarse_lat", "south_north".
 AXIS_WORDS = {
@@ -39,6 +43,11 @@ WKT_KEYS = ("crs_wkt", "spatial_ref")
 LARGEST_FALSE_ORIGIN = 2e7  # In m.
 AGREEING_CELLS = 0.25  # How far a grid mapping may put cells from their latitudes and longitudes.
 DATUM_SHIFT = 300.0  # In m. Latitudes are often given on another datum than WGS 84.
+
+DIMS = ("y", "x")
+MAPPING = "crs"
+MAPPING_NAME = {"long_name": "coordinate reference system"}
+_DEGREES = "degrees_north", "degrees_east"
 
 
 def angle_of(dataset: xr.Dataset, name: Hashable) -> str | None:
@@ -88,7 +97,7 @@ def find_mapping(dataset: xr.Dataset, field: xr.DataArray) -> Hashable | None:
     return next(iter(named), mappings[0] if len(mappings) == 1 and not text else None)
 
 
-def find_mesh(dataset: xr.Dataset, field: xr.DataArray, source: str) -> tuple[Mesh, tuple[Hashable, ...]] | None:
+def find_grid(dataset: xr.Dataset, field: xr.DataArray, source: str) -> tuple[Grid, tuple[Hashable, ...]] | None:
     """Returns the grid of a field and its dimensions, or None if the field is no map."""
     places = [dataset.variables[name] for _, name in sorted(find_places(dataset, field).items())]
     places = places if len(places) == 2 and places[0].ndim == places[1].ndim else []
@@ -158,13 +167,13 @@ def _is_plain(dataset: xr.Dataset, name: Hashable) -> bool:
     return len(dims) == 2 and all(words(dim) & (AXIS_WORDS["y"] | AXIS_WORDS["x"]) for dim in dims)
 
 
-def _of_series(lat: xr.Variable, lon: xr.Variable, source: str) -> tuple[Mesh, tuple[Hashable, ...]] | None:
+def _of_series(lat: xr.Variable, lon: xr.Variable, source: str) -> tuple[Grid, tuple[Hashable, ...]] | None:
     y, x = _values(lat), _values(lon)
     if lat.dims != lon.dims:
         return _rectilinear(GEOGRAPHIC, y, x, source), lat.dims + lon.dims
     starts = np.flatnonzero(np.diff(y, prepend=np.nan))
-    mesh = Reduced(y[starts], np.diff(starts, append=len(y)))
-    return (mesh, lat.dims) if len(starts) > 1 and np.allclose(mesh.centres()[0], x % 360, atol=1e-3) else None
+    grid = Reduced(y[starts], np.diff(starts, append=len(y)))
+    return (grid, lat.dims) if len(starts) > 1 and np.allclose(grid.centres()[0], x % 360, atol=1e-3) else None
 
 
 def _mapped(dataset: xr.Dataset, field: xr.DataArray, source: str) -> tuple[Rectilinear, tuple[Hashable, ...]] | None:
@@ -181,8 +190,8 @@ def _mapped(dataset: xr.Dataset, field: xr.DataArray, source: str) -> tuple[Rect
     if not is_angular(crs := crs_of(mapping, scale, source)):
         scale = float(units.convert(np.ones(1), str(found[1].attrs.get("units", "m")), "m", f"The axes of {source}")[0])
         crs = crs if scale == 1 else crs_of(mapping, scale, source)  # PROJ is slow to build one.
-    mesh = _rectilinear(crs, scale * _values(found[0]), scale * _values(found[1]), source)
-    return mesh, found[0].dims + found[1].dims
+    grid = _rectilinear(crs, scale * _values(found[0]), scale * _values(found[1]), source)
+    return grid, found[0].dims + found[1].dims
 
 
 def _is_axis(name: Hashable, variable: xr.Variable, axis: str) -> bool:
@@ -190,16 +199,16 @@ def _is_axis(name: Hashable, variable: xr.Variable, axis: str) -> bool:
     return is_named or _meets(variable, axis.upper())
 
 
-def _agrees(mesh: Rectilinear, lat: xr.Variable, lon: xr.Variable) -> bool:
-    """Returns whether some cells of a mesh lie at their latitudes and longitudes."""
-    rows, columns = (np.unique(np.linspace(0, side - 1, 5).astype(int)) for side in mesh.shape)
+def _agrees(grid: Rectilinear, lat: xr.Variable, lon: xr.Variable) -> bool:
+    """Returns whether some cells of a grid lie at their latitudes and longitudes."""
+    rows, columns = (np.unique(np.linspace(0, side - 1, 5).astype(int)) for side in grid.shape)
     x, y = (place[rows, columns].values.astype(float) for place in (lon, lat))
-    x, y = transform(x, y, GEOGRAPHIC, mesh.crs)
-    across, slack = x - mesh.x[columns], DATUM_SHIFT
-    if is_angular(mesh.crs):
+    x, y = transform(x, y, GEOGRAPHIC, grid.crs)
+    across, slack = x - grid.x[columns], DATUM_SHIFT
+    if is_angular(grid.crs):
         across, slack = wrap(across), slack / 111_000
-    distance = np.fmax.reduce(np.hypot(across, y - mesh.y[rows, None]), axis=None, initial=0)
-    cell = max(np.abs(np.diff(axis)).max(initial=0) for axis in (mesh.y, mesh.x))
+    distance = np.fmax.reduce(np.hypot(across, y - grid.y[rows, None]), axis=None, initial=0)
+    cell = max(np.abs(np.diff(axis)).max(initial=0) for axis in (grid.y, grid.x))
     return bool(distance <= slack + AGREEING_CELLS * cell)
 
 
@@ -214,3 +223,105 @@ def _rectilinear(crs: str, y: np.ndarray, x: np.ndarray, source: str) -> Rectili
     if not all(len(axis) and ((np.diff(axis) > 0).all() or (np.diff(axis) < 0).all()) for axis in (y, x)):
         raise InputError(f"The coordinates of {source} are empty or out of order. Sort them.")
     return Rectilinear(crs, y, x)
+
+
+def mapping_attributes(crs: str) -> dict[str, Any]:
+    with warnings.catch_warnings(action="ignore"):  # What CF's attributes cannot say is in crs_wkt.
+        found = pyproj.CRS("EPSG:4326" if crs == GEOGRAPHIC else crs).to_cf()
+    if found.get("grid_mapping_name") == "polar_stereographic":  # CF requires it, and PROJ leaves it out.
+        found.setdefault("latitude_of_projection_origin", 90.0 * float(np.sign(found.get("standard_parallel", 1))))
+    if found.get("grid_mapping_name") == "lambert_conformal_conic":
+        found.setdefault("latitude_of_projection_origin", found["standard_parallel"])
+    return MAPPING_NAME | found
+
+
+def axis_attributes(crs: str, axis: int) -> dict[str, str]:
+    """Returns the attributes of y, which is axis 0, or of x."""
+    if crs == GEOGRAPHIC:
+        return {"standard_name": ("latitude", "longitude")[axis], "units": _DEGREES[axis]}
+    if is_angular(crs):
+        return {"standard_name": ("grid_latitude", "grid_longitude")[axis], "units": "degrees"}
+    return {"standard_name": f"projection_{'yx'[axis]}_coordinate", "units": "m"}
+
+
+def grid_coordinates(grid: Rectilinear, dims: tuple[str, str] = DIMS) -> dict[Hashable, xr.Variable]:
+    """Returns the two axes of a grid, under the names of their dimensions, and its grid mapping."""
+    found: dict[Hashable, xr.Variable] = {MAPPING: xr.Variable((), np.int32(0), mapping_attributes(grid.crs))}
+    for axis, (dim, values) in enumerate(zip(dims, (grid.y, grid.x), strict=True)):
+        found[dim] = xr.Variable(dim, values, axis_attributes(grid.crs, axis) | {"axis": "YX"[axis]})
+    return found
+
+
+def georeferenced(coords: xr.Dataset, shape: tuple[int, int]) -> xr.Dataset:
+    """Returns the coordinates of a grid on `DIMS`, with whatever other programs need to place it.
+
+    A grid with axes gets `y`, `x` and a grid mapping. One that has only 2-D latitudes and longitudes keeps those.
+    """
+    coords = coords.copy()
+    for axis, key in enumerate(("lat", "lon")):
+        if key in coords:
+            coords[key].attrs |= axis_attributes(GEOGRAPHIC, axis)
+            coords[key].attrs.pop("axis", None)
+    grid, name = _grid_of(coords, shape), mapping_name(coords)
+    if name is not None:
+        coords[name].attrs = MAPPING_NAME | coords[name].attrs
+    is_regular = isinstance(grid, Rectilinear) and grid.crs == GEOGRAPHIC
+    usual = "latitude_longitude" if is_regular else ""  # For a mapping that has only a WKT.
+    is_mapped = name is not None and coords[name].attrs.get("grid_mapping_name", usual) != "latitude_longitude"
+    if isinstance(grid, Curvilinear) and name is not None and set(DIMS) <= set(coords.coords):
+        return coords.drop_vars([name])  # It contradicts the latitudes and longitudes, and GDAL would believe it.
+    if not isinstance(grid, Rectilinear) or (grid.crs != GEOGRAPHIC) != is_mapped:
+        return coords
+    found = grid_coordinates(grid)
+    if name is not None:
+        own, complete = coords[name].attrs, found.pop(MAPPING).attrs
+        coords[name].attrs = _with_wkt(own, grid.crs, coords["x"]) if is_mapped else complete | own
+    for dim in DIMS if is_mapped else ():  # The user's own units go with the user's own mapping.
+        if dim in coords and not is_angular(grid.crs):
+            found[dim] = xr.Variable(dim, coords[dim].values, found[dim].attrs | _only_units(coords[dim]))
+    if grid.crs == GEOGRAPHIC:  # A CF checker wants only one variable of each standard name, and that is the axis.
+        for key in {"lat", "lon"} & set(coords.coords):
+            coords[key].attrs = {"long_name": coords[key].attrs.pop("standard_name")} | coords[key].attrs
+    elif not {"lat", "lon"} <= set(coords.coords):
+        for axis, (key, values) in enumerate(zip(("lat", "lon"), grid.lon_lat()[::-1], strict=True)):
+            found[key] = xr.Variable(DIMS, values, axis_attributes(GEOGRAPHIC, axis))
+    return coords.assign_coords(found)
+
+
+def mapping_name(coords: xr.Dataset) -> Hashable | None:
+    return next((name for name, coord in coords.variables.items() if is_mapping(coord)), None)
+
+
+def _with_wkt(mapping: dict[Any, Any], crs: str, axis: xr.DataArray) -> dict[Any, Any]:
+    """GDAL needs a WKT for a rotated pole with no radius. Where axes are in km, writers leave theirs in m."""
+    wkt = _wkt_in_units(crs, str(axis.attrs.get("units", "m")))
+    stale = () if wkt == _wkt_in_units(crs, "m") else WKT_KEYS
+    return {"crs_wkt": wkt} | {key: value for key, value in mapping.items() if key not in stale}
+
+
+def _wkt_in_units(crs: str, axis_units: str) -> str:
+    """Returns a coordinate system whose axes are in the same units as those of the file."""
+    found = pyproj.CRS(crs).to_json_dict()
+    if not is_angular(crs) and (metres := float(units.convert(np.ones(1), axis_units, "m", "The axes")[0])) != 1:
+        projected = found.get("source_crs", found)  # A shift of datum wraps it.
+        projected.pop("id", None)
+        for axis in projected["coordinate_system"]["axis"]:
+            axis["unit"] = {"type": "LinearUnit", "name": axis_units, "conversion_factor": metres}
+    return pyproj.CRS.from_json_dict(found).to_wkt()
+
+
+def _only_units(axis: xr.DataArray) -> dict[str, str]:
+    return {"units": axis.attrs["units"]} if "units" in axis.attrs else {}
+
+
+def _grid_of(coords: xr.Dataset, shape: tuple[int, int]) -> Grid | None:
+    field = xr.DataArray(np.broadcast_to(np.int8(0), shape), dims=DIMS)
+    try:
+        grid, dims = find_grid(coords, field, "the grid") or (None, ())
+    except InputError:  # Networks need no coordinates, so those of a forecast's inputs may be of no use.
+        return None
+    if isinstance(grid, Curvilinear):  # A regular grid may have 2-D coordinates too.
+        lat, lon = (part if dims == DIMS else part.T for part in (grid.lat, grid.lon))
+        if max(np.abs(lat - lat[:, :1]).max(), np.abs(wrap(lon - lon[:1])).max()) < 1e-5:
+            return Rectilinear(GEOGRAPHIC, lat[:, 0], np.unwrap(lon[0], period=360))
+    return grid if dims == DIMS or isinstance(grid, Curvilinear) else None

@@ -9,11 +9,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from downscaling.cf import ecmwf, providers, totals, units
-from downscaling.cf.calendars import DAY, HOUR, months_of, shortest_step, stamp
+from downscaling.cf import providers, totals, units
 from downscaling.cf.declaration import LONGEST_PERIOD, Declaration
-from downscaling.cf.quantities import rain_units
-from downscaling.cf.times import Times
+from downscaling.cf.times import DAY, HOUR, Times, months_of, shortest_step, stamp
+from downscaling.cf.units import rain_units
 from downscaling.errors import InputError
 
 # A running total is since its start, like the others of its run. A counter is one whose start is not known.
@@ -138,7 +137,7 @@ class _Case:
 
 def _is_accumulated(field: xr.DataArray, unit: str) -> bool:
     is_summed = "time: sum" in str(field.attrs.get("cell_methods")) or field.attrs.get("GRIB_stepType") == "accum"
-    return is_summed or ecmwf.is_accumulated(str(field.name), unit)
+    return is_summed or providers.is_accumulated(str(field.name), unit)
 
 
 def _stated(case: _Case, hours: float | np.ndarray | None) -> Periods | None:
@@ -238,12 +237,12 @@ def _implied(case: _Case) -> Periods:
     is_forecast = case.times.leads is not None and is_accumulated and not is_declared_ecmwf
     if is_forecast and totals.grows_along_runs(case.field, case.times, case.source):
         return dataclasses.replace(case.running(), basis="provider")
-    if is_declared_ecmwf or ecmwf.is_from_ecmwf(case.dataset, case.field):
+    if is_declared_ecmwf or providers.is_from_ecmwf(case.dataset, case.field):
         return _of_ecmwf(case)
     if case.has_period and (case.is_rain or step_type):
         last = "running-total" if case.is_total else "snapshots"
         if case.times.leads is not None and case.is_total:
-            return case.asking(ecmwf.FORECAST_DOUBT, "running-total", "period")
+            return case.asking(providers.FORECAST_DOUBT, "running-total", "period")
         cause = f"has no time bounds, so the period of {case.field.name!r} is not known"
         if units.counted_hours(case.units):
             cause = f"has no time bounds, so it is not known where each period of {case.field.name!r} ends"
@@ -255,21 +254,23 @@ def _implied(case: _Case) -> Periods:
 
 
 def _of_ecmwf(case: _Case) -> Periods:
-    kind: ecmwf.Kind = "total" if case.is_total else "mean" if case.has_period else "snapshot"
-    found = ecmwf.find_product(case.dataset, case.field, case.times, case.declared, kind, case.source)
+    kind: providers.Kind = "total" if case.is_total else "mean" if case.has_period else "snapshot"
+    found = providers.find_product(case.dataset, case.field, case.times, case.declared, kind, case.source)
     if found.cause:
         doubtful = case.asking(found.cause, *found.choices)
         return doubtful if found.choices else dataclasses.replace(doubtful, doubt=f"{case.source} {found.cause}")
     if found.product == "era5-monthly":
         periods = _of_calendar(case, "monthly", "provider")
-        return dataclasses.replace(periods, kind="mean", units=ecmwf.per_day(case.units)) if case.is_total else periods
+        return (
+            dataclasses.replace(periods, kind="mean", units=providers.per_day(case.units)) if case.is_total else periods
+        )
     is_analysis = bool(case.declared.product) or len(np.unique(case.stamps)) == case.stamps.size
-    if case.is_total and (hours := ecmwf.RESTART_HOURS.get(found.product)):
+    if case.is_total and (hours := providers.RESTART_HOURS.get(found.product)):
         starts = (case.stamps - 1) // (hours * HOUR) * hours * HOUR
         return case.periods(starts, case.stamps, "provider", kind="running", is_analysis=True)
     if not case.has_period:
         return case.periods(case.stamps, case.stamps, "provider", is_analysis=bool(case.declared.product))
-    hours = ecmwf.hours_of_a_step(case.field)
+    hours = providers.hours_of_a_step(case.field)
     return dataclasses.replace(case.ending(hours, "provider"), is_analysis=is_analysis)
 
 

@@ -1,19 +1,54 @@
-"""What some providers write in place of CF's conventions."""
+"""What some providers write in place of CF's conventions.
+
+What ECMWF's products mean. Their NetCDF has no time bounds, and seldom says which product it is.
+"""
 
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from downscaling.cf.calendars import DAY, HOUR, MINUTE, shortest_step
+from downscaling.cf import axes, totals
+from downscaling.cf.declaration import Declaration
 from downscaling.cf.lazy import Key, computed
-from downscaling.cf.quantities import RAIN
+from downscaling.cf.members import find_members
+from downscaling.cf.times import DAY, HOUR, MINUTE, Times, month_of, shortest_step
+from downscaling.cf.units import RAIN
 from downscaling.errors import InputError
 
 IMERG_GROUP = "Grid"
 VALID = {"standard_name": "time"}
 IS_RUNNING = "is_running_total"  # In the encoding of a variable that its format defines as one.
+
+NAMES = {  # Short names, and the long ones of the ARCO store.
+    "tp": RAIN,
+    "total_precipitation": RAIN,
+    "convective_precipitation": "cp",
+    "surface_pressure": "sp",
+    "mean_sea_level_pressure": "msl",
+    "toa_incident_solar_radiation": "tisr",
+    "convective_available_potential_energy": "cape",
+    "total_column_cloud_liquid_water": "tclw",
+    "total_column_water_vapour": "tcwv",
+    "u_component_of_wind": "u",
+    "v_component_of_wind": "v",
+    "temperature": "t",
+    "specific_humidity": "q",
+    "geopotential": "z",
+    "geopotential_at_surface": "z",
+    "2m_temperature": "t2m",
+    "land_sea_mask": "lsm",
+}
+ACCUMULATED = (RAIN, "cp", "lsp", "sf", "csf", "lsf", "e", "pev", "ro", "sro", "ssro", "smlt", "es")
+RESTART_HOURS = {"era5-land": 24, "era-interim": 12}  # Their running totals start again so often, from 00 UTC.
+DAILY_CYCLE = "holds monthly means by hour of the day, which are no real hours. Use hourly data."
+FORECAST_DOUBT = "holds a forecast, and does not show whether it has totals since the start or of each step"
+LAND_SPACING = 0.1
+PACKING_NOISE = 2e-5  # In m: above the step of 16 bits over a range of 1 m.
+
+Kind = Literal["total", "mean", "snapshot"]
 
 
 def data_group(file: Any) -> str | None:
@@ -97,3 +132,115 @@ def _from_wrf(dataset: xr.Dataset, source: str) -> xr.Dataset:
     )
     dataset = dataset.drop_vars(["Times", "XTIME"], errors="ignore").assign_coords(coords)
     return dataset if RAIN in dataset else dataset.assign({RAIN: rain})
+
+
+class Finding(NamedTuple):
+    """The product that a file holds; or the cause of a doubt, and the products to choose among."""
+
+    product: str = ""
+    cause: str = ""
+    choices: tuple[str, ...] = ()
+
+
+def is_accumulated(name: str, units: str) -> bool:
+    return NAMES.get(name, name) in ACCUMULATED or units == "J m**-2"
+
+
+def per_day(units: str) -> str:
+    """Returns the units of a monthly mean of a total, which is that of one day."""
+    return f"{units.removesuffix(' of water equivalent')} day-1"
+
+
+def is_from_ecmwf(dataset: xr.Dataset, field: xr.DataArray) -> bool:
+    """ECMWF's converters are used on other centres' files too, and then they name that centre."""
+    has_keys = {name: any(str(key).startswith("GRIB_") for key in one.attrs) for name, one in dataset.items()}
+    if field.name not in (*NAMES, *ACCUMULATED) and not has_keys.get(field.name) and any(has_keys.values()):
+        return False  # It was merged with ECMWF's fields.
+    if "GRIB_centre" in dataset.attrs:
+        return str(dataset.attrs["GRIB_centre"]) == "ecmf"
+    is_in_own_units = str(field.attrs.get("units")) != "kg m**-2" or NAMES.get(str(field.name)) != RAIN
+    is_converted = "grib_to_netcdf" in str(dataset.attrs.get("history")) or "GRIB_paramId" in field.attrs
+    return "valid_time_start" in dataset.attrs or (is_converted and is_in_own_units)
+
+
+def hours_of_a_step(field: xr.DataArray) -> int:
+    """Returns the period of ERA5's totals, which is longer in its ensemble."""
+    members = find_members(xr.Dataset(), field)
+    return 3 if members.keys() - {"", "0"} or str(field.attrs.get("GRIB_dataType")) in ("em", "es") else 1
+
+
+def find_product(
+    dataset: xr.Dataset, field: xr.DataArray, times: Times, declared: Declaration, kind: Kind, source: str
+) -> Finding:
+    """Tells the product by the times, the grid and the rain of a file. A declared one settles any doubt."""
+    step_type, product = str(field.attrs.get("GRIB_stepType", "")), declared.product
+    if step_type in ("avgad", "avgua", "avgid"):
+        return Finding("era5-monthly")
+    if step_type.startswith("avg") and step_type != "avg":
+        return Finding(cause=DAILY_CYCLE)
+    found = _judged(dataset, field, times, kind, source)
+    if not product.startswith("era"):
+        return found
+    if kind == "total" and found.product not in ("", product):
+        remedy = f"Leave the product out, or add {declared.option('product', 'hourly')} if each value is of one hour."
+        return Finding(cause=f"is declared as {product}, but its content is that of {found.product}. {remedy}")
+    return Finding(product)
+
+
+def _judged(dataset: xr.Dataset, field: xr.DataArray, times: Times, kind: Kind, source: str) -> Finding:
+    stamps, step_type = times.stamps.values.ravel(), str(field.attrs.get("GRIB_stepType", ""))
+    if not step_type and all(stamp - month_of(stamp)[0] < DAY for stamp in stamps.tolist()):
+        cause = "has only the first day of each month, as monthly means do"
+        if len(set(stamps % DAY)) == 1:
+            return Finding("", cause, ("era5-monthly", "era5", "era5-land"))
+        return Finding("", f"{cause} by hour of the day, which are of no use", ("era5", "era5-land"))
+    if kind == "snapshot":
+        return Finding("era5")
+    is_total = kind == "total"
+    is_consecutive = shortest_step(stamps) == hours_of_a_step(field) * HOUR
+    names = [name for name in dataset if NAMES.get(str(name)) == RAIN and dataset[name].dims == field.dims]
+    rain = totals.map_reader(dataset[names[0]], times, source) if names and is_total else None
+    behaviour = _behaviour(stamps, rain) if rain else "unknown"
+    has_sea = behaviour == "unknown" and rain is not None and 0 < np.isnan(rain(0)).mean() < 1
+    is_coarser = axes.spacing_in_degrees(dataset) > 1.5 * LAND_SPACING
+    if is_consecutive and (behaviour == "falls" or not is_total):
+        return Finding("era5")
+    if times.leads is not None and is_total:
+        return Finding("", FORECAST_DOUBT, ("running-total", "period", "era5"))
+    if is_consecutive and is_coarser and behaviour == "unknown" and not has_sea:
+        return Finding("era5")
+    if not is_coarser and (behaviour == "grows daily" or (is_consecutive and has_sea)):
+        return Finding("era5-land")
+    if is_consecutive or behaviour.startswith("grows"):
+        cause = "does not show whether its totals are of one hour, since 00 UTC or since a forecast's start"
+        return Finding("", cause, ("hourly", "era5-land", "running-total", "era-interim"))
+    cause = "does not show whether it holds sampled hours or sums, since no two of its times are an hour apart"
+    is_daily = (shortest_step(stamps) or DAY) >= DAY
+    return Finding("", cause, ("era5", *["daily"] * is_daily, "period", "era5-land", "era-interim", "running-total"))
+
+
+def _behaviour(stamps: np.ndarray, rain: Callable[[int], np.ndarray]) -> str:
+    """Returns whether rain ever "falls" back within a day, only "grows", or "grows daily" and then starts again.
+
+    It is "unknown" if there is too little rain to tell.
+    """
+    order = np.argsort(stamps)
+    is_same_day = np.diff((stamps[order] - 1) // DAY) == 0
+    pairs = np.c_[order[:-1], order[1:]]
+
+    def judge(candidates: np.ndarray) -> tuple[bool, float]:
+        """Returns whether any pair falls, and the evidence that none does, of which 1 is enough."""
+        evidence = 0.0
+        for first, second in np.random.default_rng(0).permutation(candidates)[: totals.PAIRS_TO_JUDGE_BY]:
+            earlier, later = rain(first), rain(second)
+            if (later < earlier - PACKING_NOISE).any():
+                return True, evidence
+            wet = np.unique(earlier[earlier > 3 * PACKING_NOISE])
+            evidence += max(0.25, len(wet) / 20) if len(wet) else 0
+        return False, evidence
+
+    falls, evidence = judge(pairs[is_same_day])
+    if falls or evidence < 1:
+        return "falls" if falls else "unknown"
+    restarts, evidence = judge(pairs[~is_same_day])
+    return "grows daily" if restarts or not evidence else "grows"

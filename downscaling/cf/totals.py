@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 import xarray as xr
 
-from downscaling.cf import limits
+from downscaling import limits
 from downscaling.cf.lazy import Key, computed, indices
 from downscaling.cf.members import member_names
 from downscaling.cf.times import Times

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from downscaling.cf.units import RAIN_UNITS
-from downscaling.data.form import COARSE_RAIN
 from downscaling.data.region import Region
+from downscaling.data.schema import COARSE_RAIN
 
 STRETCHES, STRETCH = 8, 48  # The times that are read: so many runs of so many.
 MOST_VALUES = 2**24  # Of coarse rain: a larger grid gets fewer runs.

@@ -9,18 +9,16 @@ import numpy as np
 import xarray as xr
 
 from downscaling.cf import units
-from downscaling.cf.axes import is_mapping
-from downscaling.cf.georeference import georeferenced
-from downscaling.data.form import COARSE, FINE, GEOGRAPHIC, TARGET
+from downscaling.cf.axes import georeferenced, is_mapping
+from downscaling.data.schema import COARSE, FINE, LAT_LON, TARGET
 from downscaling.errors import InputError
+from downscaling.limits import LARGEST_FACTOR, MOST_FINE_CELLS
 
-LARGEST_FACTOR = 64
-MOST_CELLS = 10**8
 KM_PER_DEGREE = 111.2
 
 
 @dataclasses.dataclass(frozen=True)
-class Grid:
+class NestedGrid:
     """Networks see rows run south to north and columns west to east, whichever way the file has them."""
 
     shape: tuple[int, int]
@@ -34,13 +32,13 @@ class Grid:
 
     def describe(self) -> str:
         """For messages."""
-        names = [name for name in GEOGRAPHIC if name in self.coords] or [n for n in FINE + COARSE if n in self.coords]
+        names = [name for name in LAT_LON if name in self.coords] or [n for n in FINE + COARSE if n in self.coords]
         ranges = [f"{name} {float(self.coords[name].min()):g} to {float(self.coords[name].max()):g}" for name in names]
         return ", ".join([f"{self.shape[0]}x{self.shape[1]} cells", *ranges])
 
     def lat_lon(self, coarse: bool = False) -> np.ndarray | None:
         """`[2, H, W]` in the networks' directions, if they are known. Longitudes run on across the date line."""
-        names = GEOGRAPHIC[2:] if coarse else GEOGRAPHIC[:2]
+        names = LAT_LON[2:] if coarse else LAT_LON[:2]
         if not set(names) <= set(self.coords.coords):
             return None
         sizes = dict(zip(COARSE if coarse else FINE, self.coarse_shape if coarse else self.shape, strict=True))
@@ -107,12 +105,12 @@ class Grid:
         down, across = (-1 if dim in self.reversed_dims else 1 for dim in FINE)
         return fields[..., ::down, ::across]
 
-    def matches(self, other: "Grid") -> bool | None:
+    def matches(self, other: "NestedGrid") -> bool | None:
         """Whether both have the same cells; None if they have one shape, and no coordinates to tell by."""
         if (self.shape, self.coarse_shape) != (other.shape, other.coarse_shape):
             return False
         shared = set(self.coords.coords) & set(other.coords.coords)
-        if names := shared & set(GEOGRAPHIC) or shared & {*FINE, *COARSE}:
+        if names := shared & set(LAT_LON) or shared & {*FINE, *COARSE}:
             return all(_is_near(str(name), self.coordinate(name), other.coordinate(name), cells=0.01) for name in names)
         if (mine := self._centres()) is None or (theirs := other._centres()) is None:
             return None
@@ -130,7 +128,7 @@ class Grid:
         return fine.reshape(2, self.coarse_shape[0], self.factor, -1, self.factor).mean(axis=(2, 4))
 
 
-def find_grid(dataset: xr.Dataset, source: str, factor: int | None = None) -> Grid:
+def find_grid(dataset: xr.Dataset, source: str, factor: int | None = None) -> NestedGrid:
     """The checked grids of `dataset`. Inputs with nothing on the fine grid need the `factor` of their model."""
     if not all(dim in dataset.sizes for dim in COARSE):
         raise InputError(
@@ -152,7 +150,7 @@ def find_grid(dataset: xr.Dataset, source: str, factor: int | None = None) -> Gr
             coords[name] = xr.Variable((), np.int32(0), coord.attrs)
         elif coord.dims and set(coord.dims) <= {*FINE, *COARSE} and coord.dtype.kind in "iuf":
             coords[name] = coord.variable
-    grid = Grid(fine, coarse, _reversed_dims(dataset), xr.Dataset(coords=coords).drop_encoding().load())
+    grid = NestedGrid(fine, coarse, _reversed_dims(dataset), xr.Dataset(coords=coords).drop_encoding().load())
     _check_same_area(grid, source)
     return grid
 
@@ -174,8 +172,10 @@ def _check_shapes(fine: tuple[int, int], coarse: tuple[int, int], source: str, f
         )
     if factor and found != factor:
         raise InputError(f"{shapes}: a factor of {found}, where the model's is {factor}. Regrid it to the model's.")
-    if found > LARGEST_FACTOR or fine[0] * fine[1] > MOST_CELLS:
-        raise InputError(f"{shapes}. The limits are a factor of {LARGEST_FACTOR} and {MOST_CELLS:,} cells: use less.")
+    if found > LARGEST_FACTOR or fine[0] * fine[1] > MOST_FINE_CELLS:
+        raise InputError(
+            f"{shapes}. The limits are a factor of {LARGEST_FACTOR} and {MOST_FINE_CELLS:,} cells: use less."
+        )
 
 
 def _reversed_dims(dataset: xr.Dataset) -> tuple[str, ...]:
@@ -208,7 +208,7 @@ def _is_measured(dataset: xr.Dataset, name: str) -> bool:
     return "units" in dataset[name].attrs or bool((places % 1).any() or (np.abs(np.diff(places)) != 1).any())
 
 
-def _check_same_area(grid: Grid, source: str) -> None:
+def _check_same_area(grid: NestedGrid, source: str) -> None:
     for name in ("lat", "lon", *FINE):
         if name not in grid.coords or f"{name}_coarse" not in grid.coords:
             continue
@@ -247,4 +247,4 @@ def unwrapped(angles: np.ndarray) -> np.ndarray:
 
 def difference(name: str, values: Any) -> np.ndarray:
     """Differences of a coordinate. Those of angles wrap, so that longitudes from 0 to 360 and from -180 agree."""
-    return (values + 180) % 360 - 180 if name in GEOGRAPHIC else values
+    return (values + 180) % 360 - 180 if name in LAT_LON else values

@@ -8,17 +8,15 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 
-from downscaling.cf import gaps, members, units
+from downscaling.cf import members, opening, units
 from downscaling.cf.amounts import with_declared_units
-from downscaling.cf.calendars import as_stamps
 from downscaling.cf.declaration import Declaration
 from downscaling.cf.opening import decoded, explained, open_dataset
-from downscaling.cf.quantities import require_plain_rain
-from downscaling.cf.times import lead_seconds
-from downscaling.data.form import CASE_DIMS, COARSE, COARSE_RAIN, FINE, RAIN_FIELDS, TARGET
-from downscaling.data.grid import Grid, find_grid
-from downscaling.data.tidying import tidy
-from downscaling.data.timing import Timing, with_timing
+from downscaling.cf.times import as_stamps, lead_seconds
+from downscaling.cf.units import require_plain_rain
+from downscaling.data.grid import NestedGrid, find_grid
+from downscaling.data.schema import CASE_DIMS, COARSE, COARSE_RAIN, FINE, RAIN_FIELDS, TARGET
+from downscaling.data.standard_form import Timing, tidy, with_timing
 from downscaling.errors import InputError
 
 Fields = Mapping[str, str]  # Names, and the units to read them in. Rain is always read in mm/h.
@@ -30,7 +28,7 @@ class Paired:
 
     dataset: xr.Dataset
     source: str  # Its name in messages.
-    grid: Grid
+    grid: NestedGrid
     timing: Timing
     lone_member: str  # The label of its one input member, if it has a label but no dimension of them.
     declared: Declaration
@@ -153,7 +151,7 @@ class Paired:
     def read_targets(self, rows: np.ndarray) -> np.ndarray:
         """`[time, run, H, W]` in mm/h, NaN where not observed."""
         rain = self.read_recorded_targets(rows)
-        if trace := gaps.trace_of(self.dataset[TARGET]):
+        if trace := opening.trace_of(self.dataset[TARGET]):
             rain[rain <= trace * self.rain_scale] = 0
         return rain
 
@@ -175,7 +173,9 @@ class Paired:
         return np.concatenate([np.empty((*self.grid.shape, 0), np.float32), *channels], axis=-1)
 
     def packing_step(self, name: str, wanted_units: str) -> float:
-        return float(np.ptp(self._in_units(name, np.array([0, gaps.packing_step(self.dataset[name])]), wanted_units)))
+        return float(
+            np.ptp(self._in_units(name, np.array([0, opening.packing_step(self.dataset[name])]), wanted_units))
+        )
 
     def _bound(self, side: int) -> np.ndarray:
         return self.stamps if (found := self.timing.bound(side)) is None else found
@@ -194,10 +194,10 @@ class Paired:
     def _in_units(self, name: str, values: np.ndarray, wanted_units: str) -> np.ndarray:
         what = f"{name!r} in {self.source}"
         if name not in RAIN_FIELDS:
-            gaps.require_declared_gaps(values, what)
+            opening.require_declared_gaps(values, what)
             return units.convert(values, self.units_of(name), wanted_units, what)
         scale = self._rain_scale(name)
-        gaps.require_rain(values, self.units_of(name), self.period_hours, what)
+        opening.require_rain(values, self.units_of(name), self.period_hours, what)
         return np.maximum(values * np.float32(scale), 0)
 
     def _rain_scale(self, name: str) -> float:

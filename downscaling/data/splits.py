@@ -1,18 +1,97 @@
-"""Which times train a model, which choose its checkpoint, and which test it."""
+"""Date ranges, the periods of a climate run, and seasons. They work on ISO 8601 text, so in every calendar.
 
+Which times train a model, which choose its checkpoint, and which test it.
+
+The data of one experiment: its regions, checked against one another and split in time.
+"""
+
+import dataclasses
+import functools
+import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from downscaling.data import periods
-from downscaling.data.periods import Span, within
-from downscaling.data.region import Region
+from downscaling.cf.declaration import declared_in
+from downscaling.cf.periods import same_period
+from downscaling.data.paired import Fields
+from downscaling.data.region import Region, fingerprint_values, open_regions
+from downscaling.data.target_transforms import LogTransform
+from downscaling.data.transforms import Transforms, fields_of
 from downscaling.errors import InputError
-from downscaling.settings import DataSettings
+from downscaling.settings import DataSettings, comma_separated
+
+SEASONS = ("DJF", "MAM", "JJA", "SON")
+LONGEST_GAP = 5  # Years, within a period.
+_DATE = r"\d{4}(?:-(?:0[1-9]|1[0-2])(?:-(?:0[1-9]|[12]\d|3[01])(?:T\d\d(?::\d\d(?::\d\d)?)?)?)?)?"
+_RANGE = re.compile(rf"(?:(?P<region>[\w.-]+)=)?(?P<start>{_DATE})(?:\s*(?:/|:|\.\.)\s*(?P<end>{_DATE}))?")
+
+Span = tuple[str, str]  # ISO 8601 dates of any precision, both included: ("2016", "2018-06").
+ClimatePeriods = dict[str, Span]  # In order, by names such as "1980-2000".
 
 TENTHS = {"train": 7, "validation": 1, "test": 2}
 
 Splits = dict[str, Region]  # By the names in `TENTHS`.
+
+
+def parse_ranges(field: str, text: str, names: Sequence[str]) -> dict[str, list[Span]]:
+    """The spans of each region in the config's `field`: its own if it is named, and the unnamed ones if not."""
+    found: dict[str | None, list[Span]] = {}
+    for item in filter(None, map(str.strip, text.split(","))):
+        match = _RANGE.fullmatch(item)
+        if not match:
+            raise InputError(
+                f"{field} has {item!r}. Write a range as START/END, such as 2016/2018 or "
+                "2016-01-01/2018-06-30, with REGION= before it if it is for one region."
+            )
+        if match["region"] not in (None, *names):
+            raise InputError(f"{field} names the region {match['region']!r}. Use one of {list(names)}.")
+        found.setdefault(match["region"], []).append((match["start"], match["end"] or match["start"]))
+    return {name: found.get(name, found.get(None, [])) for name in names}
+
+
+def within(stamps: np.ndarray, ranges: Sequence[Span]) -> np.ndarray:
+    """By bisection, since a split by random days has thousands of ranges."""
+    spans = [(start, f"{end}~") for start, end in ranges if start < f"{end}~"]  # The tilde sorts after any later part.
+    starts, ends = np.sort(np.array(spans, str).reshape(-1, 2), axis=0).T
+    return np.searchsorted(starts, stamps, "right") > np.searchsorted(ends, stamps)
+
+
+def spans_of(ends: Sequence[str]) -> list[Span]:
+    """From the form in which they are stored: each first and last time, in one list."""
+    return list(zip(ends[::2], ends[1::2], strict=True))
+
+
+def climate_periods(region: Region, text: str) -> ClimatePeriods:
+    """Those that `config.data.periods` names, or else the stretches of the region's files between long gaps."""
+    stamps = np.concatenate([file.stamps for file in region.files])
+    if "=" in text:
+        raise InputError(f"config.data.periods is {text!r}, but all regions have the same. Give ranges with no names.")
+    if not (spans := sorted(parse_ranges("config.data.periods", text, [""])[""])):
+        years = np.unique(stamps.astype("U4"))
+        stretches = np.split(years, 1 + np.flatnonzero(np.diff(years.astype(int)) > LONGEST_GAP))
+        spans = [(str(stretch[0]), str(stretch[-1])) for stretch in stretches]
+    periods = {f"{start[:4]}-{end[:4]}": (start, end) for start, end in spans}
+    uses = np.sum([within(stamps, [span]) for span in spans], axis=0)
+    if len(periods) < len(spans) or uses.max() != 1:
+        raise InputError(
+            f"config.data.periods is {text!r}, and {region.source} runs from {min(stamps)} to {max(stamps)}. "
+            "Give ranges of years that hold some of its times and do not overlap."
+        )
+    return periods
+
+
+def period_indices(stamps: np.ndarray, periods: ClimatePeriods) -> np.ndarray:
+    """The period of each time, or -1."""
+    return np.select([within(stamps, [span]) for span in periods.values()], range(len(periods)), -1)
+
+
+def years_and_seasons(months: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A year starts in the December before it, so that no winter is cut. Seasons are indices of `SEASONS`."""
+    counts = np.array([12 * int(month[:4]) + int(month[5:]) for month in months], int)
+    return counts // 12, counts % 12 // 3
 
 
 def split_regions(
@@ -26,7 +105,7 @@ def split_regions(
         earlier: By region, the `spans` that this experiment began with, so that adding data moves no split.
     """
     names = [region.name for region in regions]
-    asked = {split: periods.parse_ranges(f"config.data.{split}", getattr(settings, split), names) for split in TENTHS}
+    asked = {split: parse_ranges(f"config.data.{split}", getattr(settings, split), names) for split in TENTHS}
     masks = [_split(region, asked, settings, earlier.get(region.name, {})) for region in regions]
     seen = np.array([], "U19")
     for split in TENTHS:
@@ -77,19 +156,19 @@ def _split(
         )
     free, shares = uses == 0, {split: tenths for split, tenths in TENTHS.items() if split not in masks}
     if earlier:
-        return masks | {split: free & within(region.stamps, periods.spans_of(earlier[split])) for split in shares}
+        return masks | {split: free & within(region.stamps, spans_of(earlier[split])) for split in shares}
     if settings.split == "seasons" and shares:
-        period = periods.index_of(region.stamps, periods.of_region(region, settings.periods))
-        share_of_time = _deal_seasons(region.months, period, free, list(shares.values()))
+        period = period_indices(region.stamps, climate_periods(region, settings.periods))
+        share_of_time = _assign_seasons(region.months, period, free, list(shares.values()))
     elif settings.split == "random_days" and shares:
-        share_of_time = _deal_days(region.stamps, free, list(shares.values()))
+        share_of_time = _assign_days(region.stamps, free, list(shares.values()))
     else:
         sizes = [free.sum() * tenths // sum(shares.values()) for tenths in shares.values()]
         share_of_time = np.searchsorted(np.cumsum(sizes[:-1]), np.cumsum(free))
     return masks | {split: free & (share_of_time == index) for index, split in enumerate(shares)}
 
 
-def _deal_days(stamps: np.ndarray, free: np.ndarray, tenths: Sequence[int]) -> np.ndarray:
+def _assign_days(stamps: np.ndarray, free: np.ndarray, tenths: Sequence[int]) -> np.ndarray:
     """As Addison et al. did: of the shuffled days, the first tenth is held back and the next two are scored."""
     days, dealt = stamps.astype("U10"), np.zeros(len(stamps), int)
     shuffled = np.random.default_rng(42).permutation(np.unique(days[free]))
@@ -99,9 +178,9 @@ def _deal_days(stamps: np.ndarray, free: np.ndarray, tenths: Sequence[int]) -> n
     return dealt
 
 
-def _deal_seasons(months: np.ndarray, period: np.ndarray, free: np.ndarray, tenths: Sequence[int]) -> np.ndarray:
+def _assign_seasons(months: np.ndarray, period: np.ndarray, free: np.ndarray, tenths: Sequence[int]) -> np.ndarray:
     """The share of each time. Within a period, the years of each season are dealt at random, the same in every run."""
-    years, seasons = periods.years_and_seasons(months)
+    years, seasons = years_and_seasons(months)
     shares = np.zeros(len(months), int)
     for group in np.unique(np.c_[period, seasons][free], axis=0):
         is_in_group = free & (period == group[0]) & (seasons == group[1])
@@ -111,3 +190,95 @@ def _deal_seasons(months: np.ndarray, period: np.ndarray, free: np.ndarray, tent
             for share, dealt in enumerate(np.split(order, np.cumsum(sizes))[:-1], 1):
                 shares[is_in_group & np.isin(years, dealt)] = share
     return shares
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitData:
+    """Units and the period are those of the first region."""
+
+    regions: dict[str, Splits]
+    predictors: Fields
+    static: Fields
+    cache: Path
+
+    @functools.cached_property
+    def fingerprints(self) -> dict[str, dict[str, str]]:
+        """By region, of its training and its validation period. Taking them reads and checks all those values."""
+        return {
+            name: {
+                s: fingerprint_values(found[s], self.predictors, self.static, self.cache)
+                for s in ("train", "validation")
+            }
+            for name, found in self.regions.items()
+        }
+
+    def patch_shape(self, longest: int) -> tuple[int, int]:
+        """In coarse cells, given the longest side in fine ones."""
+        shapes = (region.grid.coarse_shape for region in self.period("train"))
+        height, width = (min(max(1, longest // self.factor), *sides) for sides in zip(*shapes, strict=True))
+        return height, width
+
+    def period(self, split: str) -> list[Region]:
+        return [splits[split] for splits in self.regions.values()]
+
+    def close(self) -> None:
+        """While a file is open, xarray may go on reading it even after another has taken its name."""
+        for file in (file for region in self.period("train") for file in region.files):
+            file.dataset.close()
+
+    @property
+    def first(self) -> Region:
+        return self.period("train")[0]
+
+    @property
+    def identity(self) -> dict[str, dict[str, Any]]:
+        """By region, what a work directory keeps to know this data again."""
+        return {
+            name: {"spans": spans(self.regions[name]), "fingerprints": self.fingerprints[name]} for name in self.regions
+        }
+
+    @property
+    def factor(self) -> int:
+        return self.first.grid.factor
+
+    @property
+    def rain(self) -> LogTransform:
+        return LogTransform(self.first.first.nominal_hours)
+
+
+def open_splits(
+    paths: Sequence[Path],
+    settings: DataSettings,
+    cache: Path,
+    earlier: Mapping[str, Mapping[str, Sequence[str]]],
+    inherited: Transforms | None = None,
+) -> SplitData:
+    """Opens, checks and splits paired datasets. It reads no field. For `earlier` see `splits`.
+
+    To fine-tune a model, the fields and their units are those of its transforms.
+    """
+    regions = open_regions(paths, declared=declared_in(settings, "--config.data."))
+    first = regions[0].first
+    if not (settings.predictors or inherited):
+        first.require_plain_predictors()
+    chosen = sorted(set(comma_separated(settings.predictors)) or first.predictors)
+    predictors: Fields = {name: first.predictors.get(name, "") for name in chosen}
+    predictors, static = (
+        map(fields_of, (inherited.predictors, inherited.static)) if inherited else (predictors, first.static)
+    )
+    for file in (file for region in regions for file in region.files):
+        file.require_target()
+        file.require(predictors, static)
+        if not predictors:
+            raise InputError(
+                f"{file.source} has no predictors. Add one or more variables on (time, y_coarse, x_coarse)."
+            )
+        periods = file.implied_period, first.implied_period
+        if file.grid.factor != first.grid.factor or not same_period(*periods):
+            raise InputError(
+                f"{file.source} has a factor of {file.grid.factor} and a period of {periods[0]} hours, but "
+                f"{first.source} has {first.grid.factor} and {periods[1]}. Train a model for each of them."
+            )
+    all_splits = split_regions(regions, settings, earlier)
+    splits = {region.name: found for region, found in zip(regions, all_splits, strict=True)}
+    return SplitData(splits, predictors, static, cache)

@@ -13,8 +13,8 @@ import numpy as np
 import xarray as xr
 from scipy import ndimage, special
 
-from downscaling import files
-from downscaling.data.form import COARSE, FINE
+from downscaling.data.schema import COARSE, FINE
+from downscaling.runtime import files
 
 CELL = 0.01  # Degrees.
 UNITS = {

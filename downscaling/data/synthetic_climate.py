@@ -10,9 +10,9 @@ import numpy as np
 import xarray as xr
 from scipy import ndimage
 
-from downscaling import files
-from downscaling.data.form import COARSE, FINE
+from downscaling.data.schema import COARSE, FINE
 from downscaling.data.synthetic import smooth_noise
+from downscaling.runtime import files
 
 FIRST_YEARS, YEARS = (1980, 2020, 2060), 5
 SIDE, GCM_CELL = 24, 6.8  # In fine cells. No whole factor exists, so the predictor is on the fine grid.

@@ -1,22 +1,145 @@
-"""The results of one region, and the differences between its forecasts."""
+"""All that is kept of one forecast for one case, in a single pass over its members.
+
+The results of one region, and the differences between its forecasts.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Iterable
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 import verification
+from downscaling.cf import units
 from downscaling.data.region import Region
-from downscaling.evaluation.case_scores import Criteria, Details
 from downscaling.evaluation.climate import ratio
+from downscaling.settings import EvaluateSettings
 from verification import Interval, Tally
+from verification.calls import compiled
+from verification.members import member_sum
+
+SCORES = {  # With their titles in the report. Lower is better.
+    "crps": "CRPS",
+    "rmseem": "RMSEEM",
+    "ralsd": "RALSD (dB)",
+    "variogram": "Variogram score",
+}
+LOG_SCORES = {"log_crps": "CRPS of log rain", "log_variogram": "Variogram score of log rain"}
+LOG_OFFSET = 0.01  # In mm/h, as in Cooper et al.
+TRACE = 0.01  # In mm: any less counts as dry.
+SHORT_THRESHOLDS, LONG_THRESHOLDS = (0.1, 0.5, 2.0, 5.0), (1.0, 5.0, 10.0, 25.0)  # In mm; long is 6 hours or more.
+WINDOWS = (1, 3, 9, 27, 81, 243)  # Odd, so that they are centred.
 
 EXAMPLE_MEMBERS = 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Showcase:
+class Criteria:
+    """How a region's forecasts are judged."""
+
+    block: int
+    thresholds: tuple[float, ...]  # In mm, rising. Rain between a trace and the first is light.
+    windows: tuple[int, ...]
+    to_rate: float  # From the target's units to mm/h,
+    hours: float  # and from that to mm.
+    has_details: bool
+
+    @classmethod
+    def of(cls, region: Region, settings: EvaluateSettings) -> "Criteria":
+        rain_units, period = region.rain_units, region.first.period_hours
+        hours = units.nominal_hours(rain_units, period)
+        thresholds = tuple(sorted(set(settings.thresholds))) or (SHORT_THRESHOLDS if hours < 6 else LONG_THRESHOLDS)
+        windows = tuple(window for window in WINDOWS if window <= max(region.grid.shape))
+        to_rate = units.rain_scale(rain_units, period)
+        return cls(settings.variogram_block, thresholds, windows, to_rate, hours, settings.figures != "none")
+
+    def level(self, depth: Any) -> Any:
+        """From mm to the target's units. Converting must not move a value of exactly that depth below it."""
+        return depth * (1 - 1e-6) / (self.to_rate * self.hours)
+
+
+class Details(NamedTuple):
+    """What the figures show. Every leaf adds up over cases."""
+
+    spectra: Tally
+    ranks: Tally  # Of all cells, and of the wet ones.
+    wet_ranks: Tally
+    reliability: Tally  # For each threshold, like the next two.
+    roc: Tally
+    fss: tuple[Tally, ...]  # For each window.
+    maps: dict[str, Any]  # Sums of each cell's score, and "cells" and "blocks", the numbers of their terms.
+
+
+@compiled
+def score_case(ensemble: Any, obs: Any, heavy: Any, *, criteria: Criteria) -> tuple[Tally, Tally, Details | None]:
+    """The scores to compare forecasts by, the checks of this one alone, and any details. `heavy` is a threshold."""
+    offset, mean = LOG_OFFSET / criteria.to_rate, verification.mean.tally
+    blocks = (ensemble, obs) if criteria.block == 1 else verification.pool(ensemble, obs, size=criteria.block)
+    maps = {
+        "crps": verification.crps(ensemble, obs),
+        "variogram": verification.variogram_map(*blocks),
+        "log_crps": verification.log_crps(ensemble, obs, offset=offset),
+        "log_variogram": verification.variogram_map(*(jnp.log(rain + offset) for rain in blocks)),
+    }
+    scores = {name: mean(field) for name, field in maps.items()}
+    scores |= {"rmseem": verification.rmseem.tally(ensemble, obs), "ralsd": verification.ralsd.tally(ensemble, obs)}
+    compared = Tally.of({name: scores[name] for name in SCORES | LOG_SCORES})
+    details = _details(ensemble, obs, maps, criteria) if criteria.has_details else None
+    return compared, _checks(ensemble, obs, heavy, criteria), details
+
+
+def _checks(ensemble: jax.Array, obs: jax.Array, heavy: jax.Array, criteria: Criteria) -> Tally:
+    def shares(low: Any, high: Any) -> tuple[jax.Array, jax.Array]:
+        def is_between(rain: jax.Array) -> jax.Array:
+            return jnp.where(jnp.isnan(rain), jnp.nan, (rain >= low) & (rain < high))
+
+        return member_sum(is_between, ensemble)[None] / len(ensemble), is_between(obs)
+
+    checks = {
+        "bias": verification.bias.tally(ensemble, obs),
+        "relative_bias": verification.normalised_bias.tally(ensemble, obs),
+        "heavy_rain_bias": verification.normalised_bias.tally(*shares(heavy, jnp.inf)),
+        "light_rain_bias": verification.bias.tally(*shares(*map(criteria.level, (TRACE, criteria.thresholds[0])))),
+    }
+    if len(ensemble) > 1:
+        checks["spread_skill_ratio"] = verification.spread_skill_ratio.tally(ensemble, obs)
+    return Tally.of(checks)
+
+
+def _details(ensemble: jax.Array, obs: jax.Array, maps: dict[str, jax.Array], criteria: Criteria) -> Details:
+    def at(threshold: jax.Array) -> tuple[Tally, Tally, tuple[Tally, ...]]:
+        return (
+            verification.reliability.tally(ensemble, obs, threshold=threshold, bins=min(len(ensemble) + 1, 11)),
+            verification.roc.tally(ensemble, obs, threshold=threshold),
+            tuple(
+                verification.ensemble_fss.tally(ensemble, obs, threshold=threshold, window=window)
+                for window in criteria.windows
+            ),
+        )
+
+    # Choosing cells by the observation, or by the members, would tilt the ranks of a perfect ensemble. Their mean
+    # together does not.
+    joint_mean = (member_sum(lambda member: member, ensemble) + obs) / (len(ensemble) + 1)
+    is_wet = joint_mean >= criteria.level(criteria.thresholds[0])
+    ranked = tuple(jnp.where(rain < criteria.level(TRACE), 0, rain) for rain in (ensemble, obs))
+    reliability, roc, fss = jax.lax.map(at, criteria.level(jnp.array(criteria.thresholds)))
+    counts = {"cells": ~jnp.isnan(maps["crps"]) * 1.0, "blocks": ~jnp.isnan(maps["variogram"]) * 1.0}
+    return Details(
+        verification.mean_spectra.tally(ensemble, obs),
+        verification.rank_histogram.tally(*ranked),
+        verification.rank_histogram.tally(*ranked, weights=is_wet * 1.0),
+        reliability,
+        roc,
+        fss,
+        {name: jnp.where(jnp.isnan(field), 0, field) for name, field in maps.items()} | counts,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class WettestCase:
     """The case with the most observed rain."""
 
     time: int
@@ -38,7 +161,7 @@ class Scorecard:
     details: dict[str, Details]  # Empty if the criteria ask for none.
     mean_rain: np.ndarray  # [H, W], observed
     heavy_rain: float
-    showcase: Showcase
+    showcase: WettestCase
     _differences: dict[tuple[str, str], dict[str, Interval]] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property

@@ -7,14 +7,23 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 
-from downscaling.cf import axes, ecmwf, gaps, members, quantities, units
+from downscaling.cf import axes, members, opening, providers, units
 from downscaling.cf.amounts import as_amounts, with_declared_units
-from downscaling.cf.calendars import HOUR, as_stamps, calendar_of, is_dates, to_dates, to_seconds
 from downscaling.cf.declaration import Declaration
 from downscaling.cf.opening import explained, is_netcdf, open_dataset
 from downscaling.cf.periods import Periods, same_period
-from downscaling.cf.quantities import RAIN
-from downscaling.cf.times import Times, duration_names, find_times
+from downscaling.cf.times import (
+    HOUR,
+    Times,
+    as_stamps,
+    calendar_of,
+    duration_names,
+    find_times,
+    is_dates,
+    to_dates,
+    to_seconds,
+)
+from downscaling.cf.units import RAIN
 from downscaling.errors import InputError
 
 VALID, PERIOD_END = "valid_time", "period_end"  # The coordinates that stand for all of a file's own times.
@@ -51,8 +60,8 @@ class Variable:
     def read(self, rows: np.ndarray) -> xr.DataArray:
         with explained(f"Cannot read {self.source}"):
             array = self.array.isel(time=rows).load()
-        gaps.require_declared_gaps(array.values, self.source)
-        if self.periods and (trace := gaps.trace_of(array)):
+        opening.require_declared_gaps(array.values, self.source)
+        if self.periods and (trace := opening.trace_of(array)):
             array = array.copy(data=np.where(np.abs(array.values) <= trace, 0, array.values))
         return array
 
@@ -156,7 +165,7 @@ def _fields(dataset: xr.Dataset) -> list[Hashable]:
 def _only(dataset: xr.Dataset, names: list[Hashable], path: Path, declared: Declaration) -> Hashable:
     if not names:
         raise InputError(f"{path} has no numeric variable to score. Check that it is the right file.")
-    found = names[0] if len(names) == 1 else quantities.find_rain(dataset, names, declared, str(path))
+    found = names[0] if len(names) == 1 else units.find_rain(dataset, names, declared, str(path))
     if found is None and RAIN not in names:
         option = declared.option("variable", "NAME")
         raise InputError(f"Cannot tell which variable of {path} to score, among {names}. Name one with {option}.")
@@ -181,14 +190,15 @@ def _variable(
         )
     is_declared = bool(declared.product or declared.period_hours is not None)
     if not (
-        quantities.resembles_rain(dataset[name])
-        or (is_declared and units.rain_kind(dataset[name].attrs.get("units", "")))
+        units.resembles_rain(dataset[name]) or (is_declared and units.rain_kind(dataset[name].attrs.get("units", "")))
     ):
         ends = None if times.bounds is None else times.bounds.values[1]
         return Variable(_in_usual_names(dataset, name, times, ends), source, declared, times.calendar, None, None)
-    quantities.require_plain_rain(dataset[name], declared, str(path))
+    units.require_plain_rain(dataset[name], declared, str(path))
     found = as_amounts(dataset, [name], times, declared, source)
-    may_be_running = ecmwf.is_from_ecmwf(dataset, dataset[name]) or dataset[name].attrs.get("GRIB_stepType") == "accum"
+    may_be_running = (
+        providers.is_from_ecmwf(dataset, dataset[name]) or dataset[name].attrs.get("GRIB_stepType") == "accum"
+    )
     if found.periods.doubt and may_be_running and units.rain_kind(found.periods.units) == "depth":
         raise InputError(found.periods.doubt)  # They may be running totals, which even another depth would not match.
     array = _in_usual_names(found.dataset, name, found.times, found.periods.ends if found.periods.basis else None)

@@ -1,16 +1,26 @@
-"""Scores as CSV, and as text for a terminal."""
+"""Scores as CSV, and as text for a terminal.
+
+Tables that set forecasts beside one another, with the paired interval of each difference.
+"""
 
 import csv
+import dataclasses
 import io
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from downscaling.evaluation.case_scores import SCORES
-from downscaling.evaluation.scorecard import Scorecard
-from verification import Interval
+import jax
+import numpy as np
+
+from downscaling.evaluation.scorecard import LOG_SCORES, SCORES, Scorecard
+from verification import Interval, bootstrap
 
 Scores = Mapping[str, Mapping[str, Interval]]  # By forecast, then by metric.
 COLUMNS = ("model", "region", "metric", "value", "low", "high")
+
+Published = Mapping[tuple[str, str, str], float]  # By region, forecast and metric.
+Group = tuple[Scorecard, Sequence[str]]  # Some models of one region.
+HALVES = {"ralsd_first_half": "RALSD, first half", "ralsd_last_half": "RALSD, last half"}
 
 
 def to_csv(regions: Mapping[str, Scores]) -> str:
@@ -48,3 +58,109 @@ def intervals_to_text(title: str, scores: Mapping[str, Interval]) -> str:
 def _aligned(rows: Sequence[Sequence[str]]) -> str:
     width = max(len(row[0]) for row in rows)
     return "\n".join(row[0].ljust(width) + "".join(cell.rjust(12) for cell in row[1:]) for row in rows)
+
+
+class Cell(NamedTuple):
+    score: Interval
+    difference: Interval | None = None  # The score less the one that the table's caption names.
+    is_best: bool = False  # And by more than chance.
+    published: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    name: str  # Of its file.
+    caption: str
+    keys: tuple[str, ...]  # What labels a row.
+    columns: dict[str, str]  # With their titles.
+    rows: Mapping[Any, dict[str, Cell]]  # By tuples of labels. A row may lack some columns.
+
+    def to_csv(self) -> str:
+        parts = ("", "_low", "_high", "_difference", "_difference_low", "_difference_high", "_best", "_published")
+
+        def values(cell: Cell | None) -> list[Any]:
+            if cell is None:
+                return [None] * len(parts)
+            return [*cell.score, *(cell.difference or [None] * 3), cell.is_best, cell.published]
+
+        rows = ([*key, *(n for c in self.columns for n in values(cells.get(c)))] for key, cells in self.rows.items())
+        return rows_to_csv([*self.keys, *(column + part for column in self.columns for part in parts)], rows)
+
+
+def region_table(card: Scorecard, published: Published, reference: str | None = None) -> Table:
+    """Every score of every forecast. Differences are from `reference`, or else from the best."""
+    metrics, names = SCORES | LOG_SCORES, list(card.members)
+    columns = {metric: _column(card, metric, names, published, reference) for metric in metrics}
+    rows = {(name,): {metric: columns[metric][name] for metric in metrics} for name in names}
+    caption = f"Scores, and each one less {f'that of {reference}' if reference else 'the best'}"
+    return Table(card.region.name, caption, ("model",), metrics, rows)
+
+
+def cross_tables(cards: Sequence[Scorecard], published: Published) -> list[Table]:
+    """Tables 2 to 5 of Cooper et al.: for each score, the forecasts by the regions."""
+    names = dict.fromkeys([*(n for card in cards for n in card.models), *(n for card in cards for n in card.baselines)])
+    tables = []
+    for number, (metric, title) in enumerate(SCORES.items(), 2):
+        columns = {card.region.name: _column(card, metric, list(card.members), published) for card in cards}
+        rows = {(name,): {region: cells[name] for region, cells in columns.items() if name in cells} for name in names}
+        caption = f"Table {number}. {title}, and each one less the best in its region"
+        tables.append(Table(f"table{number}_{metric}", caption, ("model",), {r: r for r in columns}, rows))
+    return tables
+
+
+def orography_table(groups: Sequence[Group], published: Published) -> Table:
+    """Table 6. Each group has models that differ in their static fields alone."""
+    caption = "Table 6. The same model with other static fields, and each score less that of the first"
+    return Table("table6_orography", caption, ("region", "model"), SCORES, _grouped(groups, published))
+
+
+def repeats_table(groups: Sequence[Group], published: Published) -> Table:
+    """Table 7. Each group has models that differ in their seed alone."""
+    rows = _grouped(groups, published)
+    for card, names in groups:
+        middle = len(card.region) // 2
+        for column, half in zip(HALVES, (slice(middle), slice(middle, None)), strict=True) if middle else ():
+            stacks = {n: jax.tree.map(lambda leaf, half=half: leaf[half], card.compared[n]["ralsd"]) for n in names}
+            for name, stack in stacks.items():
+                difference = None if name == names[0] else bootstrap(stack, stacks[names[0]])
+                figure = published.get((card.region.name, name, column))
+                rows[card.region.name, name][column] = Cell(bootstrap(stack), difference, published=figure)
+    caption = "Table 7. The same model trained again, and each score less that of the first run"
+    return Table("table7_repeats", caption, ("region", "model"), SCORES | HALVES, rows)
+
+
+def differences_to_csv(cards: Sequence[Scorecard]) -> str:
+    """Each model's scores less those of every forecast after it."""
+    rows = (
+        (name, other, card.region.name, metric, *interval)
+        for card in cards
+        for index, name in enumerate(card.models)
+        for other in list(card.members)[index + 1 :]
+        for metric, interval in card.difference(name, other).items()
+    )
+    return rows_to_csv(("model", "other", "region", "metric", "value", "low", "high"), rows)
+
+
+def _grouped(groups: Sequence[Group], published: Published) -> dict[tuple[str, ...], dict[str, Cell]]:
+    rows: dict[tuple[str, ...], dict[str, Cell]] = {}
+    for card, names in groups:
+        columns = {metric: _column(card, metric, names, published, names[0]) for metric in SCORES}
+        rows |= {(card.region.name, name): {metric: columns[metric][name] for metric in SCORES} for name in names}
+    return rows
+
+
+def _column(
+    card: Scorecard, metric: str, names: Sequence[str], published: Published, reference: str | None = None
+) -> dict[str, Cell]:
+    best = card.best(metric, names)
+    reference = reference or best
+
+    def cell(name: str) -> Cell:
+        score = card.scores[name][metric]
+        difference = (
+            card.difference(name, reference)[metric] if name != reference and np.isfinite(score.value) else None
+        )
+        is_best = name == best and card.leads(name, metric, names)
+        return Cell(score, difference, is_best, published.get((card.region.name, name, metric)))
+
+    return {name: cell(name) for name in names}

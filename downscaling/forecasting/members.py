@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from downscaling import cpu
 from downscaling.family import Sampler
-from downscaling.threads import map_ahead
+from downscaling.runtime import cpu
+from downscaling.runtime.cpu import map_ahead
 from verification.platforms import on_cpu, target_platform
 
 # Fine cells that a network takes at once: what stays in a CPU's cache, or keeps an accelerator busy.

@@ -13,26 +13,25 @@ import numpy as np
 import xarray as xr
 from flax.errors import FlaxError
 
-from downscaling import devices, files
 from downscaling.cf import units
 from downscaling.cf.declaration import Declaration, declare
 from downscaling.cf.periods import same_period
-from downscaling.data.adjustment import Adjustment
-from downscaling.data.calibration import Calibration
-from downscaling.data.joining import join
 from downscaling.data.paired import as_paired
-from downscaling.data.region import Region
-from downscaling.data.summary import TrainingSummary
-from downscaling.data.transforms import Transforms, fields_of
+from downscaling.data.region import Region, join
+from downscaling.data.transforms import TrainingSummary, Transforms, fields_of
 from downscaling.errors import Diverged, InputError
 from downscaling.family import Family, Layout, Sampler
-from downscaling.forecasting import output, suitability
-from downscaling.forecasting.finishing import finish
+from downscaling.forecasting import domain, output
+from downscaling.forecasting.adjustment import Adjustment
+from downscaling.forecasting.calibration import Calibration, finish
+from downscaling.forecasting.domain import Domain, find_domain
 from downscaling.forecasting.members import Block, MemberProgram, case_key
+from downscaling.forecasting.output import timeline_of
 from downscaling.forecasting.products import Products
-from downscaling.forecasting.site import Site, find_site
-from downscaling.forecasting.timeline import timeline_of
-from downscaling.settings import LARGEST_SEED, MOST_MEMBERS, Allowed, ProductSettings, build
+from downscaling.limits import LARGEST_SEED, MOST_MEMBERS
+from downscaling.runtime import devices
+from downscaling.runtime.resuming import fingerprint
+from downscaling.settings import Allowed, ProductSettings, build
 
 _program_of = functools.lru_cache(8)(MemberProgram)  # Models that differ only in weights or inputs compile once.
 
@@ -46,7 +45,7 @@ class Model:
     transforms: Transforms
     rain_units: str
     period_hours: float | None
-    sites: dict[str, Site] = dataclasses.field(repr=False)  # The regions that it was trained on.
+    sites: dict[str, Domain] = dataclasses.field(repr=False)  # The regions that it was trained on.
     weights: Any = dataclasses.field(repr=False)
     history: dict[str, Any]  # How it was trained, and on which dates.
     patch: tuple[int, int] = (0, 0)  # The shape of its training examples, in fine cells.
@@ -151,7 +150,7 @@ class Model:
         """Tells this model's forecasts from any other's."""
         adjustment = self.adjust and self.adjustments[self.adjust].digest
         parts = self.checksum, self.transforms, self.precision, self.sampling, adjustment
-        return files.digest(*parts, *filter(None, [self.calibration, self.transforms.imported_parts]))
+        return fingerprint(*parts, *filter(None, [self.calibration, self.transforms.imported_parts]))
 
     def adjusted(self, name: str) -> "Model":
         """The same model, with the stored adjustment of that name applied to its inputs."""
@@ -162,11 +161,11 @@ class Model:
             )
         return dataclasses.replace(self, adjust=name)
 
-    def site(self, region: Region) -> Site:
+    def site(self, region: Region) -> Domain:
         is_tied = self.family.has_location_map(self.architecture)
-        return find_site(region, self.sites, fields_of(self.transforms.static), is_tied)
+        return find_domain(region, self.sites, fields_of(self.transforms.static), is_tied)
 
-    def check(self, region: Region) -> Site:
+    def check(self, region: Region) -> Domain:
         """Reads through all the inputs, and raises `InputError` unless they suit the model. Gives their site."""
         if not self.summary and units.counted_hours(self.rain_units) not in (None, 1):
             raise InputError(
@@ -188,18 +187,18 @@ class Model:
             )
         adjustment.require_same_gcm(region, self.adjust)
 
-    def check_new(self, region: Region) -> Site:
+    def check_new(self, region: Region) -> Domain:
         """Does the same for the inputs of a user's forecast, which must also be like those of training."""
         site, predictors = self.check(region), self.transforms.predictors
-        suitability.require_period(region, self.implied_period, self.rain_units, predictors)
+        domain.require_period(region, self.implied_period, self.rain_units, predictors)
         if trained := [known for known in self.sites.values() if known.grid.matches(region.grid)]:
-            suitability.require_static(region, site, trained, self.transforms.static, self.allowed)
+            domain.require_static(region, site, trained, self.transforms.static, self.allowed)
         else:
-            suitability.require_cell_size(region, self.sites, self.allowed)
+            domain.require_cell_size(region, self.sites, self.allowed)
         if self.summary:
-            suitability.require_season(region, self.summary, self.allowed)
-            gaps = suitability.usual_gaps(site, self.sites)
-            suitability.require_values(region, predictors, self.summary, gaps, self.allowed)
+            domain.require_season(region, self.summary, self.allowed)
+            gaps = domain.usual_gaps(site, self.sites)
+            domain.require_values(region, predictors, self.summary, gaps, self.allowed)
         return site
 
     def check_fields(self, region: Region, static: np.ndarray) -> None:
@@ -226,7 +225,7 @@ class Model:
                 channel.check(values[..., index], region.source)
 
     def blocks(
-        self, region: Region, site: Site, members: int, seed: int, *, as_rain: bool = True, on_device: bool = False
+        self, region: Region, site: Domain, members: int, seed: int, *, as_rain: bool = True, on_device: bool = False
     ) -> Iterator[Block]:
         """Yields the members for inputs that have passed `check`.
 
@@ -260,7 +259,7 @@ class Model:
         except FlaxError as error:
             raise InputError(f"The model's weights do not fit its architecture ({error}). Copy it again.") from error
 
-    def frame(self, region: Region, site: Site, members: int, seed: int, rain_units: str) -> output.Frame:
+    def frame(self, region: Region, site: Domain, members: int, seed: int, rain_units: str) -> output.Frame:
         """All of a forecast but its values."""
         period = region.first.timing.known_hours if self.period_hours is None else self.period_hours
         attributes = {"source": f"{self.family.name} model {self.digest}", "seed": int(seed)}

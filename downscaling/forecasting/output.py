@@ -1,10 +1,15 @@
-"""The form of a forecast, as a dataset in memory or as a CF NetCDF file that is written block by block."""
+"""When a forecast holds: its valid times, their bounds, and the starts, leads and members of its inputs.
+
+HDF5's shuffle and deflate filters for one field. The library would run them on one thread, with a slower zlib.
+
+The form of a forecast, as a dataset in memory or as a CF NetCDF file that is written block by block.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,16 +20,21 @@ import numpy as np
 import xarray as xr
 from isal import isal_zlib
 
-from downscaling import cpu, files
-from downscaling.cf import units
-from downscaling.cf.georeference import mapping_name
-from downscaling.data.form import FINE, TARGET
-from downscaling.data.grid import Grid
-from downscaling.forecasting.compression import deflate, inflate
+from downscaling.cf import members, units
+from downscaling.cf.axes import mapping_name
+from downscaling.cf.times import EPOCH, HOUR, START, cf_calendar, lead_seconds, to_dates, to_seconds
+from downscaling.data.grid import NestedGrid
+from downscaling.data.region import Region
+from downscaling.data.schema import FINE, TARGET
+from downscaling.errors import InputError
 from downscaling.forecasting.members import Block
-from downscaling.forecasting.timeline import BOUNDS, Timeline
-from downscaling.progress import progress
-from downscaling.threads import map_ahead
+from downscaling.runtime import cpu, files
+from downscaling.runtime.cpu import map_ahead
+from downscaling.runtime.progress import progress
+
+BOUNDS = "time_bounds"
+_LEAD = {"standard_name": "forecast_period", "long_name": "time from the start of the forecast to its valid time"}
+_START = {"standard_name": START, "long_name": "start of the forecast"}
 
 INDEPENDENCE = (
     "Members are independent draws, and so are times: a member has no continuity from one time to the next, "
@@ -43,12 +53,93 @@ _STANDARD_NAMES = {
 }
 
 
-class Chunk(NamedTuple):
-    """One member of one case, compressed as the file stores it."""
+@dataclasses.dataclass(frozen=True)
+class Timeline:
+    """The leading dimensions of a forecast. A *row* is one time of its inputs."""
 
-    time: int
-    field: int  # Counts through the cases and members of the time.
-    data: bytes
+    sizes: dict[str, int]  # Of the dimensions that the rows fill: `time`, or the starts and the leads.
+    places: np.ndarray  # [row, dimension]
+    cases: dict[str, int]  # Of the dimensions within a row.
+    coords: xr.Dataset
+    calendar: str
+
+    @property
+    def encoding(self) -> dict[Hashable, Any]:
+        """How the dates are stored. CF 1.8 has no 64-bit integers, and whole seconds are exact in float64."""
+        form = {"units": EPOCH, "calendar": cf_calendar(self.calendar), "dtype": "float64", "_FillValue": None}
+        return {name: dict(form) for name in ("time", BOUNDS, START) if name in self.coords}
+
+    def title(self, index: dict[str, int]) -> str:
+        """Returns the period of one field in words, with its lead if it has one."""
+        one = self.coords.isel(index)
+        ends = one[BOUNDS].values if BOUNDS in one else np.atleast_1d(one["time"].values)
+        text = " to ".join(time.isoformat(" ")[:16] for time in xr.IndexVariable("time", ends).to_index())
+        if "lead_time" not in one:
+            return text
+        return f"{text}\nlead {lead_seconds(one['lead_time'].variable, 'The lead').values / HOUR:g} h"
+
+
+def timeline_of(region: Region) -> Timeline:
+    """Returns the timeline of a forecast from these inputs.
+
+    It runs along `time`. Only where several starts share a valid time does it run along the starts and the leads.
+    """
+    file, times, leads, bounds = region.first, region.times(), region.leads, region.bounds
+    calendar, stamps = file.timing.calendar, to_seconds(times)
+    coords: dict[str, Any] = {dim: _case_labels(dim, labels) for dim, labels in file.cases.items()}
+    sizes, places = {"time": len(region)}, np.arange(len(region))[:, None]
+    offsets = None if bounds is None else xr.Variable(("time", "bounds"), bounds) - stamps
+    if len(set(region.stamps)) < len(region):
+        (starts, rows), (steps, columns) = (np.unique(a, return_inverse=True) for a in (stamps.values - leads, leads))
+        sizes, places = {START: len(starts), "lead_time": len(steps)}, np.c_[rows, columns]
+        stamps = xr.Variable(START, starts) + xr.Variable("lead_time", steps)
+        times = xr.Variable(stamps.dims, to_dates(stamps.values, calendar), times.attrs)
+        coords[START] = START, to_dates(starts, calendar), _START
+        coords["lead_time"] = "lead_time", steps / HOUR, _LEAD | {"units": "hours"}
+        if offsets is not None and np.ptp(offsets.values, axis=0).any():
+            raise InputError(
+                f"The files of {region.source} are stamped at different ends of their periods. Use one way."
+            )
+        offsets = None if offsets is None else offsets[0]
+    elif "lead_time" in coords or leads.any():
+        if "lead_time" not in coords:
+            coords["lead_time"] = xr.Variable("time", leads / HOUR, _LEAD | {"units": "hours"})
+        issued = stamps - lead_seconds(coords["lead_time"], f"'lead_time' in {region.source}")
+        coords[START] = issued.dims, to_dates(issued.values, calendar), _START
+    if offsets is not None:
+        ends = stamps + offsets
+        coords[BOUNDS] = ends.dims, to_dates(ends.values, calendar)
+        times.attrs = times.attrs | {"bounds": BOUNDS}
+    if len(labels := {member for row in region.labels() for _, member in row}) == 1 and labels != {"0"}:
+        coords.setdefault(
+            "input_member", _case_labels("input_member", xr.Variable((), members.member_coordinate([*labels])[0]))
+        )
+    cases = {dim: len(labels) for dim, labels in file.cases.items()}
+    return Timeline(sizes, places, cases, xr.Dataset(coords=coords | {"time": times}), calendar)
+
+
+def _case_labels(dim: str, labels: xr.Variable) -> xr.Variable:
+    """Returns the user's own leads or input members, in a form that CF allows."""
+    values = labels.values
+    if values.dtype.kind in "iu" and np.abs(values).max() < 2**31:
+        values = values.astype(np.int32)
+    if dim == "input_member":
+        return xr.Variable(labels.dims, values, {"long_name": "member of the input ensemble"})
+    unit = {} if values.dtype.kind == "m" else {"units": labels.attrs.get("units", "hours")}
+    stored_as = {"dtype": labels.attrs["dtype"]} if "dtype" in labels.attrs else {}  # How xarray marks durations.
+    return xr.Variable(labels.dims, values, _LEAD | unit | stored_as)
+
+
+def deflate(field: np.ndarray) -> bytes:
+    """Returns the chunk that holds a field as float32."""
+    planes = np.ascontiguousarray(field, "<f4").view(np.uint8).reshape(-1, 4).T
+    return isal_zlib.compress(np.ascontiguousarray(planes), 1)
+
+
+def inflate(chunk: bytes, field: np.ndarray) -> None:
+    """Fills a contiguous float32 `field` with the values of a chunk."""
+    planes = np.frombuffer(isal_zlib.decompress(chunk, bufsize=field.nbytes), np.uint8).reshape(4, -1)
+    np.stack(list(planes), axis=1, out=field.view(np.uint8).reshape(-1, 4))
 
 
 class Form(NamedTuple):
@@ -65,7 +156,7 @@ class Frame:
 
     timeline: Timeline
     members: int
-    grid: Grid
+    grid: NestedGrid
     modelled: np.ndarray | None  # [H, W], unless the model knows every cell.
     is_blank: bool  # Whether the other cells are NaN.
     units: str
@@ -140,11 +231,9 @@ class Frame:
                 yield from results
                 bar.update(len(results))
 
-    def chunks(self, blocks: Iterable[Block], times: np.ndarray) -> Iterator[Chunk]:
-        """Of the blocks of these times. With HDF5's shuffle and deflate done here, joining them is a mere copy."""
-        return self.each_field(
-            lambda t, number, field: Chunk(int(times[t]), number, deflate(field)), blocks, len(times)
-        )
+    def compressed(self, blocks: Iterable[Block], times: int) -> Iterator[bytes]:
+        """Yields each field of the blocks as a NetCDF file stores it, so that writing the file only copies bytes."""
+        return self.each_field(lambda time, number, field: deflate(field), blocks, times)
 
 
 def to_dataset(frame: Frame, blocks: Iterable[Block]) -> xr.Dataset:
@@ -158,20 +247,21 @@ def to_dataset(frame: Frame, blocks: Iterable[Block]) -> xr.Dataset:
     return frame.coordinates().assign({TARGET: (tuple(frame.sizes), rain, frame.rain_attributes())})
 
 
-def to_file(path: Path, frame: Frame, chunks: Iterable[Chunk], before_replacing: Callable[[], None]) -> None:
+def to_file(path: Path, frame: Frame, fields: Iterable[bytes], before_replacing: Callable[[], None]) -> None:
+    """Writes a forecast file from all its `Frame.compressed` fields, in order."""
     with files.atomically(path) as partial:
         rain = Form(tuple(frame.sizes), np.float32, frame.rain_attributes())
         create_file(partial, frame.coordinates(), frame.grid, {TARGET: rain})
         with h5py.File(partial, "r+") as file:
             stored, checksum = file[TARGET].id, 0
-            for time, number, data in chunks:
-                stored.write_direct_chunk((*frame.place(time, number), 0, 0), data)
+            for number, data in enumerate(fields):
+                stored.write_direct_chunk((*frame.place(*divmod(number, frame.fields_per_time)), 0, 0), data)
                 checksum += isal_zlib.crc32(data)
             file.attrs[CHECKSUM] = np.bytes_(str(checksum))
         before_replacing()
 
 
-def create_file(path: Path, coordinates: xr.Dataset, grid: Grid, variables: Mapping[str, Form]) -> None:
+def create_file(path: Path, coordinates: xr.Dataset, grid: NestedGrid, variables: Mapping[str, Form]) -> None:
     """With room for the variables, each field of which is a compressed chunk."""
     coordinates.reset_coords().to_netcdf(path, engine="netcdf4")
     auxiliary = " ".join(str(name) for name in coordinates.coords if name not in (*coordinates.dims, BOUNDS))
@@ -210,7 +300,7 @@ def is_whole(path: Path) -> bool:
         return False
 
 
-def read_blank(path: Path, grid: Grid) -> np.ndarray:
+def read_blank(path: Path, grid: NestedGrid) -> np.ndarray:
     """Returns `[H, W]`: the cells in which a forecast file has no rain, since its model knows nothing of them."""
     with contextlib.closing(read_ensembles(path, grid, members=1)) as ensembles:
         return np.isnan(next(ensembles)[0])
@@ -226,7 +316,7 @@ def read_members(path: Path) -> int:
 
 
 def read_ensembles(
-    path: Path, grid: Grid, kept: np.ndarray | None = None, members: int | None = None
+    path: Path, grid: NestedGrid, kept: np.ndarray | None = None, members: int | None = None
 ) -> Generator[np.ndarray, None, None]:
     """Each case of the `kept` times in turn, `[member, H, W]` in the file's units and the networks' directions."""
     with h5py.File(path) as file, ThreadPoolExecutor(cpu.cores()) as pool:

@@ -1,23 +1,31 @@
-"""What forecasters issue in place of members. It is gathered as they are drawn, so memory does not grow with them."""
+"""Sums, counts and quantiles of members that come one at a time, on the device that drew them.
 
+What forecasters issue in place of members. It is gathered as they are drawn, so memory does not grow with them.
+"""
+
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import netCDF4
 import numpy as np
 import xarray as xr
 
-from downscaling import files
 from downscaling.cf import units
-from downscaling.data.form import FINE
-from downscaling.data.rain_transforms import RainTransform
-from downscaling.forecasting.counting import Counter, Counts
+from downscaling.data.schema import FINE
+from downscaling.data.target_transforms import LogTransform
 from downscaling.forecasting.members import Block
 from downscaling.forecasting.output import Form, Frame, create_file
-from downscaling.progress import progress
+from downscaling.runtime import files
+from downscaling.runtime.progress import progress
 from downscaling.settings import ProductSettings
+
+BINS, LIGHT = 256, 0.1  # A cell's histogram is even in `log(LIGHT + depth)`, in mm. Its first bin is for no rain.
 
 SHORT_THRESHOLDS, LONG_THRESHOLDS = (0.1, 0.5, 1, 2, 5, 10, 20), (1, 5, 10, 25, 50, 100)  # In mm; long from 6 hours.
 MEAN, QUANTILES, COUNTS, CHANCES = "precipitation_mean", "precipitation_quantile", "class_count", "exceedance"
@@ -25,10 +33,71 @@ MEAN, QUANTILES, COUNTS, CHANCES = "precipitation_mean", "precipitation_quantile
 Fields = dict[str, np.ndarray]
 
 
+class Counts(NamedTuple):
+    total: jax.Array  # [cell], in mm
+    lost: jax.Array  # What rounding has left out of the total, as in Kahan's summation.
+    reached: jax.Array  # [threshold, cell]: the members at or above it.
+    histograms: jax.Array | None  # [bin, cell]
+
+
+@dataclasses.dataclass(frozen=True)
+class Counter:
+    """Pure functions of `Counts`. Equal counters share their compiled code."""
+
+    cells: int
+    count_type: np.dtype  # It must hold the number of members.
+    hours: float  # From mm/h to mm.
+    cap: float  # In mm/h.
+    thresholds: tuple[float, ...]  # In mm.
+    levels: tuple[float, ...]  # Of the quantiles.
+
+    @property
+    def _bin_width(self) -> float:
+        return float(np.log1p(self.cap * self.hours / LIGHT)) / (BINS - 1)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def start(self) -> Counts:
+        """Returns the counts of no members."""
+        histograms = jnp.zeros((BINS, self.cells), self.count_type) if self.levels else None
+        total, lost = jnp.zeros((2, self.cells), jnp.float32)
+        return Counts(total, lost, jnp.zeros((len(self.thresholds), self.cells), jnp.int32), histograms)
+
+    @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+    def add(self, counts: Counts, member: jax.Array) -> Counts:
+        """Counts a field in mm/h. The arrays of `counts` are reused for the result."""
+        depths, histograms = member.ravel() * self.hours, counts.histograms
+        term = depths + counts.lost
+        total = counts.total + term
+        if histograms is not None:
+            bins = jnp.minimum(jnp.ceil(jnp.log1p(depths / LIGHT) / self._bin_width), BINS - 1).astype(jnp.int32)
+            histograms = histograms.at[bins, jnp.arange(self.cells)].add(1, unique_indices=True)
+        reached = counts.reached + (depths >= np.array(self.thresholds, np.float32)[:, None])
+        return Counts(total, term - (total - counts.total), reached, histograms)
+
+    def quantiles(self, histograms: jax.Array, members: int) -> jax.Array:
+        """Returns `[level, cell]` in mm, as `np.quantile` would had each member been in the middle of its bin."""
+        ranks = np.array(self.levels)[:, None] * (members - 1)
+        return self._between(histograms, np.stack([np.floor(ranks), np.ceil(ranks)]).astype(np.int32), ranks % 1)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _between(self, histograms: jax.Array, whole_ranks: jax.Array, shares: jax.Array) -> jax.Array:
+        """Returns the values that lie these `shares` of the way from the members of one rank to those of another."""
+
+        def pass_bin(state: tuple[jax.Array, jax.Array], in_bin: jax.Array) -> tuple[tuple[jax.Array, jax.Array], None]:
+            running = state[0] + in_bin.astype(jnp.int32)
+            return (running, state[1] + (running <= whole_ranks)), None
+
+        first = jnp.zeros(self.cells, jnp.int32), jnp.zeros((2, len(shares), self.cells), jnp.uint8)
+        (_, bins), _ = jax.lax.scan(pass_bin, first, histograms, unroll=8)
+        centres = LIGHT * np.expm1(np.maximum(np.arange(BINS) - 0.5, 0) * self._bin_width)
+        lower, upper = jnp.asarray(centres, jnp.float32)[bins]
+        return lower + shares * (upper - lower)
+
+
 class Products:
     """Those of one forecast. Each time and lead has its own, from the members of all its input members."""
 
-    def __init__(self, frame: Frame, settings: ProductSettings, rain: RainTransform) -> None:
+    def __init__(self, frame: Frame, settings: ProductSettings, rain: LogTransform) -> None:
         self.frame, self.levels = frame, np.unique(settings.quantiles)
         self.hours = units.nominal_hours(frame.units, frame.period_hours)
         self.thresholds = np.unique(settings.thresholds or (SHORT_THRESHOLDS if self.hours < 6 else LONG_THRESHOLDS))

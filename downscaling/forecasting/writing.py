@@ -1,23 +1,22 @@
 """A forecast, from its inputs to its file. The processes of a job share its times, and so can the jobs of an array."""
 
 import dataclasses
-import zlib
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from downscaling import cluster, devices, files
-from downscaling.data.fingerprint import inputs_digest
-from downscaling.data.region import Region
+from downscaling.data.region import Region, fingerprint_predictors
 from downscaling.data.transforms import fields_of
 from downscaling.errors import InputError
 from downscaling.forecasting import output
-from downscaling.forecasting.journal import Journal
+from downscaling.forecasting.domain import Domain
 from downscaling.forecasting.model import Model
-from downscaling.forecasting.site import Site
-from downscaling.progress import log
+from downscaling.runtime import cluster, devices, files
+from downscaling.runtime.progress import log
+from downscaling.runtime.resuming import Parts, fingerprint
 
 MEMORY_ADVICE = "Forecast a smaller area, or use a device with more memory."
 
@@ -29,10 +28,10 @@ class Share(NamedTuple):
     of: int
 
 
-def request_of(model: Model, region: Region, data: Any, members: int, seed: int, rain_units: str) -> str:
+def forecast_fingerprint(model: Model, region: Region, data: Any, members: int, seed: int, rain_units: str) -> str:
     """What a forecast file is marked with, to tell whether it is current. `data` stands for the inputs' values."""
     place = region.grid.reversed_dims, region.grid.describe()
-    return files.digest(model.digest, data, members, seed, rain_units, place, output.REVISION)
+    return fingerprint(model.digest, data, members, seed, rain_units, place, output.REVISION)
 
 
 def is_current(path: Path, request: str) -> bool:
@@ -48,7 +47,7 @@ def write_forecast(
     rain_units: str,
     marks: dict[str, str],
     share: Share | None = None,
-    site: Site | None = None,
+    site: Domain | None = None,
     require_own: Callable[[], None] = lambda: None,
 ) -> None:
     """Goes on from where any jobs with the same model and inputs stopped. `marks` become global attributes.
@@ -62,32 +61,31 @@ def write_forecast(
     site = site or model.check(region)
     frame = model.frame(region, site, members, seed, rain_units)
     inputs = (
-        inputs_digest(region, fields_of(model.transforms.predictors)),
-        zlib.crc32(site.static.tobytes()),
+        fingerprint_predictors(region, fields_of(model.transforms.predictors)),
+        site.static,
         frame.scale,
         frame.is_blank,
     )
-    journal = Journal(
-        path, request_of(model, region, inputs, members, seed, rain_units), len(region), frame.fields_per_time
-    )
+    parts = Parts.beside(path, forecast_fingerprint(model, region, inputs, members, seed, rain_units))
     frame = dataclasses.replace(frame, attributes=frame.attributes | marks)
 
     def draw(wanted: np.ndarray) -> None:
-        missing = np.intersect1d(wanted, cluster.by_leader(lambda: journal.missing_times().tolist())).astype(int)
+        missing = np.setdiff1d(wanted, cluster.by_leader(lambda: [int(time) for time in parts.finished()]))
         if len(missing) < len(wanted):
-            log.info("Going on after the %d times that were drawn before.", len(wanted) - len(missing))
+            log.info("Resuming after the %d times that were drawn before.", len(wanted) - len(missing))
         if len(times := cluster.my_share(missing)):
+            fields = frame.compressed(model.blocks(region[times], site, members, seed), len(times))
             with devices.explaining_failures(MEMORY_ADVICE):
-                journal.append(frame.chunks(model.blocks(region[times], site, members, seed), times))
+                parts.save((str(time), itertools.islice(fields, frame.fields_per_time)) for time in times)
+                next(fields, None)  # This ends its threads and its progress bar.
 
     def merge() -> None:
-        if len(lost := journal.missing_times()):
-            raise InputError(
-                f"{journal.folder} lacks {len(lost)} times. All processes must see that folder. Run it again."
-            )
-        files.require_space(path.parent, journal.size)
-        output.to_file(path, frame, journal.chunks(), require_own)
-        journal.remove()
+        if lost := len(region) - len(finished := parts.finished()):
+            raise InputError(f"{parts.folder} lacks {lost} times. All processes must see that folder. Run it again.")
+        files.require_space(path.parent, parts.size)
+        fields = (field for time in range(len(region)) for field in finished[str(time)].pieces())
+        output.to_file(path, frame, fields, require_own)
+        parts.remove()
 
     if share:
         draw(cluster.share_of(np.arange(len(region)), *share))

@@ -1,4 +1,9 @@
-"""Regridding as one sparse matrix, over only the window of the source that it needs."""
+"""The areas that the cells of any grid share with those of a rectilinear one, exactly.
+
+They are measured in the target's own plane. For angles that is longitude by the sine of latitude, which keeps areas.
+
+Regridding as one sparse matrix, over only the window of the source that it needs.
+"""
 
 import dataclasses
 import functools
@@ -8,14 +13,128 @@ import numpy as np
 from scipy import sparse
 
 from downscaling.errors import InputError
-from downscaling.geometry.meshes import Mesh, Rectilinear, transform
-from downscaling.geometry.overlaps import cell_areas, overlaps
+from downscaling.geometry.grids import EARTH_RADIUS, Grid, Rectilinear, is_angular, transform, wrap
+
+# A cell's sides are curves in another plane. In pieces of this length, in m, they give its area to under 1e-6.
+LONGEST_PIECE, MOST_PIECES = 4000.0, 32
+VERTICES_AT_ONCE = 2**17
+
 
 METHODS = ("bilinear", "nearest", "conservative")
 LEAST_COVER = 0.5  # Of a cell's weight, or its area, that must have values.
 
 Window = tuple[slice, slice]
 WHOLE: Window = slice(None), slice(None)
+
+
+def cell_areas(target: Rectilinear) -> np.ndarray:
+    return np.outer(*(np.abs(np.diff(edges)) for edges in _plane_edges(target)))
+
+
+def overlaps(source: Grid, rows: np.ndarray, columns: np.ndarray, target: Rectilinear) -> sparse.csr_array:
+    """`[target cell, source cell]`, for the source's cells in these rows and columns, numbered within them."""
+    down, across = _plane_edges(target)
+    if isinstance(source, Rectilinear) and source.crs == target.crs:
+        y, x = _plane_edges(source)
+        x = x + (wrap(x[0], across.mean()) - x[0] if is_angular(target.crs) else 0)
+        along_x = sum(_intervals(across, x + turn) for turn in _turns(target))
+        return sparse.kron(_intervals(down, y)[:, rows], along_x[:, columns], "csr")  # type: ignore[index]
+    x, y = source.corners(*(cells.ravel() for cells in np.meshgrid(rows, columns, indexing="ij")))
+    if is_angular(source.crs):
+        x = wrap(x, x[:, :1])
+    side = max(np.ptp(x, axis=1).max(), np.ptp(y, axis=1).max())
+    side *= math.radians(EARTH_RADIUS) if is_angular(source.crs) else 1
+    pieces = 1 if source.crs == target.crs else min(math.ceil(side / LONGEST_PIECE), MOST_PIECES)
+    size = VERTICES_AT_ONCE // (4 * pieces)
+    parts = (
+        _polygons(
+            *transform(_divide(x[n : n + size], pieces), _divide(y[n : n + size], pieces), source.crs, target.crs),
+            target,
+        )
+        for n in range(0, len(x), size)
+    )
+    return sparse.hstack(list(parts), "csr")
+
+
+def _plane_edges(grid: Rectilinear) -> tuple[np.ndarray, np.ndarray]:
+    return _plane_y(grid.edges[0], grid), grid.edges[1]
+
+
+def _plane_y(y: np.ndarray, grid: Rectilinear) -> np.ndarray:
+    return np.sin(np.radians(y)) if is_angular(grid.crs) else y
+
+
+def _turns(target: Rectilinear) -> tuple[int, ...]:
+    return (-360, 0, 360) if is_angular(target.crs) else (0,)
+
+
+def _span(edges: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first cell that each range touches, and how many."""
+    if edges[0] > edges[-1]:
+        edges, low, high = -edges, -high, -low
+    first = np.searchsorted(edges[1:], low, "right")
+    return first, np.maximum(np.searchsorted(edges[:-1], high) - first, 0)
+
+
+def _count_out(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For [2, 0, 1]: the owners [0, 0, 2], and the numbers [0, 1, 0]."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+
+
+def _bounds(edges: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    return np.sort([edges[cells], edges[cells + 1]], axis=0)
+
+
+def _intervals(edges: np.ndarray, source_edges: np.ndarray) -> sparse.csr_array:
+    low, high = _bounds(source_edges, np.arange(len(source_edges) - 1))
+    first, counts = _span(edges, low, high)
+    sources, numbers = _count_out(counts)
+    start, end = _bounds(edges, cells := first[sources] + numbers)
+    lengths = np.minimum(end, high[sources]) - np.maximum(start, low[sources])
+    return sparse.csr_array((lengths, (cells, sources)), (len(edges) - 1, len(low)))
+
+
+def _divide(corners: np.ndarray, pieces: int) -> np.ndarray:
+    sides = np.roll(corners, -1, axis=1) - corners
+    return (corners[..., None] + sides[..., None] * np.arange(pieces) / pieces).reshape(len(corners), -1)
+
+
+def _polygons(x: np.ndarray, y: np.ndarray, target: Rectilinear) -> sparse.csr_array:
+    """`x` and `y` are `[polygon, vertex]`."""
+    (down, across), y = _plane_edges(target), _plane_y(y, target)
+    if is_angular(target.crs):
+        x = wrap(x, wrap(x[:, :1], across.mean()))
+        x = np.where(np.ptp(x, axis=1, keepdims=True) < 180, x, np.nan)  # One round the target's pole has no shape.
+    matrix = sparse.csr_array((math.prod(target.shape), len(x)))
+    top, heights = _span(down, y.min(axis=1), y.max(axis=1))
+    for turn in _turns(target):
+        left, widths = _span(across, x.min(axis=1) + turn, x.max(axis=1) + turn)
+        all_owners, all_numbers = _count_out(heights * widths)
+        count = 1 + len(all_owners) * x.shape[1] // (4 * VERTICES_AT_ONCE)
+        found = []
+        for owners, numbers in zip(np.array_split(all_owners, count), np.array_split(all_numbers, count), strict=True):
+            rows, columns = top[owners] + numbers // widths[owners], left[owners] + numbers % widths[owners]
+            (west, east), (south, north) = _bounds(across, columns)[..., None], _bounds(down, rows)[..., None]
+            unit = (x[owners] + turn - west) / (east - west), (y[owners] - south) / (north - south)
+            found.append(
+                (_share_of_square(*unit) * ((east - west) * (north - south))[:, 0], rows * target.shape[1] + columns)
+            )
+        areas, cells = map(np.concatenate, zip(*found, strict=True))
+        matrix += sparse.csr_array((areas, (cells, all_owners)), matrix.shape)
+    return matrix
+
+
+def _share_of_square(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Of the unit square, that lies in each polygon: by Green's theorem, the integral of y dx with both clipped."""
+    next_x, next_y = np.roll(x, -1, axis=1), np.roll(y, -1, axis=1)
+    start, end = x.clip(0, 1), next_x.clip(0, 1)
+    slope = (next_y - y) / np.where(start == end, 1, next_x - x)
+    low, high = np.sort([y + slope * (start - x), y + slope * (end - x)], axis=0)
+    bottom, top = low.clip(0, 1), high.clip(0, 1)
+    area = (top - bottom) * (top + bottom) / 2 + np.maximum(high, 1) - np.maximum(low, 1)
+    mean = np.where(top == bottom, top, area / np.where(top == bottom, 1, high - low))
+    return np.abs(np.sum((end - start) * mean, axis=1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +165,7 @@ def finish(total: np.ndarray, cover: np.ndarray) -> np.ndarray:
 
 
 @functools.lru_cache(16)
-def regridder(source: Mesh, target: Mesh, method: str) -> Regridder:
+def regridder(source: Grid, target: Grid, method: str) -> Regridder:
     """The weights are kept, so they are computed once for any number of fields."""
     if method not in METHODS:
         raise InputError(f"There is no regridding method {method!r}. Use one of: {', '.join(METHODS)}.")
@@ -64,13 +183,13 @@ def regridder(source: Mesh, target: Mesh, method: str) -> Regridder:
     return Regridder((down, across), matrix, target.shape)
 
 
-def _nearest(source: Mesh, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _nearest(source: Grid, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     places = np.array(source.locate(x, y))
     cells = np.ravel_multi_index(tuple(np.nan_to_num(places).round().astype(int)), source.shape, "clip")
     return cells[None], 1.0 * ~np.isnan(places).any(axis=0)[None]
 
 
-def _conservative(source: Mesh, target: Mesh) -> Regridder:
+def _conservative(source: Grid, target: Grid) -> Regridder:
     if not isinstance(target, Rectilinear):
         raise InputError("Conservative regridding needs a target with 1-D axes. Give it those, or use 'bilinear'.")
     rows, columns = _reach(source, target)
@@ -85,7 +204,7 @@ def _conservative(source: Mesh, target: Mesh) -> Regridder:
     return Regridder((down, across), sparse.csr_array((shares, (areas.row, cells)), shape), target.shape)
 
 
-def _reach(source: Mesh, target: Rectilinear) -> tuple[np.ndarray, np.ndarray]:
+def _reach(source: Grid, target: Rectilinear) -> tuple[np.ndarray, np.ndarray]:
     """The rows and the columns of the source that may overlap the target."""
     (y, x), (height, width) = target.edges, source.shape
     corners = (part.ravel() for part in np.broadcast_arrays(*transform(x[None], y[:, None], target.crs, source.crs)))

@@ -1,8 +1,7 @@
 """The operations that the networks are built on. Arrays are `[batch, y, x, channel]`."""
 
 from downscaling.layers.convolution import activated_conv3x3, conv3x3, mean_of_conv3x3, strided_conv
-from downscaling.layers.filters import resample, upsample
-from downscaling.layers.noise import smooth_noise
+from downscaling.layers.filters import resample, smooth_noise, upsample
 from downscaling.layers.tiling import in_tiles, in_windows
 
 __all__ = [

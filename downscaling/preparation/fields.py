@@ -1,40 +1,133 @@
-"""The work of one chunk: its target and its predictors, time by time."""
+"""One field for one period, from whatever records lie within it.
+
+The work of one chunk: its target and its predictors, time by time.
+"""
 
 import collections
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from downscaling.cf import units
-from downscaling.cf.calendars import HOUR, stamp
-from downscaling.cf.quantities import RAIN
-from downscaling.data.form import TARGET
+from downscaling.cf.times import HOUR, MINUTE, stamp
+from downscaling.cf.units import RAIN
+from downscaling.data.schema import TARGET
 from downscaling.errors import InputError
-from downscaling.geometry import winds
-from downscaling.geometry.meshes import GEOGRAPHIC, Curvilinear, Rectilinear
-from downscaling.geometry.regridding import Window
-from downscaling.preparation.aggregation import NO_FILES, Incomplete, over_period
-from downscaling.preparation.grids import cover, mover
+from downscaling.geometry.grids import GEOGRAPHIC, Curvilinear, Grid, Rectilinear, rotate_winds, vorticity
+from downscaling.geometry.regridding import Regridder, Window
 from downscaling.preparation.plan import Chunk, Plan, queries
+from downscaling.preparation.recipe import Mismatch, Recipe, cover, regridder_for
 from downscaling.preparation.store import Result, pack
 from downscaling.preparation.survey import FileSurvey, predictors, winds_of
 from downscaling.readers import catalogue
-from downscaling.readers.records import Damaged, Query, Record
+from downscaling.readers.records import RAINS, Damaged, Query, Record, joined
 from downscaling.settings import comma_separated
+
+NO_FILES = "is in none of the files"
 
 NO_INPUTS, NO_LEAD = f"that time {NO_FILES}", "no forecast has a lead in config.inputs.leads"
 
 Lookup = Callable[[str], Sequence[Record]]  # By a field's name, its records of one member and forecast.
 
 
+class Incomplete(Exception):
+    """The records do not fill the period. The message says how, in words that many periods can share."""
+
+    def __init__(self, reason: str, is_empty: bool = False) -> None:
+        super().__init__(reason)
+        self.is_empty = is_empty
+
+
+class _Piece(NamedTuple):
+    weight: float
+    records: Sequence[Record]  # Several for a radar's scans,
+    least: int = 1  # of which a cell needs this many.
+
+
+def over_period(
+    records: Sequence[Record], end: int, recipe: Recipe, wanted_units: str, mover: Callable[[Grid], Regridder]
+) -> np.ndarray:
+    """The mean of a rate, the sum of a total, or a snapshot. It is summed on the source's grid, and then regridded."""
+    sums: dict[Grid, np.ndarray] = {}
+    for weight, parts, least in _pieces(records, end - recipe.period_hours * HOUR, end, recipe):
+        first = parts[0]
+        values = _mean(parts, least, mover(first.grid).window)
+        values = weight * first.convert(values, wanted_units)
+        sums[first.grid] = sums[first.grid] + values if first.grid in sums else values
+    return np.sum([mover(grid)(values) for grid, values in sums.items()], axis=0)
+
+
+def _pieces(records: Sequence[Record], start: int, end: int, recipe: Recipe) -> list[_Piece]:
+    within = [record for record in records if start <= record.start and record.end <= end]
+    if chain := _chain([record for record in within if record.hours], start, end):
+        is_summed = chain[0].kind != "mean" and chain[0].name not in RAINS
+        return [_Piece(1 if is_summed else record.hours / recipe.period_hours, [record]) for record in chain]
+    snapshots = {record.end: record for record in within if not record.hours}
+    if snapshots and within[0].name in RAINS:
+        return [_scans(snapshots, hour, recipe) for hour in range(start, end, HOUR)]
+    times = range(end, start, -HOUR * (recipe.inputs.snapshot_hours or recipe.period_hours))
+    if all(time in snapshots for time in times):
+        return [_Piece(1 / len(times), [snapshots[time]]) for time in times]
+    if any(record.end > start and record.start < end for record in records):
+        raise Incomplete("is not there for the whole period")
+    raise Incomplete(NO_FILES, is_empty=True)
+
+
+def _chain(records: Sequence[Record], start: int, end: int) -> list[Record]:
+    """The fewest records that fill the period exactly, so that an hour and the day that holds it never both count."""
+    routes: dict[int, list[Record]] = {start: []}
+    for record in sorted(records, key=lambda record: record.start):
+        if record.start in routes:
+            route = [*routes[record.start], record]
+            routes[record.end] = min(routes.get(record.end, route), route, key=len)
+    return joined(routes.get(end, []))
+
+
+def _scans(snapshots: dict[int, Record], hour: int, recipe: Recipe) -> _Piece:
+    """Those from the start of the hour to just before its end, so that a day's files give its 24 hours."""
+    by_grid = collections.defaultdict(list)
+    for time, record in snapshots.items():
+        if hour <= time < hour + HOUR:
+            by_grid[record.grid].append(record)
+    if not (scans := max(by_grid.values(), key=len, default=[])):
+        raise Incomplete(
+            "has an hour with no scans", is_empty=all(time >= hour + HOUR for time in snapshots) and len(snapshots) == 1
+        )
+    minutes: float = recipe.target.scan_minutes or scans[0].scan_minutes
+    if not minutes:
+        raise Mismatch(
+            f"{scans[0].source} holds snapshots, and does not say how often. Give totals or means over periods.",
+            "say how many minutes apart they are, with --config.target.scan_minutes=N",
+        )
+    if len(scans) > 1 and not recipe.target.scan_minutes:  # Products of one format differ, as ODIM's do.
+        minutes = min(minutes, float(np.median(np.diff(sorted(scan.end for scan in scans)))) / MINUTE)
+    least = math.ceil(recipe.target.least_scans * 60 / minutes - 1e-9)
+    if len(scans) < least:
+        raise Incomplete(f"has an hour with fewer than {least} scans")
+    return _Piece(1 / recipe.period_hours, scans, least)
+
+
+def _mean(records: Sequence[Record], least: int, window: Window) -> np.ndarray:
+    total = records[0].read(window)
+    if len(records) == 1:
+        return total
+    counts, total = (~np.isnan(total)).astype(np.min_scalar_type(len(records))), np.fmax(total, 0)
+    for record in records[1:]:
+        rain = record.read(window)
+        counts += rain >= 0
+        total += np.fmax(rain, 0, out=rain)
+    return total / np.where(counts >= least, counts, np.float32(np.nan))
+
+
 def make_chunk(plan: Plan, chunk: Chunk) -> Result:
     result, span = Result(), (chunk.ends[0] - plan.recipe.period_hours * HOUR, chunk.ends[-1])
     target, inputs = (
-        _Shelf(plan, surveys, query._replace(span=span), mesh, result.damage)
-        for surveys, query, mesh in zip(
+        _Shelf(plan, surveys, query._replace(span=span), grid, result.damage)
+        for surveys, query, grid in zip(
             (chunk.target, chunk.inputs), queries(plan.recipe), (plan.grids.fine, plan.grids.coarse), strict=True
         )
     )
@@ -59,11 +152,11 @@ class _Shelf:
     """The settled records of some files that reach a grid."""
 
     def __init__(
-        self, plan: Plan, surveys: Sequence[FileSurvey], query: Query, mesh: Rectilinear, damage: list[str]
+        self, plan: Plan, surveys: Sequence[FileSurvey], query: Query, grid: Rectilinear, damage: list[str]
     ) -> None:
         on_damage = catalogue.refuse if plan.recipe.on_damage == "stop" else lambda _: None  # The survey has noted it.
         records = (record for survey in surveys for record in catalogue.scan(survey.path, query, on_damage))
-        kept = (_adapted(record, plan, damage) for record in records if cover(record.mesh, mesh))
+        kept = (_adapted(record, plan, damage) for record in records if cover(record.grid, grid))
         self._records = collections.defaultdict[tuple, list[Record]](list)
         self.forecasts = collections.defaultdict[int, set[int]](set)  # By valid time, when they were issued.
         for record in catalogue.settle(kept):
@@ -91,7 +184,7 @@ def _adapted(record: Record, plan: Plan, damage: list[str]) -> Record:
             return record.load(window)
         except Damaged as error:
             damage.append(str(error))
-            return np.broadcast_to(np.float32(np.nan), record.mesh.shape)[window].copy()
+            return np.broadcast_to(np.float32(np.nan), record.grid.shape)[window].copy()
 
     is_shared = len(plan.members) == 1 or record.name in plan.shared
     is_spare = plan.recipe.on_damage == "skip" and record.name == RAIN and not record.hours
@@ -103,7 +196,7 @@ def _adapted(record: Record, plan: Plan, damage: list[str]) -> Record:
 def _target(plan: Plan, shelf: _Shelf, end: int) -> tuple[np.ndarray, str]:
     """NaN if it is incomplete, and then why."""
     variable, fields, problems = plan.variables[TARGET], [], []
-    move = functools.partial(mover, target=plan.grids.fine, method=plan.recipe.target.method)
+    move = functools.partial(regridder_for, target=plan.grids.fine, method=plan.recipe.target.method)
     for member in plan.members if "input_member" in variable.dims else [None]:
         try:
             fields.append(over_period(shelf.every(member), end, plan.recipe, variable.units, move))
@@ -188,8 +281,8 @@ def _of_members(plan: Plan, shelf: _Shelf, end: int, issued: int | None, name: s
 def _predictor(plan: Plan, lookup: Lookup, end: int, name: str, field: str) -> np.ndarray:
     grids, inputs, wanted_units = plan.grids, plan.recipe.inputs, plan.variables[name].units
     is_derived = field.startswith("vo") and bool(winds_of(field)) and not lookup(field)
-    mesh = grids.working if inputs.via or is_derived else grids.coarse
-    move = functools.partial(mover, target=mesh, method="conservative" if inputs.via else inputs.method)
+    grid = grids.working if inputs.via or is_derived else grids.coarse
+    move = functools.partial(regridder_for, target=grid, method="conservative" if inputs.via else inputs.method)
 
     def read(part: str, part_units: str) -> np.ndarray:
         try:
@@ -199,15 +292,13 @@ def _predictor(plan: Plan, lookup: Lookup, end: int, name: str, field: str) -> n
 
     if is_derived or (field in winds_of(field) and _axes(lookup(field)) != GEOGRAPHIC):
         u, v = (read(part, "m s-1") for part in winds_of(field))
-        u, v = winds.turn(u, v, _axes(lookup(winds_of(field)[0])), mesh, mesh.crs if is_derived else GEOGRAPHIC)
-        values, found_units = (
-            (winds.vorticity(u, v, mesh), "s-1") if is_derived else (u if field[0] == "u" else v, "m s-1")
-        )
+        u, v = rotate_winds(u, v, _axes(lookup(winds_of(field)[0])), grid, grid.crs if is_derived else GEOGRAPHIC)
+        values, found_units = (vorticity(u, v, grid), "s-1") if is_derived else (u if field[0] == "u" else v, "m s-1")
         values = units.convert(values, found_units, wanted_units, name)
     else:
         values = read(field, wanted_units)
-    if mesh is not grids.coarse:
-        back = mover(mesh, grids.coarse, inputs.method if inputs.via else "nearest")
+    if grid is not grids.coarse:
+        back = regridder_for(grid, grids.coarse, inputs.method if inputs.via else "nearest")
         values = back(values[back.window])
     if np.isnan(values).all():
         raise Incomplete(f"the input {name} is missing all over the region")
@@ -218,8 +309,8 @@ def _axes(records: Sequence[Record]) -> str:
     """The coordinate system that a wind's components lie along."""
     if not records or not records[0].is_along_grid:
         return GEOGRAPHIC
-    if isinstance(records[0].mesh, Curvilinear):
+    if isinstance(records[0].grid, Curvilinear):
         raise InputError(
             f"The winds of {records[0].source} lie along a grid with no mapping. Give eastward and northward ones."
         )
-    return records[0].mesh.crs
+    return records[0].grid.crs

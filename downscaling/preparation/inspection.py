@@ -10,20 +10,19 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from downscaling import files
-from downscaling.cf.calendars import stamp
 from downscaling.cf.declaration import Declaration
+from downscaling.cf.times import stamp
 from downscaling.cf.units import RAIN_UNITS
 from downscaling.data.alignment import check_alignment, coarse_rain_among
-from downscaling.data.form import COARSE_RAIN, TARGET
-from downscaling.data.joining import open_regions
 from downscaling.data.paired import is_paired
-from downscaling.data.region import Region
+from downscaling.data.region import Region, open_regions
+from downscaling.data.schema import COARSE_RAIN, TARGET
 from downscaling.errors import InputError
-from downscaling.geometry.meshes import GEOGRAPHIC, Mesh, Rectilinear
+from downscaling.geometry.grids import GEOGRAPHIC, Grid, Rectilinear
 from downscaling.geometry.regridding import regridder
 from downscaling.readers import archives, catalogue, rasters, terrain
 from downscaling.readers.records import RAINS, Query, Record
+from downscaling.runtime import files
 
 MOST_MAPS, CANDIDATES, MAP_SIDE = 12, 8, 300
 SIGNATURE = "python -m downscaling inspect"
@@ -92,15 +91,15 @@ def _provided(paths: Sequence[Path], declared: Declaration) -> list[Map]:
             maps += [found for tile in tiles for found in _tile(tile)]
             continue
         for record in catalogue.scan(path, Query(declared=declared)):
-            series[record.name not in RAINS, record.name, record.mesh, record.doubt].append(record)
+            series[record.name not in RAINS, record.name, record.grid, record.doubt].append(record)
     if not series and not maps:
         raise InputError(f"{paths[0]} holds no rain, and no other map that is read here. See docs/providers.md.")
-    for (_, name, mesh, doubt), found in sorted(series.items(), key=lambda item: item[0][:2]):
+    for (_, name, grid, doubt), found in sorted(series.items(), key=lambda item: item[0][:2]):
         if not (records := found if doubt else catalogue.settle(found)):
             doubt = "It is a running total, and gives no period without a later one."
-        print(f"{name} ({found[0].read_units}): {mesh}\n    {doubt or _times(records)}")
+        print(f"{name} ({found[0].read_units}): {grid}\n    {doubt or _times(records)}")
         if len(maps) < MOST_MAPS and records and not (doubt and name in RAINS):
-            maps.append(_quick_look(records, mesh))
+            maps.append(_quick_look(records, grid))
     return maps
 
 
@@ -121,12 +120,12 @@ def _times(records: Sequence[Record]) -> str:
     return "; ".join(parts + [f"{len(members)} members"] * (len(members) > 1))
 
 
-def _quick_look(records: Sequence[Record], mesh: Mesh) -> Map:
+def _quick_look(records: Sequence[Record], grid: Grid) -> Map:
     """In latitude and longitude, whatever the file's grid. For rain it is the wettest of a few times."""
-    lon, lat = mesh.outline()
+    lon, lat = grid.outline()
     extent = lon.min() - 1e-3, lon.max() + 1e-3, lat.min() - 1e-3, lat.max() + 1e-3
     view = Rectilinear(GEOGRAPHIC, np.linspace(*extent[2:], MAP_SIDE), np.linspace(*extent[:2], MAP_SIDE))
-    move = regridder(mesh, view, "nearest")
+    move = regridder(grid, view, "nearest")
     candidates = records[:: math.ceil(len(records) / CANDIDATES)] if records[0].name in RAINS else records[:1]
     record, values = max(((r, move(r.read(move.window))) for r in candidates), key=lambda pair: np.nansum(pair[1]))
     return Map(f"{record.name} ({record.read_units}), {stamp(record.end, record.calendar)}", values, extent)
@@ -134,8 +133,8 @@ def _quick_look(records: Sequence[Record], mesh: Mesh) -> Map:
 
 def _tile(blob: archives.Blob) -> Iterator[Map]:
     with rasters.open_raster(blob) as tile:
-        mesh = rasters.raster_mesh(tile, blob.name)
-        print(f"{blob.name}: a GeoTIFF of {tile.dtypes[0]}, {mesh}.")
+        grid = rasters.raster_grid(tile, blob.name)
+        print(f"{blob.name}: a GeoTIFF of {tile.dtypes[0]}, {grid}.")
         values = tile.read(1, out_shape=(min(tile.height, MAP_SIDE), min(tile.width, MAP_SIDE)), masked=True)
         left, bottom, right, top = tile.bounds
         yield Map(Path(blob.name).name, values.astype(float).filled(np.nan)[::-1], (left, right, bottom, top))

@@ -8,22 +8,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from downscaling import files
-from downscaling.cf.calendars import DAY, HOUR, dates, seconds
 from downscaling.cf.declaration import declared_in
 from downscaling.cf.members import member_order
-from downscaling.cf.quantities import RAIN
-from downscaling.data import periods
-from downscaling.data.form import COARSE, FINE, TARGET
+from downscaling.cf.times import DAY, HOUR, dates, seconds
+from downscaling.cf.units import RAIN
+from downscaling.data.schema import COARSE, FINE, TARGET
+from downscaling.data.splits import Span, parse_ranges, within
 from downscaling.errors import InputError
-from downscaling.preparation.grids import Grids, grids_of
-from downscaling.preparation.recipe import MOST_VALUES, Mismatch, Recipe
+from downscaling.limits import MOST_PREPARED_TIMES, MOST_PREPARED_VALUES
+from downscaling.preparation.recipe import Mismatch, Recipe, RecipeGrids, grids_of
 from downscaling.preparation.survey import FileSurvey, Holding, predictors, winds_of
 from downscaling.readers.records import RAINS, Query
+from downscaling.runtime.resuming import fingerprint
 from downscaling.settings import comma_separated
 
 CHUNK_VALUES = 2**25
-MOST_TIMES = 3 * 10**6  # From the first to the last: 340 years of hours.
 # The dataset's own names.
 RESERVED = {*FINE, *COARSE, "lat", "lon", "lat_coarse", "lon_coarse", "crs", "time", "time_bounds", "bounds"}
 RESERVED |= {"lead_time", "input_member", "preparation", "realization", "forecast_reference_time"}
@@ -46,7 +45,7 @@ class Plan:
     needs_all_members: bool = False  # If so, a time that only some members have is an error, and is not left out.
 
     @property
-    def grids(self) -> Grids:
+    def grids(self) -> RecipeGrids:
         return grids_of(self.recipe.grid, self.recipe.inputs.via)
 
     @property
@@ -77,7 +76,7 @@ class Chunk:
 
     @property
     def key(self) -> str:
-        return files.digest(self.ends)
+        return fingerprint(self.ends)
 
     def reaches(self, end: int) -> bool:
         """Whether its files come up to that time. A radar's last scan falls short of the end of its hour."""
@@ -181,8 +180,8 @@ def _members(surveys: Sequence[FileSurvey]) -> tuple[tuple[str, ...], frozenset[
     return tuple(sorted(members, key=member_order)), shared
 
 
-def _ranges(recipe: Recipe) -> list[periods.Span]:
-    return periods.parse_ranges("config.dates", recipe.dates, [""])[""]
+def _ranges(recipe: Recipe) -> list[Span]:
+    return parse_ranges("config.dates", recipe.dates, [""])[""]
 
 
 def _years(recipe: Recipe) -> tuple[int, int] | None:
@@ -192,15 +191,17 @@ def _years(recipe: Recipe) -> tuple[int, int] | None:
 
 
 def _require_few_times(span: int, recipe: Recipe, subject: str) -> None:
-    if span / (recipe.period_hours * HOUR) > MOST_TIMES:
-        raise InputError(f"{subject} over {MOST_TIMES:,} periods. Choose fewer, with --config.dates=START/END.")
+    if span / (recipe.period_hours * HOUR) > MOST_PREPARED_TIMES:
+        raise InputError(
+            f"{subject} over {MOST_PREPARED_TIMES:,} periods. Choose fewer, with --config.dates=START/END."
+        )
 
 
 def _require_few_values(count: int) -> None:
-    if count > MOST_VALUES:
+    if count > MOST_PREPARED_VALUES:
         raise InputError(
-            f"Each time would have {count:,} values, and the limit is {MOST_VALUES:,}. Give a smaller config.grid.box, "
-            "or fewer variables, leads or members."
+            f"Each time would have {count:,} values, and the limit is {MOST_PREPARED_VALUES:,}. Give a smaller "
+            "config.grid.box, or fewer variables, leads or members."
         )
 
 
@@ -216,7 +217,7 @@ def _ends(plan: Plan, parts: Sequence[Sequence[FileSurvey]]) -> np.ndarray:
     ends = np.arange(first + (recipe.day_start * HOUR - first) % period, last + period + 1, period)
     if years:
         starts = np.array([date.isoformat() for date in dates(ends - period, plan.calendar)])
-        ends = ends[periods.within(starts, _ranges(recipe))]
+        ends = ends[within(starts, _ranges(recipe))]
     if not len(ends) or spans[:, 0].max() > spans[:, 1].min() + period:
         found = " and ".join(
             f"{part[0].path} etc. from {dates(a, plan.calendar)} to {dates(b, plan.calendar)}"

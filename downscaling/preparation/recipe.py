@@ -1,25 +1,36 @@
-"""A recipe: which files make a paired dataset, on which grid, and how they are treated."""
+"""A recipe: which files make a paired dataset, on which grid, and how they are treated.
+
+The grids of a recipe, and how a provider's grid lies against them.
+"""
 
 import dataclasses
+import functools
 import json
 import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import xarray as xr
 from ml_collections import ConfigDict
 
 from downscaling import config, settings
+from downscaling.cf.axes import axis_attributes, grid_coordinates
+from downscaling.data.schema import COARSE, FINE
 from downscaling.errors import InputError
+from downscaling.geometry.grids import GEOGRAPHIC, Grid, Rectilinear, rotated_pole, transform, wrap
+from downscaling.geometry.regridding import Regridder, regridder
+from downscaling.limits import LONGEST_LEAD_HOURS, MOST_FINE_CELLS, MOST_ITEMS
 from downscaling.settings import Declaring, between, comma_separated, one_of
 
 METHODS = ("auto", "bilinear", "nearest", "conservative")  # "auto" is conservative from a finer grid, else bilinear.
 PERIODS = (1, 2, 3, 4, 6, 8, 12, 24)
-MOST_CELLS = 10**8  # Of a grid.
-MOST_VALUES = 5 * 10**8  # Of one time, in all its fields, leads and members.
-MOST_ITEMS, LONGEST_LEAD = 1000, 100_000  # Of a list, and in hours.
 
 Rules = dict[str, tuple[Any, str]]  # By a field's name: whether it is possible, and what it should be.
+
+
+FINER = 1.3  # Source cells across a target cell, above which interpolation would skip some.
 
 
 class Mismatch(InputError):
@@ -164,8 +175,8 @@ def _grid_rules(recipe: Recipe) -> Rules:
     area = 180 * 360 if grid.pole else (rows + 2) * (columns + 2) * step**2
     return {
         "grid.resolution": (
-            rows * columns * grid.factor**2 <= MOST_CELLS,
-            f"one that makes at most {MOST_CELLS:,} cells of the box, whose west comes before its east",
+            rows * columns * grid.factor**2 <= MOST_FINE_CELLS,
+            f"one that makes at most {MOST_FINE_CELLS:,} cells of the box, whose west comes before its east",
         ),
         "grid.box": (
             grid.box[0] + rows * step < 90 + 1e-6 and columns * step < 360 + 1e-6,
@@ -176,8 +187,8 @@ def _grid_rules(recipe: Recipe) -> Rules:
             "the LATITUDE,LONGITUDE of the rotated north pole, or nothing",
         ),
         "inputs.via": (
-            not via or (len(via) == 2 and area / math.prod(via) <= MOST_CELLS),
-            f"steps in LATITUDE,LONGITUDE that make at most {MOST_CELLS:,} cells, or nothing",
+            not via or (len(via) == 2 and area / math.prod(via) <= MOST_FINE_CELLS),
+            f"steps in LATITUDE,LONGITUDE that make at most {MOST_FINE_CELLS:,} cells, or nothing",
         ),
     }
 
@@ -193,12 +204,70 @@ def _field_rules(recipe: Recipe) -> Rules:
         ),
         "inputs.leads": (
             re.fullmatch(rf"|{number}/{number}|{number}(,{number}){{,{MOST_ITEMS - 1}}}", inputs.leads)
-            and (not inputs.leads or all(low <= high <= LONGEST_LEAD for low, high in inputs.windows))
+            and (not inputs.leads or all(low <= high <= LONGEST_LEAD_HOURS for low, high in inputs.windows))
             and len(set(inputs.windows)) == len(inputs.windows),
-            f"hours up to {LONGEST_LEAD:,}: one window, such as 6/18, or a list of up to {MOST_ITEMS}, such as 24,48",
+            f"hours up to {LONGEST_LEAD_HOURS:,}: one window, such as 6/18, or a list of up to {MOST_ITEMS}, "
+            "such as 24,48",
         ),
         "inputs.snapshot_hours": (
             not recipe.period_hours % (inputs.snapshot_hours or 1),
             "hours that divide the period",
         ),
     }
+
+
+@dataclasses.dataclass(frozen=True)
+class RecipeGrids:
+    fine: Rectilinear
+    coarse: Rectilinear
+    # Where predictors are derived: a GCM's grid, or else the coarse one with a margin for derivatives.
+    working: Rectilinear
+
+    def coordinates(self) -> xr.Dataset:
+        coords = grid_coordinates(self.coarse, COARSE) | grid_coordinates(self.fine, FINE)
+        for grid, dims, suffix in (self.fine, FINE, ""), (self.coarse, COARSE, "_coarse"):
+            for axis, name in enumerate(("lat", "lon")):
+                along = dims[axis : axis + 1] if grid.crs == GEOGRAPHIC else dims
+                values = (grid.y, grid.x)[axis] if grid.crs == GEOGRAPHIC else grid.lon_lat()[1 - axis]
+                coords[name + suffix] = xr.Variable(along, values, axis_attributes(GEOGRAPHIC, axis))
+        return xr.Dataset(coords=coords)
+
+
+@functools.cache
+def grids_of(grid: GridRecipe, via: tuple[float, ...]) -> RecipeGrids:
+    def nested(factor: int, margin: int = 0) -> Rectilinear:
+        step = grid.resolution * factor
+        y, x = (
+            (start + step * (np.arange(-margin, count * grid.factor // factor + margin) + 0.5)).round(9)
+            for start, count in zip(grid.box[::2], grid.coarse_shape, strict=True)
+        )
+        return Rectilinear(rotated_pole(*grid.pole) if grid.pole else GEOGRAPHIC, y, x, (step, step))
+
+    working = nested(grid.factor, margin=1)
+    if via:  # Its centres are whole multiples of its steps.
+        lon, lat = working.lon_lat()
+        places = lat, wrap(lon, lon[0, lon.shape[1] // 2])
+        y, x = (step * np.arange(a.min() // step - 1, a.max() // step + 3) for a, step in zip(places, via, strict=True))
+        working = Rectilinear(GEOGRAPHIC, y, x)
+    return RecipeGrids(nested(1), nested(grid.factor), working)
+
+
+@functools.lru_cache(64)
+def cover(source: Grid, target: Rectilinear) -> float:
+    """The share of the target's centres, of a sample that reaches its edges, that lie in the source."""
+    y, x = (axis[np.linspace(0, len(axis) - 1, min(len(axis), 100)).astype(int)] for axis in (target.y, target.x))
+    return float(np.mean(~np.isnan(_places(source, target, y, x)).any(axis=0)))
+
+
+@functools.lru_cache(64)
+def regridder_for(source: Grid, target: Rectilinear, method: str) -> Regridder:
+    if method == "auto":
+        y, x = (axis[np.linspace(0, len(axis) - 1, 9).astype(int)] for axis in (target.y, target.x))
+        moves = _places(source, target, y, x + target.step[1]) - _places(source, target, y, x)
+        widths = np.hypot(*moves[:, ~np.isnan(moves).any(axis=0)])
+        method = "conservative" if len(widths) and np.median(widths) > FINER else "bilinear"
+    return regridder(source, target, method)
+
+
+def _places(source: Grid, target: Grid, y: np.ndarray, x: np.ndarray) -> np.ndarray:
+    return np.array(source.locate(*transform(*(part.ravel() for part in np.meshgrid(x, y)), target.crs, source.crs)))  # type: ignore[call-arg, arg-type]

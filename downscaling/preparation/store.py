@@ -18,15 +18,15 @@ import numpy as np
 import xarray as xr
 from isal import isal_zlib
 
-from downscaling import files
-from downscaling.cf.calendars import HOUR, cf_calendar
 from downscaling.cf.members import member_coordinate
-from downscaling.cf.times import START
+from downscaling.cf.times import HOUR, START, cf_calendar
 from downscaling.config import flatten
-from downscaling.data.form import FINE, TARGET
+from downscaling.data.schema import FINE, TARGET
 from downscaling.errors import InputError
-from downscaling.preparation.identities import are_among
 from downscaling.preparation.plan import Plan
+from downscaling.preparation.survey import are_among
+from downscaling.runtime import files
+from downscaling.runtime.resuming import fingerprint
 
 LOG = "preparation/log"  # In a group, where readers of the dataset do not look.
 STATIC_UNITS = {"elevation": "m", "land_fraction": "1"}
@@ -64,8 +64,8 @@ class Store:
         """`sources` stands for all the files that are given now."""
         self._path, self._plan = path, plan
         self._description = json.loads(json.dumps(plan.description()))
-        self._origin = files.digest(plan.recipe.target.paths, plan.recipe.inputs.paths)
-        self._parts = _parts_of(path) / files.digest(self._description, self._origin)
+        self._origin = fingerprint(plan.recipe.target.paths, plan.recipe.inputs.paths)
+        self._parts = _parts_of(path) / fingerprint(self._description, self._origin)
         self._foreign: set[int] = set()  # Times from files at other paths, which are no longer given.
         self._done: dict[str, list[str]] = {}  # By a piece of work, the files that it was made from.
         self._spans: dict[str, list[int]] = {}  # And its first and last time.

@@ -1,22 +1,49 @@
-"""A first look at every file: when it is, what it holds, and whether the recipe can be made from it."""
+"""Short names for files, by which finished work knows whether it is still current.
+
+A first look at every file: when it is, what it holds, and whether the recipe can be made from it.
+"""
 
 import dataclasses
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from downscaling.cf.calendars import stamp
-from downscaling.cf.quantities import RAIN
-from downscaling.data.form import COARSE_RAIN
+from downscaling.cf.times import stamp
+from downscaling.cf.units import RAIN
+from downscaling.data.schema import COARSE_RAIN
 from downscaling.errors import InputError
-from downscaling.geometry.meshes import Rectilinear
-from downscaling.preparation.grids import cover
-from downscaling.preparation.identities import identity_of
-from downscaling.preparation.recipe import Mismatch
+from downscaling.geometry.grids import Rectilinear
+from downscaling.preparation.recipe import Mismatch, cover
 from downscaling.readers import catalogue
 from downscaling.readers.netcdf import field_name
 from downscaling.readers.records import Damaged, Query
+from downscaling.runtime.resuming import fingerprint
 from downscaling.settings import comma_separated
+
+SAMPLE_BYTES = 2**15
+_STATUS = 12  # The length of the part that goes by names, sizes and times. Older datasets have stored no more.
+
+
+def identity_of(path: Path, role: str) -> str:
+    """Another if the file changes or is put to another use, and the same if its folder moves."""
+    entries = [path, *sorted(path.rglob("*"))]
+    status = fingerprint([(entry.name, entry.stat().st_size, int(entry.stat().st_mtime)) for entry in entries])
+    return status[:_STATUS] + fingerprint(role, _sample(path) if path.is_file() else "")[:8]
+
+
+def are_among(identities: Iterable[str], others: Iterable[str]) -> bool:
+    known = set(others)
+    stems = {identity[:_STATUS] for identity in known}
+    return all(one in known or one[:_STATUS] in (stems if len(one) == _STATUS else known) for one in identities)
+
+
+def _sample(path: Path) -> str:
+    """Its start and end. Files of one product often have one size, and copying and unpacking may give them one time."""
+    with path.open("rb") as file:
+        start = file.read(SAMPLE_BYTES)
+        file.seek(max(file.seek(0, os.SEEK_END) - SAMPLE_BYTES, 0))
+        return (start + file.read()).hex()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,14 +91,14 @@ def survey_file(path: Path, query: Query, region: Rectilinear, role: str, skips_
         found.damage.append(str(error))
 
     for record in catalogue.scan(path, query, note if skips_damage else catalogue.refuse):
-        if not (share := cover(record.mesh, region)):
-            found.elsewhere = found.elsewhere or str(record.mesh)
+        if not (share := cover(record.grid, region)):
+            found.elsewhere = found.elsewhere or str(record.grid)
             continue
         if record.doubt:
             raise InputError(record.doubt)
         if role == "inputs" and share < 1:
             raise Mismatch(
-                f"{record.source} ({record.mesh}) covers only {share:.0%} of the region ({region}). Download a larger "
+                f"{record.source} ({record.grid}) covers only {share:.0%} of the region ({region}). Download a larger "
                 "area.",
                 "shrink --config.grid.box",
             )

@@ -10,10 +10,10 @@ from concurrent import futures
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple
 
-from downscaling import stopping
 from downscaling.errors import InputError
-from downscaling.progress import progress
 from downscaling.readers.records import optional
+from downscaling.runtime import cluster
+from downscaling.runtime.progress import progress
 
 _ONE_AT_A_TIME = threading.Lock()  # A cluster's workers may have threads, which the NetCDF library does not survive.
 
@@ -59,7 +59,7 @@ def open_workers(count: int | None, scheduler: str | None) -> Iterator[Workers]:
     if cores == 1:
         yield HERE
         return
-    pool = futures.ProcessPoolExecutor(cores, multiprocessing.get_context("spawn"), stopping.end_with_parent)
+    pool = futures.ProcessPoolExecutor(cores, multiprocessing.get_context("spawn"), cluster.end_with_parent)
     try:
         yield Workers(pool, lambda: cores)
     finally:

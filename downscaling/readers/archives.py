@@ -21,8 +21,8 @@ from typing import IO, Any
 from isal import igzip
 
 from downscaling.errors import InputError
-from downscaling.readers.limits import Allowance
-from downscaling.readers.records import Damaged, optional
+from downscaling.readers.records import Allowance, Damaged, optional
+from downscaling.runtime.resuming import fingerprint_files
 
 DEEPEST = 4  # A gzip of a month's tar of days' tars of gzips.
 MARKS = {
@@ -102,11 +102,10 @@ def mention(paths: Sequence[Path]) -> str:
 
 def blob_of(path: Path) -> Blob:
     status = path.stat()
-    marks = status.st_size, status.st_mtime_ns, status.st_ctime_ns
     sides = [path.with_suffix(suffix) for suffix in _BIL_PARTS] if path.suffix.lower() == ".bil" else []
     side_files = {side.suffix: blob_of(side) for side in sides if side.is_file()}
     allowance = Allowance(str(path), status.st_size)
-    return Blob(str(path), marks, allowance, lambda: path.open("rb"), path, path.name, side_files)
+    return Blob(str(path), (fingerprint_files(path),), allowance, lambda: path.open("rb"), path, path.name, side_files)
 
 
 def unpack(blob: Blob, on_damage: Callable[[Damaged], None]) -> Iterator[tuple[str, Blob]]:

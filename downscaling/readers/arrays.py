@@ -10,22 +10,20 @@ import numpy as np
 import xarray as xr
 
 from downscaling.cf import lazy
-from downscaling.cf.axes import find_mesh
-from downscaling.cf.calendars import HOUR, stamp, to_dates
+from downscaling.cf.axes import axis_attributes, find_grid, mapping_attributes
 from downscaling.cf.declaration import Declaration, declare
-from downscaling.cf.georeference import axis_attributes, mapping_attributes
-from downscaling.cf.limits import require_at_most
 from downscaling.cf.members import member_coordinate, member_order
-from downscaling.cf.quantities import RAIN
+from downscaling.cf.times import HOUR, stamp, to_dates
+from downscaling.cf.units import RAIN
 from downscaling.errors import InputError
-from downscaling.geometry.meshes import GEOGRAPHIC, Mesh, Pair, Rectilinear, Reduced, transform, wrap
+from downscaling.geometry.grids import GEOGRAPHIC, Grid, Pair, Rectilinear, Reduced, transform, wrap
 from downscaling.geometry.regridding import regridder
+from downscaling.limits import require_at_most
 from downscaling.readers import catalogue
 from downscaling.readers.archives import Paths, find_files, mention
-from downscaling.readers.grib_grids import HRAP
-from downscaling.readers.limits import MOST_FIELDS
+from downscaling.readers.grib import HRAP
 from downscaling.readers.netcdf import field_name
-from downscaling.readers.records import Query, Record
+from downscaling.readers.records import MOST_FIELDS, Query, Record
 
 Leads = tuple[float, float] | None
 
@@ -77,7 +75,7 @@ def open_declared(paths: Paths, name: str, declared: Declaration, leads: Leads =
         raise catalogue.lacking(files, name, declared)
     if name != RAIN and all(record.is_rain for record in records):
         records = [dataclasses.replace(record, name=RAIN) for record in records]
-    records = [record for record in records if record.mesh is HRAP] or records  # Its tars also hold Alaska's grid.
+    records = [record for record in records if record.grid is HRAP] or records  # Its tars also hold Alaska's grid.
     if len({record.member for record in records} - {""}) == 1:  # Only some formats label a lone member.
         records = [dataclasses.replace(record, member="") for record in records]
     if any(not one.doubt for one in records) and declared.period_hours:  # It chooses among files of several periods.
@@ -99,9 +97,9 @@ def _as_array(records: Sequence[Record], source: str) -> xr.DataArray:
     if all(record.issued is not None for record in records):
         coords["lead_time"] = "time", [catalogue.lead_hours(record) for record in by_time.values()], {"units": "hours"}
     coords |= {"input_member": member_coordinate(members)} if len(members) > 1 else {}
-    plane, order, grid = _coordinates(first.mesh)
+    plane, order, grid = _coordinates(first.grid)
     dims = "time", *(["input_member"] if len(members) > 1 else []), *plane
-    shape = *table.shape[: len(dims) - len(plane)], *first.mesh.shape[-len(plane) :]
+    shape = *table.shape[: len(dims) - len(plane)], *first.grid.shape[-len(plane) :]
     read = functools.partial(_read, table if len(members) > 1 else table[:, 0], order, first.read_units, shape)
     attributes = {"units": first.read_units, "period_hours": float(hours.mean())} | (
         {"grid_mapping": "crs"} if "crs" in grid else {}
@@ -113,9 +111,9 @@ def regrid(field: xr.DataArray, like: xr.DataArray | xr.Dataset, method: str = "
     """`field` on the grid of `like`, by "bilinear", "nearest" or "conservative" weights, which leave gaps out."""
     if isinstance(like, xr.Dataset):
         arrays = sorted(like.values(), key=lambda array: array.name != RAIN)  # A paired dataset's is its fine grid.
-        maps = (array for array in arrays if _find_mesh(array, "like"))
+        maps = (array for array in arrays if _find_grid(array, "like"))
         like = next(maps, xr.DataArray(0).expand_dims(dict(like.sizes)).assign_coords(like.coords))
-    (source, plane), (target, new_plane) = (_mesh_of(array, what) for array, what in ((field, "field"), (like, "like")))
+    (source, plane), (target, new_plane) = (_grid_of(array, what) for array, what in ((field, "field"), (like, "like")))
     move, field = regridder(source, target, method), field.transpose(..., *plane)
     leading = field.shape[: -len(plane)]
     values = np.empty((*leading, *target.shape), np.result_type(field.dtype, np.float32))
@@ -137,12 +135,12 @@ def regrid(field: xr.DataArray, like: xr.DataArray | xr.Dataset, method: str = "
     )
 
 
-def _find_mesh(array: xr.DataArray, what: str) -> tuple[Mesh, tuple[Any, ...]] | None:
-    return find_mesh(array.coords.to_dataset(), array, what)
+def _find_grid(array: xr.DataArray, what: str) -> tuple[Grid, tuple[Any, ...]] | None:
+    return find_grid(array.coords.to_dataset(), array, what)
 
 
-def _mesh_of(array: xr.DataArray, what: str) -> tuple[Mesh, tuple[Any, ...]]:
-    if not (found := _find_mesh(array, what)):
+def _grid_of(array: xr.DataArray, what: str) -> tuple[Grid, tuple[Any, ...]]:
+    if not (found := _find_grid(array, what)):
         raise InputError(f"The argument {what!r} has no grid. Give it the coordinates lat and lon, or a grid mapping.")
     return found
 
@@ -167,7 +165,7 @@ def _one_series(records: list[Record], leads: Leads, declared: Declaration) -> l
     """On one grid and calendar, with no two periods of a member that overlap."""
     first = records[0]
     for record in records:
-        if record.mesh != first.mesh:
+        if record.grid != first.grid:
             raise catalogue.different_grids(first, record)
         if record.calendar != first.calendar:
             raise InputError(f"{first.source} and {record.source} have different calendars. Open them apart.")
@@ -209,38 +207,38 @@ def _remedy_for_overlap(a: Record, b: Record, declared: Declaration) -> str:
     return f"Give only files whose periods follow each other{', or declare a shorter one' * bool(declared.hours)}."
 
 
-def _coordinates(mesh: Mesh) -> tuple[tuple[str, ...], list[np.ndarray], dict[str, Any]]:
+def _coordinates(grid: Grid) -> tuple[tuple[str, ...], list[np.ndarray], dict[str, Any]]:
     """The dimensions, the file's index of each row and column, and the coordinates."""
     names = [(name, axis_attributes(GEOGRAPHIC, axis)) for axis, name in enumerate(("lat", "lon"))]
-    if isinstance(mesh, Reduced):
-        lon, lat = (part[0] for part in mesh.centres())
+    if isinstance(grid, Reduced):
+        lon, lat = (part[0] for part in grid.centres())
         cells = {name: ("cell", values, attrs) for (name, attrs), values in zip(names, (lat, wrap(lon)), strict=True)}
-        return ("cell",), [np.arange(mesh.shape[1])], cells
-    order, grid = [np.arange(side) for side in mesh.shape], dict[str, Any]()
-    if isinstance(mesh, Rectilinear):
-        x = mesh.x
-        if mesh.crs == GEOGRAPHIC:
-            x = wrap(x) if mesh.is_cyclic else x + wrap(x.mean()) - x.mean()
-        order = [np.argsort(mesh.y), np.argsort(x)]
-        axes = zip(("y", "x"), (np.sort(mesh.y), np.sort(x).round(9)), strict=True)
-        if mesh.crs == GEOGRAPHIC:
+        return ("cell",), [np.arange(grid.shape[1])], cells
+    order, projected = [np.arange(side) for side in grid.shape], dict[str, Any]()
+    if isinstance(grid, Rectilinear):
+        x = grid.x
+        if grid.crs == GEOGRAPHIC:
+            x = wrap(x) if grid.is_cyclic else x + wrap(x.mean()) - x.mean()
+        order = [np.argsort(grid.y), np.argsort(x)]
+        axes = zip(("y", "x"), (np.sort(grid.y), np.sort(x).round(9)), strict=True)
+        if grid.crs == GEOGRAPHIC:
             return ("y", "x"), order, {name: (*axis, attrs) for (name, attrs), axis in zip(names, axes, strict=True)}
-        grid = {dim: (dim, values, axis_attributes(mesh.crs, axis)) for axis, (dim, values) in enumerate(axes)}
-        grid["crs"] = (), np.int32(0), mapping_attributes(mesh.crs)
+        projected = {dim: (dim, values, axis_attributes(grid.crs, axis)) for axis, (dim, values) in enumerate(axes)}
+        projected["crs"] = (), np.int32(0), mapping_attributes(grid.crs)
 
     @functools.lru_cache(1)  # A radar has millions of cells, and each of `lat` and `lon` comes with the other.
     def places(rows: tuple[int, ...], columns: tuple[int, ...]) -> Pair:
         cells = np.ix_(order[0][list(rows)], order[1][list(columns)])
-        x, y = (np.broadcast_to(part, mesh.shape)[cells] for part in mesh.centres())
-        lon, lat = transform(x, y, mesh.crs, GEOGRAPHIC)
+        x, y = (np.broadcast_to(part, grid.shape)[cells] for part in grid.centres())
+        lon, lat = transform(x, y, grid.crs, GEOGRAPHIC)
         return wrap(lon), lat
 
     def read(axis: int, key: lazy.Key) -> np.ndarray:
-        return places(*map(tuple, lazy.indices(key, mesh.shape)))[1 - axis].copy()
+        return places(*map(tuple, lazy.indices(key, grid.shape)))[1 - axis].copy()
 
     for axis, (name, attrs) in enumerate(names):
-        grid[name] = ("y", "x"), lazy.lazy(mesh.shape, np.float64, functools.partial(read, axis)), attrs
-    return ("y", "x"), order, grid
+        projected[name] = ("y", "x"), lazy.lazy(grid.shape, np.float64, functools.partial(read, axis)), attrs
+    return ("y", "x"), order, projected
 
 
 def _read(

@@ -6,19 +6,18 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
 
 import h5py
 import numpy as np
 
 from downscaling.cf import units
-from downscaling.cf.calendars import HOUR, stamp
 from downscaling.cf.declaration import Declaration
-from downscaling.cf.quantities import RAIN
+from downscaling.cf.times import HOUR, stamp
+from downscaling.cf.units import RAIN
 from downscaling.errors import InputError
 from downscaling.geometry.regridding import WHOLE, Window
-from downscaling.readers import archives, grib, knmi, limits, netcdf, nimrod, odim, radolan, rasters
-from downscaling.readers.records import Damaged, Query, Record
+from downscaling.readers import archives, grib, hdf5_radar, netcdf, nimrod, radolan, rasters
+from downscaling.readers.records import Damaged, Query, Record, require_sound
 
 _READERS = {"nimrod": nimrod, "grib": grib, "radolan": radolan, "geotiff": rasters, "bil": rasters}
 # The records of one data file, or what lists them for a span: a store may hold millions.
@@ -37,7 +36,7 @@ def scan(path: Path, query: Query, on_damage: Callable[[Damaged], None] = refuse
     for part in listing:
         try:
             for record in part(query) if callable(part) else part:
-                limits.require_sound(record)
+                require_sound(record)
                 is_timely = record.end >= query.span[0] and record.start <= query.span[1]
                 if query.wants(record.name) and is_timely and record.member not in query.without_members:
                     yield record
@@ -72,7 +71,7 @@ def settle(records: Iterable[Record]) -> list[Record]:
     for record in sorted(map(_one_of, copies.values()), key=lambda record: (record.end, record.start)):
         run = record.name, record.member, record.issued, None if record.kind == "counter" else record.start
         before, latest[run] = latest.get(run) if record.is_running else None, record
-        if before and before.mesh != record.mesh:
+        if before and before.grid != record.grid:
             raise different_grids(before, record)
         if before:
             record = dataclasses.replace(record, start=before.end, before=before)
@@ -100,7 +99,7 @@ def lead_hours(record: Record) -> float | None:
 
 def different_grids(first: Record, second: Record) -> InputError:
     return InputError(
-        f"{first.name!r} is on two grids: {first.mesh} in {first.source}, and {second.mesh} in {second.source}. "
+        f"{first.name!r} is on two grids: {first.grid} in {first.source}, and {second.grid} in {second.source}. "
         "Use one of them at a time."
     )
 
@@ -117,23 +116,24 @@ def _listing(file: archives.Blob, query: Query) -> tuple[list[Part], list[Damage
     return parts, damage
 
 
-def radar_reader(blob: archives.Blob) -> ModuleType | None:
+def radar_reader(blob: archives.Blob) -> Callable[[archives.Blob, Query], Iterator[Record]] | None:
     """Returns the reader of an HDF5 file that is in a radar's own layout, or None for any other file."""
     with blob.reading():
         is_hdf5 = h5py.is_hdf5(archives.on_disk(blob).name)
-        return next((reader for reader in (odim, knmi) if is_hdf5 and reader.is_own(blob)), None)
+        readers = (hdf5_radar.is_odim, hdf5_radar.scan_odim), (hdf5_radar.is_knmi, hdf5_radar.scan_knmi)
+        return next((read for is_own, read in readers if is_hdf5 and is_own(blob)), None)
 
 
 def _part(kind: str, blob: archives.Blob, query: Query) -> Part:
-    reader = radar_reader(blob) if kind == "hdf5" else _READERS.get(kind)
-    return list(reader.scan(blob, query)) if reader else functools.partial(netcdf.scan, blob, kind=kind)
+    reader = radar_reader(blob) if kind == "hdf5" else _READERS[kind].scan if kind in _READERS else None
+    return list(reader(blob, query)) if reader else functools.partial(netcdf.scan, blob, kind=kind)
 
 
 def _one_of(copies: list[Record]) -> Record:
     """Final data replaces preliminary data. Other repeats must agree, which is checked when they are read."""
     first, *others = [record for record in copies if not record.is_preliminary] or copies
     for other in others:
-        if other.mesh != first.mesh:
+        if other.grid != first.grid:
             raise different_grids(first, other)
     return dataclasses.replace(first, load=functools.partial(_load_alike, first, others)) if others else first
 

@@ -1,4 +1,7 @@
-"""GRIB, through ecCodes: which fields a file has, and what each one's steps mean in its product."""
+"""The grid of a GRIB message.
+
+GRIB, through ecCodes: which fields a file has, and what each one's steps mean in its product.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -7,17 +10,35 @@ from typing import Any
 
 import numpy as np
 
-from downscaling.cf import ecmwf
-from downscaling.cf.calendars import DAY, HOUR, month_of, seconds
+from downscaling.cf import providers
 from downscaling.cf.declaration import Declaration
-from downscaling.cf.quantities import RAIN
-from downscaling.geometry.meshes import Mesh
+from downscaling.cf.times import DAY, HOUR, month_of, seconds
+from downscaling.cf.units import RAIN
+from downscaling.errors import InputError
+from downscaling.geometry.grids import GEOGRAPHIC, Curvilinear, Grid, Rectilinear, Reduced, rotated_pole
 from downscaling.geometry.regridding import Window
+from downscaling.limits import require_at_most, require_shape
 from downscaling.readers import grib_decoder
 from downscaling.readers.archives import Blob, on_disk
 from downscaling.readers.grib_decoder import Stretch, call
-from downscaling.readers.grib_grids import HRAP, NCEP, Keys, find_mesh
 from downscaling.readers.records import Damaged, Query, Record, at_pressure, optional
+
+# Stage IV's own. GRIB1 rounds its step and names another radius, which moves cells by up to 4 km.
+HRAP = Rectilinear(
+    "+proj=stere +lat_0=90 +lat_ts=60 +lon_0=-105 +R=6371200",
+    -7_617_605 + 4762.5 * np.arange(881),
+    -1_902_531 + 4762.5 * np.arange(1121),
+)
+NCEP = 7
+MOST_GAUSSIAN_ROWS = 16_000  # Their latitudes take the square of that to compute. The IFS has 2,560.
+_PLACING = (
+    "numberOfDataPoints Ni Nj N angleOfRotationInDegrees jPointsAreConsecutive alternativeRowScanning iScansNegatively "
+    "latitudeOfFirstGridPointInDegrees latitudeOfLastGridPointInDegrees latitudeOfSouthernPoleInDegrees "
+    "longitudeOfFirstGridPointInDegrees longitudeOfLastGridPointInDegrees longitudeOfSouthernPoleInDegrees"
+)
+
+Keys = dict[str, Any]  # None for a key that a message lacks.
+_grids: dict[str, Grid] = {}
 
 # By parameter number, the hours of MRMS's totals; 0 is its rate. ecCodes takes them all for snapshots.
 MRMS_HOURS = {1: 0, 45: 0.25} | {
@@ -30,7 +51,7 @@ PLAIN_TEMPLATES, DERIVED_TEMPLATES = (0, 1, 8, 11, 60, 61, 70, 71, 72, 73), (2, 
 STATISTICS = {5: "probability", 9: "probability", 6: "centile", 10: "centile", 7: "error", 15: "spatial_statistic"}
 MEANS_OF_MEMBERS = (0, 1, 6)
 RATES = ("prate", "tprate", "avg_tprate", "mtpr")  # They are the rain of files that have no totals.
-NAMES = ecmwf.NAMES | {"acpcp": "cp"} | dict.fromkeys(RATES, RAIN)
+NAMES = providers.NAMES | {"acpcp": "cp"} | dict.fromkeys(RATES, RAIN)
 # The keys that each step asks for.
 _NAMING = (
     "edition centre:i discipline:i parameterCategory parameterNumber indicatorOfParameter table2Version cfVarName "
@@ -43,6 +64,54 @@ _MEANING = (
 )
 
 
+def find_grid(message: Stretch, keys: Keys, blob: Blob) -> Grid:
+    """Returns the grid of a message whose `keys` include its centre, its gridType and md5GridSection."""
+    if (digest := keys["md5GridSection"]) not in _grids:
+        _grids[digest] = _grid(message, keys | call(grib_decoder.keys, message, _PLACING), blob)
+    return _grids[digest]
+
+
+def _grid(message: Stretch, keys: Keys, blob: Blob) -> Grid:
+    kind, shape, cells = keys["gridType"], (keys["Nj"], keys["Ni"]), keys["numberOfDataPoints"]
+    array = functools.partial(call, grib_decoder.array, message)
+    require_at_most(2 * (keys["N"] or 0), MOST_GAUSSIAN_ROWS, "Gaussian latitudes", blob.name)
+    if kind == "reduced_gg" and (counts := array("pl")).sum() == cells and len(counts) == 2 * keys["N"]:
+        require_shape((1, cells), blob.name)
+        if counts.min() < 1:
+            raise Damaged(blob.name, "a row of its grid is empty")
+        return Reduced(call(grib_decoder.gaussian_latitudes, message), counts.astype(int))
+    if keys["angleOfRotationInDegrees"]:  # Libraries disagree on its direction, and no product in use has one.
+        raise InputError(f"{blob.name} is on a grid that is turned about its rotated pole. Regrid it first.")
+    if kind.startswith("reduced") or None in shape or keys["jPointsAreConsecutive"] or keys["alternativeRowScanning"]:
+        raise InputError(
+            f"{blob.name} is spectral, icosahedral, a part of a reduced grid, or otherwise not in rows ({kind}). Ask "
+            "its provider for a regular grid, or regrid it with CDO."
+        )
+    if shape[0] * shape[1] != cells:
+        raise Damaged(blob.name, f"its grid of {shape[0]}x{shape[1]} has {cells} cells")
+    require_shape(shape, blob.name)
+    if kind == "polar_stereographic" and shape == HRAP.shape and keys["centre"] == NCEP:
+        return HRAP
+    if kind in ("regular_ll", "rotated_ll", "regular_gg"):
+        return _regular(keys, array("distinctLatitudes") if kind == "regular_gg" else None)
+    return Curvilinear(array("latitudes").reshape(shape), array("longitudes").reshape(shape))
+
+
+def _regular(keys: Keys, uneven_latitudes: np.ndarray | None) -> Rectilinear:
+    (first_y, last_y), (first_x, last_x) = (
+        [keys[f"{axis}Of{end}GridPointInDegrees"] for end in ("First", "Last")] for axis in ("latitude", "longitude")
+    )
+    y = np.linspace(first_y, last_y, keys["Nj"])
+    if uneven_latitudes is not None:
+        y = np.sort(uneven_latitudes)[:: 1 if first_y < last_y else -1]
+    direction = -1 if keys["iScansNegatively"] else 1
+    x = first_x + direction * np.linspace(0, (direction * (last_x - first_x)) % 360 or 360, keys["Ni"])
+    if keys["gridType"] != "rotated_ll":
+        return Rectilinear(GEOGRAPHIC, y, x)
+    south_pole = keys["latitudeOfSouthernPoleInDegrees"], keys["longitudeOfSouthernPoleInDegrees"]
+    return Rectilinear(rotated_pole(-south_pole[0], south_pole[1] + 180), y, x)
+
+
 def scan(blob: Blob, query: Query) -> Iterator[Record]:
     optional("eccodes", "grib", f"Reading {blob.name}")
     local = on_disk(blob)
@@ -52,10 +121,10 @@ def scan(blob: Blob, query: Query) -> Iterator[Record]:
         if not (names := [name for name in _names(keys, query) if query.wants(name)]):
             continue
         keys |= call(grib_decoder.keys, message, _MEANING)
-        mesh = find_mesh(message, keys, blob)
-        load = functools.partial(_load, blob, message, mesh.shape, _is_mrms(keys))
+        grid = find_grid(message, keys, blob)
+        load = functools.partial(_load, blob, message, grid.shape, _is_mrms(keys))
         for name in names:
-            record = Record(name, mesh=mesh, source=blob.name, load=load, **_meaning(keys, name, mesh, blob, query))
+            record = Record(name, grid=grid, source=blob.name, load=load, **_meaning(keys, name, grid, blob, query))
             is_empty = record.end == record.start and (
                 record.kind == "running" or (record.rank and record.issued == record.end)
             )
@@ -124,7 +193,7 @@ def _statistic(keys: Keys, is_rain: bool) -> str:
     return step if is_rain and step not in ("accum", "instant") and not step.startswith("avg") else ""
 
 
-def _meaning(keys: Keys, name: str, mesh: Mesh, blob: Blob, query: Query) -> dict[str, Any]:
+def _meaning(keys: Keys, name: str, grid: Grid, blob: Blob, query: Query) -> dict[str, Any]:
     """Returns the units, times and member of a message."""
     issued, end = (
         seconds(date // 10000, date // 100 % 100, date % 100, time // 100, time % 100)
@@ -138,7 +207,7 @@ def _meaning(keys: Keys, name: str, mesh: Mesh, blob: Blob, query: Query) -> dic
     unit = (query.declared.units if name == RAIN else "") or ("mm" if _is_unnamed_total(keys) else keys["units"])
     is_rate = keys["cfVarName"] in RATES and not _is_unnamed_total(keys)
     # GRIB1 calls the IFS's totals instant.
-    is_total = step == "accum" or (ecmwf.is_accumulated(name, keys["units"]) and not is_rate)
+    is_total = step == "accum" or (providers.is_accumulated(name, keys["units"]) and not is_rate)
     first, last = keys["startStep"], keys["endStep"]
     found = {
         "units": unit,
@@ -153,16 +222,18 @@ def _meaning(keys: Keys, name: str, mesh: Mesh, blob: Blob, query: Query) -> dic
     if last - first > 2**31 and keys["indicatorOfUnitForTimeRange"] == 1:  # Canada's analyses count hours backwards.
         return found | {"start": end - (2**32 - keys["lengthOfTimeRange"]) * HOUR}
     if stream in ("mnth", "edmm"):
-        return found | {"doubt": f"{blob.name} {ecmwf.DAILY_CYCLE}"}
+        return found | {"doubt": f"{blob.name} {providers.DAILY_CYCLE}"}
     if stream in ("moda", "edmo"):
         start, end = month_of(end)
         return (
-            found | {"start": start, "end": end} | ({"kind": "mean", "units": ecmwf.per_day(unit)} if is_total else {})
+            found
+            | {"start": start, "end": end}
+            | ({"kind": "mean", "units": providers.per_day(unit)} if is_total else {})
         )
     if origin == "l5":  # Its steps read 1-2, 2-3, yet its totals are since 00 UTC.
         return found | ({"start": (end - 1) // DAY * DAY, "kind": "running"} if is_total else {})
     is_stage4 = keys["centre"] == NCEP and (
-        keys["generatingProcessIdentifier"] == STAGE4_PROCESS or (mesh is HRAP and not first)
+        keys["generatingProcessIdentifier"] == STAGE4_PROCESS or (grid is HRAP and not first)
     )
     if origin == "ea" or is_stage4:
         return found  # Analyses, though their totals are coded as forecasts.

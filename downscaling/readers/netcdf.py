@@ -14,22 +14,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from downscaling.cf import axes, ecmwf, gaps, members, quantities, units
-from downscaling.cf.calendars import DAY
+from downscaling.cf import axes, members, opening, providers, units
 from downscaling.cf.declaration import Declaration
-from downscaling.cf.limits import require_at_most, require_shape
 from downscaling.cf.opening import open_decoded
 from downscaling.cf.periods import Periods, find_periods
-from downscaling.cf.quantities import RAIN
-from downscaling.cf.times import Times, find_times
+from downscaling.cf.times import DAY, Times, find_times
+from downscaling.cf.units import RAIN
 from downscaling.errors import InputError
-from downscaling.geometry.meshes import Mesh
+from downscaling.geometry.grids import Grid
 from downscaling.geometry.regridding import WHOLE, Window
+from downscaling.limits import require_at_most, require_shape
 from downscaling.readers.archives import Blob, on_disk
-from downscaling.readers.limits import MOST_FIELDS
-from downscaling.readers.records import RAINS, Query, Record, at_pressure, optional
+from downscaling.readers.records import MOST_FIELDS, RAINS, Query, Record, at_pressure, optional
 
-NAMES = ecmwf.NAMES | dict.fromkeys(["pr", "precip", "precipitationCal"], RAIN) | {"prc": "cp"}
+NAMES = providers.NAMES | dict.fromkeys(["pr", "precip", "precipitationCal"], RAIN) | {"prc": "cp"}
 NAMES |= {"ua": "u", "va": "v", "ta": "t", "hus": "q", "x_wind": "u", "y_wind": "v", "air_temperature": "t"}
 NAMES |= {"eastward_wind": "u", "northward_wind": "v"}
 ALONG_GRID = ("x_wind", "y_wind", "grid_eastward_wind", "grid_northward_wind")
@@ -62,9 +60,9 @@ class _Maps:
                 field = functools.reduce(lambda final, other: final.fillna(other), versions)
             values = np.atleast_2d(field.transpose(*self.plane).values.astype(float))
         # In one map of another field a lone high value may be real, such as the first cell of the dawn.
-        marks = gaps.RAIN_MARKS if self.is_rain else gaps.LOW_MARKS
-        gaps.require_declared_gaps(values, f"{self.name!r} in {self.blob.name}", marks)
-        if self.is_rain and (trace := gaps.trace_of(dataset[self.name])):
+        marks = opening.RAIN_MARKS if self.is_rain else opening.LOW_MARKS
+        opening.require_declared_gaps(values, f"{self.name!r} in {self.blob.name}", marks)
+        if self.is_rain and (trace := opening.trace_of(dataset[self.name])):
             values[np.abs(values) <= trace] = 0
         return np.where(values == 0, np.nan, values) if self.hides_zeros else values
 
@@ -141,14 +139,14 @@ def _series(blob: Blob, kind: str, names: frozenset[str] | None, declared: Decla
         dataset, found, query = _open(blob, kind)[0], list[_Series](), Query(names)
         fields = [key for key, field in dataset.items() if field.size and field.ndim and field.dtype.kind in "iuf"]
         try:
-            rain = quantities.find_rain(dataset, fields, declared, blob.name)
+            rain = units.find_rain(dataset, fields, declared, blob.name)
         except InputError:
             if names and RAIN in names:
                 raise
             rain = None
         for key in fields:
             for name in _wanted_names(dataset[key], key == rain, names):
-                if grid := axes.find_mesh(dataset, dataset[key], blob.name):
+                if grid := axes.find_grid(dataset, dataset[key], blob.name):
                     maps = _Maps(blob, kind, key, grid[1], {}, {}, key == rain or name in RAINS)
                     found += _variable(dataset, maps, name, grid[0], declared)
                 elif name == RAIN and names:
@@ -170,7 +168,7 @@ def _wanted_names(field: xr.DataArray, is_the_rain: bool, wanted: frozenset[str]
     return [name for name in names if any(re.fullmatch(rf"{re.escape(name)}[\d.]*(hPa)?", one) for one in wanted)]
 
 
-def _variable(dataset: xr.Dataset, maps: _Maps, name: str, mesh: Mesh, declared: Declaration) -> Iterator[_Series]:
+def _variable(dataset: xr.Dataset, maps: _Maps, name: str, grid: Grid, declared: Declaration) -> Iterator[_Series]:
     field, source = dataset[maps.name], maps.blob.name
     times = find_times(dataset, source, field.dims)
     along = dict(times.stamps.sizes) if times else {}
@@ -182,7 +180,7 @@ def _variable(dataset: xr.Dataset, maps: _Maps, name: str, mesh: Mesh, declared:
     if times and (extra := [dim for dim in others if dim not in labelled and field.sizes[dim] > 1]):
         meaning["doubt"] = f"{field.name!r} in {source} has the dimensions {extra}. Select one entry of each."
     if name == RAIN and not units.rain_kind(meaning["units"]):
-        meaning["doubt"] = quantities.ask_for_units(field, declared, source)
+        meaning["doubt"] = units.ask_for_units(field, declared, source)
     # Below ground, the Unified Model's pressure levels hold 0.
     is_unified = "um_stash_source" in field.attrs or re.search("Unified Model|UKCP", str(dataset.attrs.get("source")))
     meaning["is_along_grid"] = bool({field.name, field.attrs.get("standard_name")} & set(ALONG_GRID))
@@ -191,7 +189,7 @@ def _variable(dataset: xr.Dataset, maps: _Maps, name: str, mesh: Mesh, declared:
         place = dict.fromkeys(others, 0) | at_level | of_member
         own = dataclasses.replace(maps, along=along, place=place, hides_zeros=bool(is_unified and level))
         meaning |= {"name": at_pressure(name, level), "member": member, "load": functools.partial(own, 0)}
-        yield _Series(Record(start=0, end=0, mesh=mesh, source=source, is_stated=False, **meaning), timing, own)
+        yield _Series(Record(start=0, end=0, grid=grid, source=source, is_stated=False, **meaning), timing, own)
 
 
 def _timed(
@@ -208,14 +206,14 @@ def _timed(
     declared = declared if is_the_rain else dataclasses.replace(declared, units="")
     if times is None:
         doubt = f"{field.name!r} in {source} has no dates. Give it a coordinate 'time' with CF units and calendar."
-        meaning = {"units": quantities.rain_units(field, declared), "doubt": doubt}
+        meaning = {"units": units.rain_units(field, declared), "doubt": doubt}
         return _Timing(np.zeros(1, int), np.zeros(1, int)), meaning
     periods = find_periods(
-        dataset, [field.name], times, declared, source, is_rain=is_rain or quantities.resembles_rain(field)
+        dataset, [field.name], times, declared, source, is_rain=is_rain or units.resembles_rain(field)
     )
     meaning = {"units": periods.units, "kind": periods.kind, "calendar": times.calendar, "doubt": periods.doubt}
     stamps, is_preliminary = times.stamps.values.ravel(), None
-    if "expver" in field.coords and "expver" not in field.dims and ecmwf.is_from_ecmwf(dataset, field):
+    if "expver" in field.coords and "expver" not in field.dims and providers.is_from_ecmwf(dataset, field):
         is_preliminary = field["expver"].variable.set_dims(times.stamps.sizes).values.astype(int).ravel() == 5
     # The ARCO store has room for times that it does not hold yet.
     ends = (("valid_time_start", "0001-01-01"), ("valid_time_stop", "9999-12-31"))

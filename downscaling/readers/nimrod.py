@@ -8,12 +8,12 @@ from typing import IO, Any
 import numpy as np
 
 from downscaling.cf import units
-from downscaling.cf.calendars import seconds
-from downscaling.cf.limits import require_shape
-from downscaling.cf.quantities import RAIN
+from downscaling.cf.times import seconds
+from downscaling.cf.units import RAIN
 from downscaling.errors import InputError
-from downscaling.geometry.meshes import BRITISH_NATIONAL_GRID, GEOGRAPHIC, Rectilinear
+from downscaling.geometry.grids import BRITISH_NATIONAL_GRID, GEOGRAPHIC, Rectilinear
 from downscaling.geometry.regridding import Window
+from downscaling.limits import require_shape
 from downscaling.readers.archives import Blob
 from downscaling.readers.records import Damaged, Query, Record
 
@@ -91,9 +91,9 @@ def _record(header: Any, blob: Blob, offset: int) -> Record | None:
     if header["grid"] not in (0, 1) or header["origin"] not in (0, 1):
         raise InputError(f"{blob.name} is on a grid that is not read here. Use a National Grid or latitude product.")
     end = seconds(*header["time"][:5].tolist(), max(int(header["time"][5]), 0))
-    mesh = _mesh(int(header["grid"]), int(header["origin"]), *header["shape"].tolist(), *header["axes"].tolist())
+    grid = _grid(int(header["grid"]), int(header["origin"]), *header["shape"].tolist(), *header["axes"].tolist())
     load = functools.partial(_load, blob, offset, header, int(found[2] or 1))
-    return Record(RAIN, found[1], end - period, end, mesh, blob.name, load, scan_minutes=SCAN_MINUTES)
+    return Record(RAIN, found[1], end - period, end, grid, blob.name, load, scan_minutes=SCAN_MINUTES)
 
 
 def _is_plain_rain(header: Any) -> bool:
@@ -103,7 +103,7 @@ def _is_plain_rain(header: Any) -> bool:
 
 
 @functools.lru_cache(8)
-def _mesh(grid: int, origin: int, rows: int, columns: int, y: float, dy: float, x: float, dx: float) -> Rectilinear:
+def _grid(grid: int, origin: int, rows: int, columns: int, y: float, dy: float, x: float, dx: float) -> Rectilinear:
     down = y + np.arange(rows) * (dy if origin else -dy)
     return Rectilinear(GEOGRAPHIC if grid else BRITISH_NATIONAL_GRID, down, x + np.arange(columns) * dx, (dy, dx))
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from downscaling.cf.limits import require_shape
-from downscaling.cf.quantities import RAIN
+from downscaling.cf.units import RAIN
 from downscaling.errors import InputError
-from downscaling.geometry.meshes import Rectilinear
+from downscaling.geometry.grids import Rectilinear
 from downscaling.geometry.regridding import Window
+from downscaling.limits import require_shape
 from downscaling.readers.archives import Blob
 from downscaling.readers.records import Query, Record, optional
 
@@ -30,9 +30,9 @@ def scan(blob: Blob, query: Query) -> Iterator[Record]:
     require_shape((header["nrow"], header["ncol"]), blob.name, LARGEST_FILE // 2)
     made = int(header["datetime"].replace(tzinfo=datetime.UTC).timestamp())
     end, issued = made + 60 * header.get("predictiontime", 0), made if "predictiontime" in header else None
-    mesh = _mesh(header["nrow"], header["ncol"], header.get("formatversion", 0) >= FIRST_ON_WGS84)
+    grid = _grid(header["nrow"], header["ncol"], header.get("formatversion", 0) >= FIRST_ON_WGS84)
     load = functools.partial(_load, blob)
-    yield Record(RAIN, "mm", end - header["intervalseconds"], end, mesh, blob.name, load, "total", issued=issued)
+    yield Record(RAIN, "mm", end - header["intervalseconds"], end, grid, blob.name, load, "total", issued=issued)
 
 
 def _decoded(blob: Blob, size: int, **options: Any) -> tuple[np.ndarray, dict[str, Any]]:
@@ -42,7 +42,7 @@ def _decoded(blob: Blob, size: int, **options: Any) -> tuple[np.ndarray, dict[st
 
 
 @functools.lru_cache(8)
-def _mesh(rows: int, columns: int, is_on_wgs84: bool) -> Rectilinear:
+def _grid(rows: int, columns: int, is_on_wgs84: bool) -> Rectilinear:
     import wradlib
 
     crs = wradlib.georef.create_crs("dwd-radolan-wgs84" if is_on_wgs84 else "dwd-radolan-sphere")

@@ -13,18 +13,17 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from downscaling.cf import gaps, quantities
-from downscaling.cf.calendars import HOUR, seconds, to_dates
+from downscaling.cf import opening, units
 from downscaling.cf.declaration import Declaration
-from downscaling.cf.limits import require_shape
 from downscaling.cf.opening import decoded
 from downscaling.cf.periods import find_periods
-from downscaling.cf.quantities import RAIN
-from downscaling.cf.times import find_times
+from downscaling.cf.times import HOUR, find_times, seconds, to_dates
+from downscaling.cf.units import RAIN
 from downscaling.errors import InputError
-from downscaling.geometry.meshes import GEOGRAPHIC, Rectilinear
+from downscaling.geometry.grids import GEOGRAPHIC, Rectilinear
 from downscaling.geometry.regridding import Window
-from downscaling.readers import limits
+from downscaling.limits import require_shape
+from downscaling.readers import records
 from downscaling.readers.archives import Blob, on_disk
 from downscaling.readers.records import Query, Record, optional
 
@@ -55,15 +54,15 @@ def open_raster(blob: Blob) -> Iterator[Any]:
         yield raster
 
 
-def raster_mesh(raster: Any, source: str) -> Rectilinear:
+def raster_grid(raster: Any, source: str) -> Rectilinear:
     place = raster.transform
     if not raster.crs or place.b or place.d:
         raise InputError(f"{source} has no coordinate system, or is turned against it. Reproject it with gdalwarp.")
     y, x = place.f + place.e * (np.arange(raster.height) + 0.5), place.c + place.a * (np.arange(raster.width) + 0.5)
     crs = GEOGRAPHIC if raster.crs.is_geographic else raster.crs.to_wkt()
-    mesh = Rectilinear(crs, y, x, (abs(place.e), abs(place.a)))
-    limits.require_on_earth(mesh, source)
-    return mesh
+    grid = Rectilinear(crs, y, x, (abs(place.e), abs(place.a)))
+    records.require_on_earth(grid, source)
+    return grid
 
 
 def scan(blob: Blob, query: Query) -> Iterator[Record]:
@@ -72,14 +71,14 @@ def scan(blob: Blob, query: Query) -> Iterator[Record]:
         return
     with open_raster(blob) as raster:
         require_shape(raster.shape, blob.name)
-        mesh, dataset = raster_mesh(raster, blob.name), _described(raster, blob, query.declared)
+        grid, dataset = raster_grid(raster, blob.name), _described(raster, blob, query.declared)
     declared, (name,) = dataclasses.replace(query.declared, units=""), dataset
     if not (times := find_times(dataset, blob.name, ["band"])):
         raise InputError(
             f"{blob.name} has no date for each band. Put the date in the file's name, or in each band's description, "
             "as 2020-01-31 or 20200131T0600, with no lead. If it is terrain, give it as a recipe's terrain."
         )
-    quantities.require_plain_rain(dataset[name], declared, blob.name)
+    units.require_plain_rain(dataset[name], declared, blob.name)
     periods = find_periods(dataset, [name], times, declared, blob.name, is_rain=True)
     is_prism_day = _is_prism(blob) and periods.basis and np.allclose(periods.hours, 24)
     shift = times.stamps.values + PRISM_DAY_ENDS - periods.ends if is_prism_day else 0
@@ -88,7 +87,7 @@ def scan(blob: Blob, query: Query) -> Iterator[Record]:
     meaning["doubt"] = periods.doubt and periods.doubt + note
     for band, (start, end) in enumerate(zip(periods.starts + shift, periods.ends + shift, strict=True), 1):
         load = functools.partial(_load, blob, band)
-        yield Record(RAIN, periods.units, int(start), int(end), mesh, blob.name, load, **meaning)
+        yield Record(RAIN, periods.units, int(start), int(end), grid, blob.name, load, **meaning)
 
 
 def is_dated(blob: Blob) -> bool:
@@ -109,9 +108,9 @@ def _described(raster: Any, blob: Blob, declared: Declaration) -> xr.Dataset:
         raise InputError(f"{blob.name} holds no rain, only PRISM's {other[1]}. Use its ppt.")
     if "GRIB_ELEMENT" in tags:
         raise InputError(f"{blob.name} was converted from GRIB, and has lost what its values mean. Give the GRIB file.")
-    if quantities.names_another(blob.file_name):
+    if units.names_another(blob.file_name):
         raise InputError(f"{blob.name} is named like a statistic or snow. Leave it out; or rename it, if it is rain.")
-    is_rain = quantities.names_rain(f"{blob.file_name} {raster.descriptions[0]} {tags.get('NETCDF_VARNAME')}")
+    is_rain = units.names_rain(f"{blob.file_name} {raster.descriptions[0]} {tags.get('NETCDF_VARNAME')}")
     # Whole numbers with no scale are often tenths of a mm, so only real numbers may go without units.
     is_real = np.dtype(raster.dtypes[0]).kind == "f" or raster.scales[0] != 1
     attributes["units"] = unit or "mm" * (is_real and is_rain)
@@ -164,5 +163,5 @@ def _load(blob: Blob, band: int, window: Window) -> np.ndarray:
         raw = raster.read(band, window=((top, bottom), (left, right)), masked=True)[::down, ::across]
         values = np.ma.masked_equal(raw.astype(float), UNDECLARED_GAP).filled(np.nan)
         values = values * raster.scales[band - 1] + raster.offsets[band - 1]
-    gaps.require_declared_gaps(values, blob.name, gaps.RAIN_MARKS)
+    opening.require_declared_gaps(values, blob.name, opening.RAIN_MARKS)
     return values

@@ -1,24 +1,35 @@
-"""One field of a provider's file, and the times that describe it."""
+"""One field of a provider's file, and the times that describe it.
+
+What any file must keep to, whatever its format. Sizes are checked before anything of that size is made.
+"""
 
 import dataclasses
+import functools
 import importlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyproj
 
-from downscaling.cf import gaps, totals, units
-from downscaling.cf.calendars import HOUR, stamp
+from downscaling.cf import opening, totals, units
 from downscaling.cf.declaration import Declaration
 from downscaling.cf.periods import Kind
-from downscaling.cf.quantities import RAIN
+from downscaling.cf.times import EARLIEST, HOUR, LATEST, stamp
+from downscaling.cf.units import RAIN
 from downscaling.errors import InputError
-from downscaling.geometry.meshes import Mesh
+from downscaling.geometry.grids import Grid, Rectilinear, is_angular
 from downscaling.geometry.regridding import Window
 
 RAINS = (RAIN, "cp")  # They are read as rates in mm/h.
 LEAST_DIFFERENCE = -10  # In mm/h. Coarse packing makes the differences of running totals a little negative.
+
+
+MOST_FIELDS = 2 * 10**7  # That are wanted of one file. Ten variables of all ERA5's hours are 7.5 million.
+# A file may unpack to this much, and that many times its own size. A day of NIMROD is 30 times its tar.
+FREE_BYTES, LARGEST_RATIO = 2**30, 100
+FREE_PARTS, SMALLEST_PART = 20_000, 10  # It may have so many members and messages, and one for each so many bytes.
 
 
 class Damaged(InputError):
@@ -50,7 +61,7 @@ class Record:
     units: str
     start: int
     end: int  # The same as `start` for a snapshot.
-    mesh: Mesh
+    grid: Grid
     source: str  # Its file, for messages.
     load: Callable[[Window], np.ndarray]  # In the file's own order and `units`, with NaN for gaps.
     kind: Kind = "mean"
@@ -58,7 +69,7 @@ class Record:
     issued: int | None = None  # The start of its forecast.
     member: str = ""
     is_preliminary: bool = False
-    is_along_grid: bool = False  # For a wind: along the mesh's axes, in place of east and north.
+    is_along_grid: bool = False  # For a wind: along the grid's axes, in place of east and north.
     scan_minutes: int = 0  # For a radar's snapshot: how often the product has one.
     doubt: str = ""  # Why its period is not known, which is an error only if it is used.
     before: "Record | None" = None  # The running total that is taken off it.
@@ -92,7 +103,7 @@ class Record:
         what = f"The rain of {self.source}"
         rain = values * values.dtype.type(units.rain_scale(self.units, self.hours, what))
         low, high = (float(extreme.reduce(rain, axis=None, initial=0)) for extreme in (np.fmin, np.fmax))
-        if low < (LEAST_DIFFERENCE if self.before else gaps.LEAST_RAIN) or high > 2 * gaps.MOST_RAIN:
+        if low < (LEAST_DIFFERENCE if self.before else opening.LEAST_RAIN) or high > 2 * opening.MOST_RAIN:
             raise InputError(
                 f"{what} runs from {low:.4g} to {high:.4g} mm/h at {stamp(self.end, self.calendar)}. Check its units, "
                 "that its gaps are declared, and that it is the product that you take it for. Set any slightly "
@@ -134,3 +145,64 @@ def optional(module: str, extra: str, need: str) -> ModuleType:
         raise InputError(
             f"{need} needs the package {module} ({error}). Run: pip install 'rainfall-downscaling[{extra}]'."
         ) from error
+
+
+@dataclasses.dataclass
+class Allowance:
+    """What one file may still unpack to. All that is packed in it shares this, or nesting would multiply it."""
+
+    source: str
+    size: int
+    _spent: dict[Hashable, tuple[int, int]] = dataclasses.field(default_factory=dict)
+    _bytes: int = 0
+    _parts: int = 0
+
+    @property
+    def most_parts(self) -> int:
+        return FREE_PARTS + self.size // SMALLEST_PART
+
+    def spend(self, purpose: Hashable, size: int = 0, parts: int = 0) -> None:
+        """The totals so far for one `purpose`, so that to unpack something again costs nothing."""
+        old_size, old_parts = self._spent.get(purpose, (0, 0))
+        self._spent[purpose] = max(size, old_size), max(parts, old_parts)
+        self._bytes += max(size - old_size, 0)
+        self._parts += max(parts - old_parts, 0)
+        if self._bytes > (most := FREE_BYTES + LARGEST_RATIO * self.size):
+            excess = f"{most / 2**30:.1f} GiB"
+        elif self._parts > self.most_parts:
+            excess = f"{self.most_parts:,} files and fields"
+        else:
+            return
+        raise InputError(
+            f"{self.source} unpacks to over {excess}, the limit for a file of its size. "
+            "If you trust it, unpack it yourself."
+        )
+
+
+def require_sound(record: Record) -> None:
+    if not EARLIEST <= record.start <= record.end <= LATEST:
+        raise Damaged(record.source, f"a period of {record.name!r} runs backwards, or lies outside the years 1 to 9999")
+    require_on_earth(record.grid, record.source)
+
+
+def require_on_earth(grid: Grid, source: str) -> None:
+    if fault := _fault(grid):
+        raise Damaged(source, f"its grid {fault}")
+
+
+@functools.lru_cache(16)
+def _fault(grid: Grid) -> str:
+    if not min(grid.shape):
+        return "is empty"
+    x, y = grid.centres()
+    if not all((np.abs(part) < 1e9).all() for part in (x, y)) or (is_angular(grid.crs) and np.abs(y).max() > 91):
+        return "has coordinates that no place has"
+    if isinstance(grid, Rectilinear):
+        if not all(0 <= step < 1e9 for step in grid.step) or not all(np.diff(a).all() for a in (grid.y, grid.x)):
+            return "has cells of an impossible size"
+        if is_angular(grid.crs) and np.ptp(x) > 720:
+            return "goes round the Earth more than twice"
+    try:
+        return "" if len(grid.outline()[0]) else "lies off the Earth"
+    except pyproj.exceptions.ProjError as error:
+        return f"has no known projection: {error}"

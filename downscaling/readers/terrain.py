@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from downscaling.cf import limits, units
+from downscaling import limits
+from downscaling.cf import units
 from downscaling.cf.declaration import Declaration
 from downscaling.errors import InputError
-from downscaling.geometry.meshes import EARTH_RADIUS, Rectilinear, is_angular
+from downscaling.geometry.grids import EARTH_RADIUS, Rectilinear, is_angular
 from downscaling.geometry.regridding import LEAST_COVER, Regridder, finish, regridder
 from downscaling.readers import archives, catalogue
-from downscaling.readers.rasters import open_raster, raster_mesh
+from downscaling.readers.rasters import open_raster, raster_grid
 from downscaling.readers.records import Query
 
 GRAVITY = 9.80665
@@ -23,21 +24,21 @@ HIGHEST_SEA, LOWEST, HIGHEST = 50.0, -11_500, 9000  # m
 
 
 def read_terrain(
-    elevation: Sequence[Path], land: Sequence[Path], mesh: Rectilinear, method: str
+    elevation: Sequence[Path], land: Sequence[Path], grid: Rectilinear, method: str
 ) -> dict[str, np.ndarray]:
     """`elevation` in m and `land_fraction`, for those that have files. `method` is for all but land cover."""
     fields = {}
     if elevation:
-        total, cover, reach = _mosaic(elevation, mesh, method, is_land=False)
+        total, cover, reach = _mosaic(elevation, grid, method, is_land=False)
         if (reach < LEAST_COVER).any():
-            raise InputError(_uncovered(elevation, mesh, reach < LEAST_COVER))
+            raise InputError(_uncovered(elevation, grid, reach < LEAST_COVER))
         fields["elevation"] = finish(total, cover)
     if land:
-        total, _, reach = _mosaic(land, mesh, method, is_land=True)
+        total, _, reach = _mosaic(land, grid, method, is_land=True)
         # There are no tiles of open sea, so only the elevation can tell those from tiles that were forgotten.
         is_missed = (reach < LEAST_COVER) & (fields.get("elevation", 0) > HIGHEST_SEA)
         if is_missed.any() or not reach.any():
-            raise InputError(_uncovered(land, mesh, is_missed if is_missed.any() else reach == 0))
+            raise InputError(_uncovered(land, grid, is_missed if is_missed.any() else reach == 0))
         fields["land_fraction"] = (total / np.maximum(reach, 1)).clip(0, 1)
     return {name: values.astype(np.float32) for name, values in fields.items()}
 
@@ -46,13 +47,13 @@ def tiles_in(path: Path) -> list[archives.Blob]:
     return [blob for kind, blob in archives.unpack(archives.blob_of(path), catalogue.refuse) if kind == "geotiff"]
 
 
-def _mosaic(paths: Sequence[Path], mesh: Rectilinear, method: str, is_land: bool) -> np.ndarray:
+def _mosaic(paths: Sequence[Path], grid: Rectilinear, method: str, is_land: bool) -> np.ndarray:
     """`[3, H, W]`: the weighted sum of the values, that of their weights, and the same with the gaps' too."""
-    sums = np.zeros((3, *mesh.shape))
+    sums = np.zeros((3, *grid.shape))
     for path in paths:
         tiles = tiles_in(path)
-        parts = (part for tile in tiles for part in _tile(tile, mesh, method, is_land))
-        for move, values in parts if tiles else _model_field(path, mesh, method, is_land):
+        parts = (part for tile in tiles for part in _tile(tile, grid, method, is_land))
+        for move, values in parts if tiles else _model_field(path, grid, method, is_land):
             if not is_land and ((values < LOWEST) | (values > HIGHEST)).any():
                 raise InputError(
                     f"{path} has heights from {np.nanmin(values):g} to {np.nanmax(values):g} m. Declare its gaps as "
@@ -62,18 +63,18 @@ def _mosaic(paths: Sequence[Path], mesh: Rectilinear, method: str, is_land: bool
     return sums
 
 
-def _tile(blob: archives.Blob, mesh: Rectilinear, method: str, is_land: bool) -> Iterator[tuple[Regridder, np.ndarray]]:
+def _tile(blob: archives.Blob, grid: Rectilinear, method: str, is_land: bool) -> Iterator[tuple[Regridder, np.ndarray]]:
     """Only the window that is needed. Pixels far finer than the cells are first averaged in blocks, strip by strip."""
     with open_raster(blob) as tile:
-        pixels, is_classes = raster_mesh(tile, blob.name), is_land and tile.dtypes[0] == "uint8"
+        pixels, is_classes = raster_grid(tile, blob.name), is_land and tile.dtypes[0] == "uint8"
         method = "conservative" if is_classes else method
-        ratio = _cell_height(mesh) / _cell_height(pixels)
+        ratio = _cell_height(grid) / _cell_height(pixels)
         size = _block_size(pixels, ratio) if method == "conservative" else 1
-        needed = min(math.prod(pixels.shape), math.prod(mesh.shape) * ratio**2) // size**2
+        needed = min(math.prod(pixels.shape), math.prod(grid.shape) * ratio**2) // size**2
         limits.require_at_most(int(needed), MOST_IN_REGION, "pixels in the region", blob.name)
         y, x = (axis.reshape(-1, size).mean(axis=1) for axis in (pixels.y, pixels.x))
         blocks = Rectilinear(pixels.crs, y, x, (pixels.step[0] * size, pixels.step[1] * size))
-        move = regridder.__wrapped__(blocks, mesh, method)
+        move = regridder.__wrapped__(blocks, grid, method)
         (top, bottom), (left, right) = ((part.start * size, part.stop * size) for part in move.window)
         height, strips = size * max(1, PIXELS_AT_ONCE // (size * max(right - left, 1))), []
         for row in range(top, bottom, height):
@@ -93,9 +94,9 @@ def _tile(blob: archives.Blob, mesh: Rectilinear, method: str, is_land: bool) ->
             yield move, np.concatenate(strips)
 
 
-def _cell_height(mesh: Rectilinear) -> float:
+def _cell_height(grid: Rectilinear) -> float:
     """In m."""
-    return abs(np.diff(mesh.edges[0]).mean()) * (math.radians(EARTH_RADIUS) if is_angular(mesh.crs) else 1)
+    return abs(np.diff(grid.edges[0]).mean()) * (math.radians(EARTH_RADIUS) if is_angular(grid.crs) else 1)
 
 
 def _block_size(pixels: Rectilinear, ratio: float) -> int:
@@ -104,19 +105,19 @@ def _block_size(pixels: Rectilinear, ratio: float) -> int:
     return max(size for size in range(1, max(1, min(int(ratio / 4 + 1e-6), 2**15)) + 1) if common % size == 0)
 
 
-def _model_field(path: Path, mesh: Rectilinear, method: str, is_land: bool) -> Iterator[tuple[Regridder, np.ndarray]]:
+def _model_field(path: Path, grid: Rectilinear, method: str, is_land: bool) -> Iterator[tuple[Regridder, np.ndarray]]:
     names = ("lsm", "sftlf") if is_land else ("z", "orog", "surface_altitude")
     if not (record := next(catalogue.scan(path, Query(frozenset(names), most_times=1)), None)):
         raise catalogue.lacking([path], names[0], Declaration())
-    move = regridder(record.mesh, mesh, method)
+    move = regridder(record.grid, grid, method)
     values, given = record.load(move.window), record.units
     if units.converts(given, "m2 s-2"):
         values, given = units.convert(values, given, "m2 s-2", record.source) / GRAVITY, "m"
     yield move, units.convert(values, given, "1" if is_land else "m", f"{record.name!r} in {record.source}")
 
 
-def _uncovered(paths: Sequence[Path], mesh: Rectilinear, cells: np.ndarray) -> str:
-    lon, lat = (part[cells] for part in mesh.lon_lat())
+def _uncovered(paths: Sequence[Path], grid: Rectilinear, cells: np.ndarray) -> str:
+    lon, lat = (part[cells] for part in grid.lon_lat())
     return (
         f"{archives.mention(paths)}: part of the region is uncovered, within "
         f"lat {lat.min():.2f} to {lat.max():.2f}, lon {lon.min():.2f} to {lon.max():.2f}. Add the tiles for it."

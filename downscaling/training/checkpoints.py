@@ -16,9 +16,9 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from downscaling import cluster, costs, files
 from downscaling.errors import InputError
-from downscaling.progress import log
+from downscaling.runtime import cluster, costs, files
+from downscaling.runtime.progress import log
 
 CRPS, RALSD = "validation_crps", "validation_ralsd"
 STATE, SCORES, RECORD = "default", "metrics/metrics", "checkpoint.json"  # The first two as Orbax's manager has them.

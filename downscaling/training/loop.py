@@ -14,17 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from downscaling import cluster, costs, cpu, devices, stopping
-from downscaling.data.examples import Examples
 from downscaling.errors import Stopped
 from downscaling.family import Batch, Trainer
-from downscaling.mesh import AXIS, Feed, compile_initializer, from_host, replicated, trace_step
-from downscaling.progress import log, progress
+from downscaling.runtime import cluster, costs, cpu, devices
+from downscaling.runtime.progress import log, progress
+from downscaling.runtime.sharding import AXIS, Feed, compile_initializer, from_host, replicated, trace_step
 from downscaling.settings import Settings, TrainSettings
 from downscaling.training import checkpoints
-from downscaling.training.events import Events
-from downscaling.training.feeding import feed_batches
-from downscaling.training.metrics import MetricsLog
+from downscaling.training.examples import Examples, feed_batches
+from downscaling.training.logs import Events, MetricsLog
 from downscaling.training.validation import Validation
 from verification.platforms import on_cpu
 
@@ -168,7 +166,7 @@ def train(
         if done < steps and not (scores and run.is_out_of_patience(done)):
             batches = feed_batches(examples, feed, settings.seed, done, step_bytes)
             cluster.gather(None)  # One may have compiled far sooner, and the first collective waits only half a minute.
-            with contextlib.closing(batches), stopping.deferred():
+            with contextlib.closing(batches), cluster.deferring_stops():
                 run.take_steps(take_step, state, batches, done, _stop_vote(mesh))
         del state
         best, state, scores = store.best()
@@ -201,14 +199,14 @@ def _profiled(folder: Path) -> contextlib.AbstractContextManager[Any]:
 def _stop_vote(mesh: Mesh) -> Callable[[], bool]:
     """To ask once a step whether any process must stop. All get the same answer, a step late so that none waits."""
     if cluster.process_count() == 1:
-        return stopping.is_asked
+        return cluster.stop_is_requested
     tally = jax.jit(jnp.any, out_shardings=replicated(mesh))
     cast = functools.partial(jax.make_array_from_process_local_data, jax.NamedSharding(mesh, jax.P(AXIS)))
 
     def votes() -> Iterator[bool]:
         earlier = False
         while True:
-            latest = tally(cast(np.full(len(mesh.local_devices), stopping.is_asked())))
+            latest = tally(cast(np.full(len(mesh.local_devices), cluster.stop_is_requested())))
             yield bool(earlier)
             earlier = latest
 

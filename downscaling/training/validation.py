@@ -1,4 +1,7 @@
-"""Tries weights on the validation period, with its times shared among the processes."""
+"""Tries weights on the validation period, with its times shared among the processes.
+
+Fits a trained model's calibration on the training period, with its times shared among the processes.
+"""
 
 import dataclasses
 import itertools
@@ -9,25 +12,30 @@ from typing import Any
 import numpy as np
 
 import verification
-from downscaling import cluster, devices, stopping
 from downscaling.cf import units
 from downscaling.data.region import Region
 from downscaling.errors import Stopped
+from downscaling.forecasting.calibration import BINS, Calibration, Histograms
+from downscaling.forecasting.domain import Domain
 from downscaling.forecasting.members import whole_cases
 from downscaling.forecasting.model import Model
-from downscaling.forecasting.site import Site
 from downscaling.forecasting.writing import MEMORY_ADVICE
+from downscaling.runtime import cluster, cpu, devices
+from downscaling.runtime.cpu import map_ahead
+from downscaling.runtime.progress import log, progress
 from downscaling.settings import TrainSettings
 from downscaling.training.checkpoints import CRPS, RALSD
 
 EXAMPLE_MEMBERS, EXAMPLE_CHOICE = 3, 16
 WORST_RALSD = 100.0  # It stands for the infinite one of a forecast with no rain.
 
+CALIBRATION_MEMBERS = 4
+
 
 @dataclasses.dataclass(frozen=True)
 class Validation:
     model: Model
-    regions: Sequence[tuple[Region, Site]]
+    regions: Sequence[tuple[Region, Domain]]
     settings: TrainSettings
     seed: int
 
@@ -43,7 +51,7 @@ class Validation:
             for obs, ensemble in zip(
                 times.observations(), self._draw(times, site, self.settings.validation_members, weights), strict=True
             ):
-                if stopping.is_asked():
+                if cluster.stop_is_requested():
                     break
                 scores = np.asarray(verification.crps(ensemble, obs, fair=is_fair))
                 sums += np.nansum(scores, dtype=float), np.sum(~np.isnan(scores))
@@ -51,7 +59,7 @@ class Validation:
                     spectra += np.array(verification.mean_spectra(ensemble, obs))
             if self.settings.decibel_cost:
                 distances.append(verification.spectral_distance(*np.sum(cluster.gather(spectra.tolist()), axis=0)))
-        total, cells, stops = np.sum(cluster.gather([*sums.tolist(), stopping.is_asked()]), axis=0)
+        total, cells, stops = np.sum(cluster.gather([*sums.tolist(), cluster.stop_is_requested()]), axis=0)
         if stops:
             raise Stopped
         found = {CRPS: float(total / cells) / units.rain_scale(self.model.rain_units, self.model.period_hours)}
@@ -68,9 +76,33 @@ class Validation:
             found[region.name] = np.concatenate([targets[time, None], members])
         return found
 
-    def _draw(self, times: Region, site: Site, members: int, weights: Any) -> Iterator[Any]:
+    def _draw(self, times: Region, site: Domain, members: int, weights: Any) -> Iterator[Any]:
         blocks = dataclasses.replace(self.model, weights=weights).blocks(
             times, site, members, self.seed, on_device=True
         )
         with devices.explaining_failures(MEMORY_ADVICE):
             yield from itertools.chain.from_iterable(whole_cases(blocks))
+
+
+def fit_calibration(model: Model, regions: Sequence[Region], fields: int, seed: int) -> Calibration | None:
+    """From about so many `fields`. Each region has the share of them that it has of the training cases."""
+    cases = sum(len(region) * len(region.first.case_labels) for region in regions)
+    members, histograms = min(math.ceil(fields / cases), CALIBRATION_MEMBERS), Histograms(model.transforms.target)
+    counts = np.zeros((2, BINS), int)
+
+    def count(pair: tuple[np.ndarray, np.ndarray]) -> tuple[int, np.ndarray]:
+        return len(pair[0]), histograms.count(*pair)
+
+    for region in regions:
+        times = cluster.my_share(region.at_most(math.ceil(len(region) * fields / cases)))
+        observations = times.observations()
+        drawn = whole_cases(model.blocks(times, model.site(region), members, seed, as_rain=False))
+        pairs = ((outputs, np.stack(list(itertools.islice(observations, len(outputs))))) for outputs in drawn)
+        with devices.explaining_failures(MEMORY_ADVICE), progress(None, "Calibrating", unit="field") as bar:
+            for size, found in map_ahead(count, pairs, cpu.cores()):
+                counts += found
+                bar.update(members * size)
+    calibration = histograms.fit(np.sum(cluster.gather(counts.tolist()), axis=0), members)
+    if calibration is None:
+        log.info("The training period has too few wet cells to calibrate on, so the outputs stay as they are.")
+    return calibration

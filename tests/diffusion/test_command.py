@@ -16,8 +16,8 @@ from diffusion_jax.family import DIFFUSION
 from diffusion_jax.main import main
 from downscaling import InputError, config
 from downscaling.data import synthetic_climate
+from downscaling.experiment.workdir import Workdir
 from downscaling.forecasting.model import Model
-from downscaling.workdir import Workdir
 from tests.helpers import ROOT
 
 CORNER = {"y": slice(6), "x": slice(8), "y_coarse": slice(6), "x_coarse": slice(8)}
@@ -209,7 +209,7 @@ def test_a_killed_job_goes_on_where_it_stopped(emulated, gcm, tmp_path, monkeypa
     blocks, drawn = Model.blocks, []
     monkeypatch.setattr(Model, "blocks", lambda *a: drawn.append(len(a[1])) or blocks(*a))
     assert run(*command, "--shares=2", "--share=1") == 0 and not (tmp_path / "rain.nc").exists()
-    assert run(*command) == 0 and "Going on" in capsys.readouterr().err
+    assert run(*command) == 0 and "Resuming" in capsys.readouterr().err
     assert drawn[0] == gcm.sizes["time"] // 2 and 0 < drawn[1] < drawn[0] - 16
     xr.testing.assert_equal(
         rain(tmp_path / "rain.nc"), diffusion_jax.load(emulated / "run").sample(gcm, 4)["precipitation"]

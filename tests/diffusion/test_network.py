@@ -14,7 +14,7 @@ from diffusion_jax.sampler import Sampler
 from diffusion_jax.settings import LossSettings, ModelSettings, OptimizerSettings, SamplerSettings
 from diffusion_jax.train_step import Trainer
 from downscaling.family import Batch, Layout
-from downscaling.mesh import Feed, compile_initializer, compile_step, make_mesh
+from downscaling.runtime.sharding import Feed, compile_initializer, compile_step, make_mesh
 from tests.helpers import assert_close, normal
 
 LAYOUT = Layout(2, 0, 1, patch=(4, 6), cells=24, target_mean=0.3, target_std=0.5)

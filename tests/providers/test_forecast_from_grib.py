@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 
-from downscaling.__main__ import main
+from downscaling.cli.commands import main
 from tests.advice import flags_in
 from tests.helpers import TINY, run
 from tests.providers.test_prepare import SMALL, arguments

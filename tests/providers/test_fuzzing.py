@@ -17,8 +17,8 @@ import xarray as xr
 
 from benchmarks import nimrod_files
 from downscaling import InputError, config, open_rainfall
-from downscaling.geometry.meshes import GEOGRAPHIC, Rectilinear
-from downscaling.preparation.forecast_inputs import prepared_inputs
+from downscaling.geometry.grids import GEOGRAPHIC, Rectilinear
+from downscaling.preparation.pipeline import prepared_inputs
 from downscaling.preparation.recipe import GridRecipe, Recipe
 from downscaling.readers.terrain import read_terrain
 from tests.providers import writers
@@ -46,8 +46,8 @@ def read(path, form=""):
     """The values, which must make sense, or None if it is refused."""
     try:
         if form == "geotiff":
-            mesh = Rectilinear(GEOGRAPHIC, np.array([50.25, 50.75]), np.array([0.25, 0.75]))
-            return read_terrain([path], [], mesh, "conservative")["elevation"]
+            grid = Rectilinear(GEOGRAPHIC, np.array([50.25, 50.75]), np.array([0.25, 0.75]))
+            return read_terrain([path], [], grid, "conservative")["elevation"]
         rain = open_rainfall(path).load()
     except InputError as error:
         assert path.name in str(error) and str(error).endswith(".")

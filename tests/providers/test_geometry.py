@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from scipy import interpolate
 
 from downscaling import regrid
-from downscaling.geometry import winds
-from downscaling.geometry.meshes import (
+from downscaling.geometry import grids
+from downscaling.geometry.grids import (
     BRITISH_NATIONAL_GRID,
     EARTH_RADIUS,
     GEOGRAPHIC,
@@ -41,14 +41,14 @@ def moved(values, source, target, method):
     return move(values[move.window])
 
 
-def smooth(mesh):
-    lon, lat = np.radians(mesh.lon_lat())
+def smooth(grid):
+    lon, lat = np.radians(grid.lon_lat())
     return 30 * np.sin(lon) + 20 * np.sin(lat)
 
 
-def areas(mesh):
+def areas(grid):
     """Of a rectilinear grid of angles, on the unit sphere."""
-    return np.abs(np.outer(np.diff(np.sin(np.radians(mesh.edges[0]))), np.radians(np.diff(mesh.edges[1]))))
+    return np.abs(np.outer(np.diff(np.sin(np.radians(grid.edges[0]))), np.radians(np.diff(grid.edges[1]))))
 
 
 @pytest.mark.parametrize(
@@ -159,17 +159,17 @@ def test_gaps_are_left_out_and_a_cell_that_is_mostly_gap_has_no_value():
     assert result.dims == ("time", "lat", "lon") and result.attrs == {"units": "mm"} and result["lon"][1] == 2.5
 
 
-@pytest.mark.parametrize("mesh", [GREENWICH, ROTATED], ids=["plain", "rotated"])
-def test_the_vorticity_of_a_solid_rotation(mesh):
-    lat = np.radians(mesh.lon_lat()[1])
-    u, v = winds.turn(20 * np.cos(lat), 0 * lat, GEOGRAPHIC, mesh, mesh.crs)
+@pytest.mark.parametrize("grid", [GREENWICH, ROTATED], ids=["plain", "rotated"])
+def test_the_vorticity_of_a_solid_rotation(grid):
+    lat = np.radians(grid.lon_lat()[1])
+    u, v = grids.rotate_winds(20 * np.cos(lat), 0 * lat, GEOGRAPHIC, grid, grid.crs)
     np.testing.assert_allclose(
-        winds.vorticity(u, v, mesh)[1:-1, 1:-1], 40 * np.sin(lat[1:-1, 1:-1]) / EARTH_RADIUS, rtol=1e-4
+        grids.vorticity(u, v, grid)[1:-1, 1:-1], 40 * np.sin(lat[1:-1, 1:-1]) / EARTH_RADIUS, rtol=1e-4
     )
 
 
 def test_a_rotated_grids_north_points_at_its_pole():
-    u, v = winds.turn(np.zeros(GREENWICH.shape), np.ones(GREENWICH.shape), POLE, GREENWICH, GEOGRAPHIC)
+    u, v = grids.rotate_winds(np.zeros(GREENWICH.shape), np.ones(GREENWICH.shape), POLE, GREENWICH, GEOGRAPHIC)
     lon, lat = GREENWICH.lon_lat()
     azimuth = pyproj.Geod(a=1, b=1).inv(lon, lat, 0 * lon + 177.5, 0 * lat + 37.5)[0]
     np.testing.assert_allclose(np.degrees(np.arctan2(u, v)), azimuth, atol=2e-3)

@@ -22,11 +22,11 @@ import diffusion_jax
 from benchmarks import nimrod_files
 from diffusion_jax.main import main as diffusion_main
 from downscaling import config, open_rainfall, regrid
-from downscaling.__main__ import main
-from downscaling.data.joining import open_regions
-from downscaling.files import digest
-from downscaling.geometry.meshes import EARTH_RADIUS, GEOGRAPHIC, rotated_pole, transform
-from downscaling.preparation import prepare, recipe, survey
+from downscaling.cli.commands import main
+from downscaling.data.region import open_regions
+from downscaling.geometry.grids import EARTH_RADIUS, GEOGRAPHIC, rotated_pole, transform
+from downscaling.preparation import pipeline, recipe, survey
+from downscaling.runtime.resuming import fingerprint
 from tests.diffusion.test_command import TINY
 from tests.helpers import ROOT
 from tests.providers import writers
@@ -333,7 +333,7 @@ def test_later_files_are_added_and_used_ones_may_go(here, monkeypatch, capsys):
     assert "no longer given: 24 periods, ending 2018-01-01T01:00 to" in capsys.readouterr().out
     writers.radar_day(here / "other.tar", "2018-01-02", lambda time, lon, lat: 0 * lon)
     assert main(arguments(OWN | {"target.paths": "other.tar"})) == 1 and "would be mixed" in capsys.readouterr().err
-    monkeypatch.setattr(prepare, "make_chunk", lambda *_: pytest.fail("Finished work was done again"))
+    monkeypatch.setattr(pipeline, "make_chunk", lambda *_: pytest.fail("Finished work was done again"))
     xr.testing.assert_identical(prepared(OWN), whole)
     assert main(arguments(OWN | {"grid.factor": 1})) == 1 and "its grid.factor is 2, not 1" in capsys.readouterr().err
     assert main(arguments(OWN | {"output": "raw/era5/uk/levels.nc"})) == 1 and "exists" in capsys.readouterr().err
@@ -377,11 +377,11 @@ def test_a_dataset_with_the_shorter_identities_of_earlier_releases_is_still_curr
         patch.setattr(
             survey,
             "identity_of",
-            lambda path, role: digest([(path.name, path.stat().st_size, int(path.stat().st_mtime))])[:12],
+            lambda path, role: fingerprint([(path.name, path.stat().st_size, int(path.stat().st_mtime))])[:12],
         )
         expected = prepared(OWN)
     shutil.move("raw", "moved")
-    monkeypatch.setattr(prepare, "make_chunk", lambda *_: pytest.fail("Finished work was done again"))
+    monkeypatch.setattr(pipeline, "make_chunk", lambda *_: pytest.fail("Finished work was done again"))
     xr.testing.assert_identical(
         prepared(SMALL | {"target.paths": "moved/nimrod", "inputs.paths": "moved/era5/uk/s*.nc"}), expected
     )
@@ -390,7 +390,7 @@ def test_a_dataset_with_the_shorter_identities_of_earlier_releases_is_still_curr
 def test_damaged_parts_and_a_dataset_that_a_tool_has_stored_anew_are_refused(here, monkeypatch, capsys):
     options = SMALL | {"inputs.paths": "raw/era5/uk/single.nc"}
     with monkeypatch.context() as patch:
-        patch.setattr(prepare.Store, "finish", lambda self: sys.exit())
+        patch.setattr(pipeline.Store, "finish", lambda self: sys.exit())
         with pytest.raises(SystemExit):
             main(arguments(options))
     part = min(here.glob(".out.nc.parts/*/*.npz"))

@@ -14,7 +14,7 @@ import xarray as xr
 
 from benchmarks import nimrod_files
 from downscaling import InputError, open_field, open_rainfall
-from downscaling.geometry.meshes import GEOGRAPHIC, Rectilinear
+from downscaling.geometry.grids import GEOGRAPHIC, Rectilinear
 from downscaling.readers.terrain import read_terrain
 from tests.providers import writers
 from tests.providers.writers import LAT, LON, era5, ifs, message
@@ -243,20 +243,20 @@ def test_zeros_on_the_unified_models_pressure_levels_are_below_ground(save):
 
 
 def test_terrain_mosaics(tmp_path):
-    mesh = Rectilinear(GEOGRAPHIC, np.array([50.25, 50.75]), np.array([-0.25, 0.25, 0.75, 1.25]))
+    grid = Rectilinear(GEOGRAPHIC, np.array([50.25, 50.75]), np.array([-0.25, 0.25, 0.75, 1.25]))
     heights = np.int16(np.arange(20 * 40).reshape(20, 40))
     tiles = [writers.geotiff(tmp_path / f"e{n}", heights[:, 20 * n : 20 * n + 20], 51, n - 0.5, 0.05) for n in (0, 1)]
     classes = np.random.default_rng(0).choice(np.uint8([0, 10, 50, 80]), (40, 60))
     cover = [writers.geotiff(tmp_path / "c", classes, 51, -0.5, 0.025, nodata=0)]
-    elevation = read_terrain(tiles, [], mesh, "conservative")["elevation"]
+    elevation = read_terrain(tiles, [], grid, "conservative")["elevation"]
     np.testing.assert_allclose(elevation, heights.reshape(2, 10, 4, 10).mean((1, 3))[::-1], atol=0.5)
     expected = np.isin(classes, [10, 50]).reshape(2, 20, 3, 20).mean((1, 3))[::-1]
     np.testing.assert_allclose(
-        read_terrain([], cover, mesh, "nearest")["land_fraction"], np.c_[expected, [0, 0]], atol=1e-3
+        read_terrain([], cover, grid, "nearest")["land_fraction"], np.c_[expected, [0, 0]], atol=1e-3
     )
     for files in (tiles[:1], []), (tiles, cover):  # The second lacks a tile where the elevation shows land.
         with pytest.raises(InputError, match=r"uncovered.*lon .* to 1\.25"):
-            read_terrain(*files, mesh, "nearest")
+            read_terrain(*files, grid, "nearest")
 
 
 def test_the_ifss_own_terrain(save):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from downscaling import InputError, open_field, open_rainfall
-from downscaling.geometry.meshes import GEOGRAPHIC, Rectilinear
+from downscaling.geometry.grids import GEOGRAPHIC, Rectilinear
 from downscaling.readers.terrain import read_terrain
 
 MONTH = None

@@ -9,11 +9,15 @@ import numpy as np
 from downscaling.data.paired import Fields
 from downscaling.data.region import Region
 from downscaling.evaluation.baselines import rainfarm
-from downscaling.evaluation.baselines.analogues import fit_analogues
-from downscaling.evaluation.baselines.coarse import bilinear, coarse_rain, has_coarse_rain
+from downscaling.evaluation.baselines.analogues import Patterns, fit_analogues, fit_patterns
+from downscaling.evaluation.baselines.climatology import (
+    bilinear,
+    coarse_rain,
+    fit_climatology,
+    fit_quantile_map,
+    has_coarse_rain,
+)
 from downscaling.evaluation.baselines.glm import fit_glm
-from downscaling.evaluation.baselines.past import fit_climatology, fit_quantile_map
-from downscaling.evaluation.baselines.patterns import Patterns, fit_patterns
 from downscaling.forecasting.members import case_key
 from downscaling.settings import BASELINES
 

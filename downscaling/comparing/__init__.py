@@ -1,1 +1,0 @@
-"""`python -m downscaling compare`: every model in every region."""

@@ -1,0 +1,1 @@
+"""The stages of an experiment in a work directory, and comparisons and studies of several experiments."""

@@ -1,0 +1,164 @@
+"""`--dry-run`: checks an experiment and estimates its needs, in seconds and with no GPU. It writes nothing."""
+
+import contextlib
+import dataclasses
+import math
+import shutil
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from downscaling.config import Config, ablated
+from downscaling.data.region import Region
+from downscaling.data.splits import SplitData
+from downscaling.errors import InputError
+from downscaling.experiment import new_inputs, stages
+from downscaling.experiment.stages import Experiment
+from downscaling.experiment.workdir import Workdir
+from downscaling.family import Batch, Layout
+from downscaling.runtime import costs, cpu, files
+from downscaling.runtime.sharding import abstract_mesh
+from downscaling.training.checkpoints import LATEST_KEPT
+from downscaling.training.examples import RESIDENT_SHARE
+from downscaling.training.fitting import make_trainer, training_cores
+from verification.platforms import planning_for
+
+SAMPLED_TIMES = 8
+# Assumed for an A100 of 80 GB: 60% of its peak in each precision, in operations a second, and of its bytes a second.
+GPU_RATES, GPU_BANDWIDTH = {"bfloat16": 187e12, "tf32": 94e12, "float32": 12e12}, 1.2e12
+GPU_BYTES = 60e9  # JAX takes three quarters of its memory.
+CORE_RATE = 40e9  # In operations a second.
+CORES_PER_GPU = 8  # As in `launch/`.
+READ_SECONDS, READ_CELLS = 3e-4, 4e7  # A core needs so long for any patch, and then reads so many cells a second.
+FORECAST_BYTES = 3.3  # For each value, compressed.
+GIB = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class StepCost:
+    """On each device."""
+
+    flops: float
+    bytes_moved: float
+    state_bytes: int
+    working_bytes: int
+    examples: float
+
+
+def step_cost(config: Config, layout: Layout, devices: int, platform: str) -> StepCost:
+    """Traces the step as that many devices of that platform would run it."""
+    shapes = config.family.example_shapes(layout, config.sections["model"])
+    with planning_for(platform):
+        trainer = make_trainer(config, layout, abstract_mesh(devices))
+        leading = trainer.batches_per_step, config.settings.train.batch_size
+        state = jax.eval_shape(trainer.initialize, jax.random.key(0))
+        batch = Batch(*(jax.ShapeDtypeStruct((*leading, *shape), np.float32) for shape in shapes))  # type: ignore[arg-type]
+        step = costs.live_part(jax.make_jaxpr(trainer.step)(state, batch))
+    memory = costs.size_of(jax.tree.leaves(state)), costs.working_bytes(step, platform)
+    return StepCost(
+        costs.flops(step, platform), costs.bytes_moved(step, platform), *memory, math.prod(leading) / devices
+    )
+
+
+def dry_run(config: Config, workdir: Workdir, gpus: int) -> None:
+    """With no `gpus`, the estimates are for this machine's CPU."""
+    workdir.check_config(config)
+    settings, models = config.settings, 2 if ablated(config) else 1
+    with tempfile.TemporaryDirectory() as scratch:
+        home = Workdir(Path(scratch)) if settings.data.synthetic_times else workdir
+        with contextlib.closing(stages.open_data(settings, home)) as study:
+            experiment = Experiment(config, home, study, new_inputs.open_gcms(study, settings, home))
+            experiment.describe()
+            experiment.check_alignment()
+            experiment.trials("test")
+            cache_bytes = sum(_cache_bytes(region, study) for region in study.period("train"))
+            examples_bytes = sum(_examples_bytes(region, study) for region in study.period("train"))
+            values = sum(_values(region, settings.sample.members) for region in experiment.times("test"))
+            values += sum(_values(gcm.times, settings.gcm.members * len(gcm.kinds)) for gcm in experiment.gcms)
+            layout = _layout(study, settings.data.patch)
+            count = gpus or training_cores(config, layout, cpu.cores())
+            cost = step_cost(config, layout, count, "cuda" if gpus else "cpu")
+    # One more checkpoint is there while it is written, and so is a second copy of a forecast.
+    own_bytes = (
+        models * (LATEST_KEPT + 2) * cost.state_bytes + (models + 1 / len(study.regions)) * values * FORECAST_BYTES
+    )
+    cache = Path(settings.data.cache).expanduser() if settings.data.cache else workdir.root / "cache"
+    lines = _check_disks({cache: 0 if _is_cached(cache, study) else cache_bytes, workdir.root: own_bytes}, workdir)
+    seconds, reasons = (
+        _gpu_seconds(cost, layout, examples_bytes, settings.precision) if gpus else (cost.flops / CORE_RATE, [])
+    )
+    print(
+        "The config and a sample of the data are in order. These figures are rough estimates.",
+        *lines,
+        f"Memory to train: {(cost.state_bytes + cost.working_bytes) * (1 if gpus else count) / GIB:.2f} GiB on "
+        + (f"each GPU, with {gpus}." if gpus else "this machine's CPU, and about 1 for the program."),
+        f"Work: {cost.flops / 1e9:,.0f} GFLOP and {cost.bytes_moved / 1e9:,.1f} GB moved in a step, on each device.",
+        *reasons,
+        f"Time to train: {seconds:.3f} s a step and "
+        f"{models * settings.train.steps * seconds / 3600:,.2f} hours"
+        + (" on A100s, with no time for communication or validation." if gpus else "."),
+        sep="\n",
+    )
+
+
+def _gpu_seconds(cost: StepCost, layout: Layout, examples_bytes: int, precision: str) -> tuple[float, list[str]]:
+    """Returns the time of a step, and a line about its input. Passes over memory do not overlap with products."""
+    busy = cost.flops / GPU_RATES[precision] + cost.bytes_moved / GPU_BANDWIDTH
+    line = f"Input: each GPU needs {cost.examples / busy:,.0f} patches a second. "
+    line += f"The examples ({examples_bytes / GIB:,.2f} GiB) "
+    if examples_bytes <= RESIDENT_SHARE * (GPU_BYTES - cost.state_bytes - cost.working_bytes):
+        return busy, [line + "fit on it."]
+    rate = CORES_PER_GPU / (READ_SECONDS + math.prod(layout.patch) / READ_CELLS)
+    line += f"stay on the disk, and {CORES_PER_GPU} cores read about {rate:,.0f} a second."
+    return max(busy, cost.examples / rate), [line + " Give each task more cores." * (cost.examples / rate > busy)]
+
+
+def _examples_bytes(region: Region, study: SplitData) -> int:
+    """Returns what a device needs to hold a training period."""
+    coarse = len(region.first.case_labels) * math.prod(region.grid.coarse_shape) * len(study.predictors)
+    return 4 * len(region) * (coarse + region.first.runs * math.prod(region.grid.shape))
+
+
+def _layout(study: SplitData, patch: int) -> Layout:
+    height, width = (side * study.factor for side in study.patch_shape(patch))
+    cells = sum(math.prod(region.grid.shape) for region in study.period("train"))
+    return Layout(len(study.predictors), len(study.static), study.factor, (height, width), cells)
+
+
+def _values(region: Region, members: int) -> int:
+    return len(region) * len(region.first.case_labels) * members * math.prod(region.grid.shape)
+
+
+def _cache_bytes(region: Region, study: SplitData) -> float:
+    """From some of its times. Reading them checks their values too."""
+    region.first.read_static(study.static)
+    sample = region.at_most(SAMPLED_TIMES)
+    each = (
+        len(zlib.compress(one.targets().tobytes(), 1)) + one.predictors(study.predictors).nbytes
+        for one in sample.chunks()
+    )
+    return sum(each) * len(region) / len(sample)
+
+
+def _is_cached(cache: Path, study: SplitData) -> bool:
+    """A guess: only reading all the data would tell whether the examples there are these."""
+    return sum(path.is_dir() for path in cache.glob("examples/[!.]*")) >= len(study.regions)
+
+
+def _check_disks(needs: dict[Path, Any], workdir: Workdir) -> list[str]:
+    by_disk: dict[int, tuple[Path, float]] = {}
+    for path, size in needs.items():
+        folder = files.nearest_folder(path)
+        first, total = by_disk.get(folder.stat().st_dev, (folder, 0))
+        by_disk[folder.stat().st_dev] = first, total + size
+    lines = []
+    for folder, size in by_disk.values():
+        free = shutil.disk_usage(folder).free
+        lines.append(f"Disk: {size / GIB:.2f} GiB, where {folder} has {free / GIB:.1f} free.")
+        if size > free and not workdir.model.exists():
+            raise InputError(f"{lines[-1]} Make room, or move --workdir or --config.data.cache to another disk.")
+    return lines

@@ -1,0 +1,189 @@
+"""The work directory: where things go, and which experiment it belongs to."""
+
+import contextlib
+import dataclasses
+import platform
+from collections.abc import Iterable, Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from downscaling.config import Config, flatten, from_dict
+from downscaling.errors import InputError
+from downscaling.family import Family
+from downscaling.runtime import files
+
+LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "xarray", "tensorflow-datasets", "grain")
+# What may differ when an experiment is taken up again. The data may move: it is recognised by its values.
+CHANGEABLE = (
+    "train.steps",
+    "train.checkpoints",
+    "train.patience",
+    "train.microbatches",
+    "train.profile_steps",
+    "sample.",
+    "sampler.",
+    "evaluate.",
+    "gcm.",
+    "products.",
+    "data.paths",
+    "data.cache",
+    "data.test",
+    "data.periods",
+    "data.on_misalignment",
+)
+
+
+class _Region(TypedDict):
+    spans: dict[Literal["train", "validation", "test"], list[str]]
+    fingerprints: dict[str, str]
+
+
+class _Record(TypedDict):
+    family: str
+    config: dict[str, Any]
+    regions: dict[str, _Region]
+
+
+@dataclasses.dataclass(frozen=True)
+class Workdir:
+    root: Path
+
+    @property
+    def record(self) -> Path:
+        return self.root / "config.json"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.root / "checkpoints"
+
+    @property
+    def metrics(self) -> Path:
+        return self.root / "metrics.jsonl"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.root / "tensorboard"
+
+    @property
+    def model(self) -> Path:
+        return self.root / "model"
+
+    @property
+    def parent(self) -> Path:
+        """A copy of the model that this one is fine-tuned from."""
+        return self.root / "parent"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def figures(self) -> Path:
+        return self.root / "figures"
+
+    @property
+    def climate(self) -> Path:
+        return self.root / "climate"
+
+    @property
+    def driven(self) -> Path:
+        return self.root / "driven"
+
+    @property
+    def ablation(self) -> "Workdir":
+        return Workdir(self.root / "ablation")
+
+    def forecast(self, split: str, region: str) -> Path:
+        return self._results(split) / "forecasts" / f"{region}.nc"
+
+    def scores(self, split: str) -> Path:
+        return self._results(split) / "scores.csv"
+
+    def discard_scores(self, split: str) -> None:
+        """For when their model or forecasts are replaced, so that they cannot pass for those of the new ones."""
+        climate = (
+            path for pattern in ("scores.csv", "bias-*.nc", "change-*.nc") for path in self.climate.glob(pattern)
+        )
+        for path in [self.scores(split), *([self.report, *climate] if split == "test" else [])]:
+            path.unlink(missing_ok=True)
+        if split == "test":
+            files.replace_listed(self.figures, {})
+
+    def discard_results(self, regions: Iterable[str]) -> None:
+        """All that was made with a model that is about to be replaced."""
+        for split in "validation", "test":
+            self.discard_scores(split)
+        drawn = [self.forecast(split, name) for name in regions for split in ("validation", "test")]
+        for path in [*drawn, *self.driven.glob("*/*adjusted-*.nc")]:
+            path.unlink(missing_ok=True)
+
+    def saved_config(self, family: Family) -> Config:
+        if not self.record.exists():
+            raise InputError(f"{self.root} holds no experiment. Start one with --config=FILE, or correct --workdir.")
+        record = files.read_json(self.record, _Record)
+        if record["family"] != family.name:
+            raise self._taken(f"its model is a {record['family']}")
+        try:
+            return from_dict(family, record["config"])
+        except InputError as error:
+            raise InputError(f"In {self.record}, {error}") from error
+
+    def saved_regions(self) -> dict[str, Any]:
+        """By region, the `spans` of its splits and the `fingerprints` of its data; empty for a new experiment."""
+        return files.read_json(self.record, _Record)["regions"] if self._has_work() else {}
+
+    @contextlib.contextmanager
+    def claim(self, config: Config) -> Iterator[None]:
+        """Keeps other jobs out, provided that the directory is free or holds this experiment."""
+        self.check_config(config)  # Before the lock too, so that nothing is left in a directory that is refused.
+        refusal = f"Another job is using {self.root}. Wait for it, or choose another --workdir."
+        with files.lock(self.root / ".lock", refusal):
+            self.check_config(config)
+            yield
+
+    def check_data(self, regions: dict[str, Any]) -> None:
+        """Raises `InputError` unless the data to train and validate on is what the experiment began with."""
+        if saved := self.saved_regions():
+            if list(saved) != list(regions):
+                raise self._taken(f"its regions, named after their files, are {list(saved)}, not {list(regions)}")
+            if changed := [name for name in saved if saved[name]["fingerprints"] != regions[name]["fingerprints"]]:
+                raise self._taken(f"the training or validation data of {changed} has changed")
+
+    def register(self, config: Config, regions: dict[str, Any]) -> None:
+        """Writes `config.json`. From then on the directory belongs to this experiment."""
+        regions = self.saved_regions() or regions  # Scoring another test period does not replace the first one.
+        versions = {"python": platform.python_version()} | {name: metadata.version(name) for name in LIBRARIES}
+        record = {"family": config.family.name, "config": config.to_dict(), "regions": regions, "versions": versions}
+        files.write_json(self.record, record)
+
+    def _has_work(self) -> bool:
+        """A run that failed before its first step has left nothing that a changed config or data could spoil."""
+        has_steps = any(self.checkpoints.glob("[0-9]*")) or (self.metrics.exists() and self.metrics.stat().st_size > 0)
+        return self.record.exists() and (has_steps or self.model.exists() or self.parent.exists())
+
+    def _results(self, split: str) -> Path:
+        return self.root if split == "test" else self.root / split
+
+    def check_config(self, config: Config) -> None:
+        if not self.record.exists():
+            ours = [self.checkpoints, self.metrics, self.model, self.parent, self.report, self.scores("test")]
+            ours += [self.forecast("test", "").parent, self._results("validation"), self.climate, self.driven]
+            if found := [path.name for path in ours if path.exists()]:
+                raise self._taken(f"it has {', '.join(found)} but no config.json")
+            return
+        old, new = flatten(self.saved_config(config.family).to_dict()), flatten(config.to_dict())
+        changed = [name for name in new if old[name] != new[name] and not name.startswith(CHANGEABLE)]
+        done = max((int(path.name) for path in self.checkpoints.glob("*") if path.name.isdigit()), default=0)
+        if new["train.steps"] < min(done, old["train.steps"]):
+            changed.append("train.steps")
+        if changed and self._has_work():
+            raise self._taken("; ".join(f"its {name} is {old[name]!r}, not {new[name]!r}" for name in changed))
+
+    def _taken(self, reason: str) -> InputError:
+        if self.root.name == "ablation" and (self.root.parent / self.record.name).exists():
+            return InputError(f"{self.root} holds another ablation: {reason}. Move or delete it, to train the new one.")
+        return InputError(
+            f"{self.root} holds a different experiment: {reason}. Nothing there was overwritten. Choose another "
+            "--workdir, or give --workdir with no --config to go on with the one that it holds."
+        )

@@ -1,0 +1,215 @@
+"""`python -m downscaling prepare`: makes a paired dataset, goes on with one, or adds to one.
+
+Today's files from a provider, treated exactly as a model's training inputs were.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from downscaling.cf.times import HOUR, stamp
+from downscaling.cf.units import RAIN
+from downscaling.data.alignment import check_alignment
+from downscaling.data.region import open_regions
+from downscaling.data.schema import COARSE_RAIN, TARGET
+from downscaling.errors import InputError
+from downscaling.preparation.fields import NO_FILES, NO_INPUTS, NO_LEAD, make_chunk
+from downscaling.preparation.plan import Chunk, Plan, make_chunks, make_plan, queries, require_possible
+from downscaling.preparation.recipe import Mismatch, Recipe, grids_of, stored_recipe
+from downscaling.preparation.store import Result, Store, remove_dataset
+from downscaling.preparation.survey import FileSurvey, Holding, identity_of, predictors, require_fields, survey_file
+from downscaling.preparation.workers import HERE, Workers
+from downscaling.readers.archives import find_files
+from downscaling.readers.terrain import read_terrain
+from downscaling.runtime import files
+from downscaling.runtime.progress import log
+from downscaling.runtime.resuming import fingerprint
+from downscaling.settings import comma_separated
+
+FILES_AT_ONCE = 8
+MOST_LISTED = 4
+
+
+def run_recipe(
+    recipe: Recipe, workers: Workers, inputs: Sequence[Path] | None = None, allows_holes: bool = True
+) -> str:
+    """Writes `recipe.output`, and returns an account of its times.
+
+    Args:
+        inputs: Today's files for a forecast, in place of the recipe's own. Then no member may lack a field.
+        allows_holes: Whether to leave out the times for which the files have only some fields, between others.
+    """
+    require_possible(recipe)
+    target, elevation, land = map(_find, (recipe.target.paths, recipe.terrain.elevation, recipe.terrain.land))
+    is_forecast = inputs is not None
+    path, inputs = Path(recipe.output).expanduser(), inputs or _find(recipe.inputs.paths)
+    with files.exclusively(path):
+        of_inputs, held = _survey(recipe, inputs, workers, "inputs")
+        of_target, held_rain = _survey(recipe, target, workers, "target") if target else ([], {})
+        plan = dataclasses.replace(make_plan(recipe, of_target, of_inputs, held), needs_all_members=is_forecast)
+        surveys = of_target + of_inputs
+        terrain = {identity_of(file, "elevation") for file in elevation} | {identity_of(file, "land") for file in land}
+        store = Store(path, plan, terrain | {survey.identity for survey in surveys})
+        chunks, damage = make_chunks(plan, of_target, of_inputs), [note for survey in surveys for note in survey.damage]
+        if terrain and not store.has("terrain", terrain):
+            log.info("Reading the terrain.")
+            static = read_terrain(elevation, land, plan.grids.fine, recipe.terrain.method)
+            store.add("terrain", (), terrain, Result(static=static))
+        if plan.shared and len(plan.members) > 1:
+            log.info("Every member takes %s from member 0, since no other has it.", ", ".join(sorted(plan.shared)))
+        remaining = [chunk for chunk in chunks if not store.has(chunk.key, chunk.sources)]
+        if len(remaining) < len(chunks):
+            log.info("%d of %d chunks are already done.", len(chunks) - len(remaining), len(chunks))
+        for chunk, result in workers.run(functools.partial(make_chunk, plan), remaining, "Preparing"):
+            store.add(chunk.key, chunk.ends, chunk.sources, result)
+            damage += result.damage
+        account = _account(plan, store, chunks, damage)
+        if not store.places.keys() - store.notes.keys():
+            raise _nothing_complete(recipe, account, [*held.items(), *held_rain.items()])
+        store.finish()
+        if not allows_holes:
+            _require_no_holes(plan, store)
+    return account
+
+
+def prepare_and_check(recipe: Recipe, workers: Workers) -> None:
+    print(run_recipe(recipe, workers))
+    path = Path(recipe.output).expanduser()
+    (region,) = open_regions([path])
+    with contextlib.closing(region.first.dataset):
+        print(f"{path}: {region.grid.describe()}.")
+        if not {TARGET, COARSE_RAIN} <= set(region.first.dataset):
+            return
+        alignment = check_alignment(region)
+    if alignment.fault and recipe.on_misalignment == "stop":
+        raise InputError(
+            f"{path} is written, but do not train on it yet. {alignment} Check the files' times and coordinates, and "
+            "config.day_start. If they are right, set --config.on_misalignment=warn."
+        )
+    print(alignment)
+
+
+def _nothing_complete(recipe: Recipe, account: str, held: Sequence[tuple[str, Holding]]) -> InputError:
+    examples = "; ".join(f"{name}: {holding.example}" for name, holding in held[-MOST_LISTED:])
+    leads = f" Its leads are {recipe.inputs.leads} hours, which --config.inputs.leads=LOW/HIGH changes."
+    return Mismatch(
+        f"No period of {recipe.period_hours} hours is complete. {account} The files have periods such as these: "
+        f"{examples}. One of the recipe's periods starts at {recipe.day_start:02d} UTC."
+        f"{leads * bool(recipe.inputs.leads)} Give files that fill its periods.",
+        "change --config.period_hours, --config.day_start or --config.inputs.snapshot_hours",
+    )
+
+
+def _require_no_holes(plan: Plan, store: Store) -> None:
+    """Times may lie apart, but periods that the files reach beyond and do not fill show that something was lost."""
+    period = plan.recipe.period_hours * HOUR
+
+    def is_unfilled(end: int) -> bool:
+        return end not in store.places and store.notes.get(end, NO_INPUTS) not in (NO_INPUTS, NO_LEAD)
+
+    # A run may begin or end within one period. Only the recipe's leads can show that more is missing at its start.
+    firsts = [(min(store.places), -period)] if plan.recipe.inputs.leads else []
+    for end, step in [*firsts, *((end, period) for end in sorted(store.places))]:
+        holes = sorted(itertools.takewhile(is_unfilled, itertools.count(end + step, step)))
+        if len(holes) > 1 or (holes and holes[0] + step in store.places):
+            raise InputError(
+                f"The inputs are incomplete for {_stretches(holes, plan)}: {store.notes[holes[0]]}. Download what is "
+                "missing, or go on without those times by adding --allow=missing-times."
+            )
+
+
+def _find(paths: str) -> list[Path]:
+    return find_files(comma_separated(paths)) if comma_separated(paths) else []
+
+
+def _survey(
+    recipe: Recipe, paths: Sequence[Path], workers: Workers, role: str
+) -> tuple[list[FileSurvey], dict[str, Holding]]:
+    grids, (of_target, of_inputs) = grids_of(recipe.grid, recipe.inputs.via), queries(recipe)
+    region, query, fields = {
+        "target": (grids.fine, of_target, [RAIN]),
+        "inputs": (grids.coarse, of_inputs, list(predictors(recipe.inputs.variables).values())),
+    }[role]
+    look = functools.partial(
+        survey_file, query=query, region=region, role=role, skips_damage=recipe.on_damage == "skip"
+    )
+    groups = [paths[start : start + FILES_AT_ONCE] for start in range(0, len(paths), FILES_AT_ONCE)]
+    results = workers.run(functools.partial(_each, look), groups, f"Surveying the {role}")
+    surveys = sorted((survey for _, found in results for survey in found), key=lambda survey: survey.path)
+    return surveys, require_fields(surveys, fields, region, query, recipe.period_hours)
+
+
+def _each(look: functools.partial[FileSurvey], paths: Sequence[Path]) -> list[FileSurvey]:
+    return list(map(look, paths))
+
+
+def _account(plan: Plan, store: Store, chunks: Sequence[Chunk], damage: Sequence[str]) -> str:
+    groups = collections.defaultdict(list)
+    current = {end for chunk in chunks for end in chunk.ends if chunk.reaches(end)} - store.kept
+    first, last = min(store.places, default=-math.inf), max(store.places, default=math.inf)
+    for end in sorted(store.places.keys() | store.notes.keys()):
+        note = store.notes.get(end)
+        if end in store.places:
+            used = "Used" if end in current else "Kept from an earlier run, whose files or dates are no longer given"
+            groups["Kept as NaN" if note else used, note].append(end)
+        elif plan.recipe.dates or first < end < last or NO_FILES not in str(note):  # Else it was only tried.
+            groups["Left out", note].append(end)
+    lines = [
+        f"{verdict}{f', since {note}' if note else ''}: {_stretches(ends, plan)}."
+        for (verdict, note), ends in sorted(groups.items(), key=lambda group: group[0][0] != "Used")
+    ]
+    return "\n".join([*lines, *(f"Skipped: {note}" for note in damage)])
+
+
+def _stretches(ends: Sequence[int], plan: Plan) -> str:
+    period = plan.recipe.period_hours * HOUR
+    runs = [[end for _, end in run] for _, run in itertools.groupby(enumerate(ends), lambda n: n[1] - n[0] * period)]
+    texts = [" to ".join(stamp(end, plan.calendar) for end in dict.fromkeys([run[0], run[-1]])) for run in runs]
+    listed = (
+        texts
+        if len(texts) <= MOST_LISTED
+        else [*texts[: MOST_LISTED - 1], f"{len(texts) - MOST_LISTED} more stretches", texts[-1]]
+    )
+    return f"{len(ends):,} period{'s' * (len(ends) > 1)}, ending {', '.join(listed)}"
+
+
+@contextlib.contextmanager
+def prepared_inputs(
+    recipes: Mapping[str, str],
+    region: str | None,
+    used: Sequence[str],
+    patterns: Sequence[Path],
+    output: Path,
+    overrides: Mapping[str, str] | None = None,
+    allows_holes: bool = False,
+) -> Iterator[Path]:
+    """Gives a paired dataset of the `used` predictors. It lies beside `output` until the `with` block ends.
+
+    If the job is stopped or killed it stays there, so that the same command goes on with it.
+    """
+    if region not in recipes and (region or len(recipes) != 1):
+        raise InputError(f"The model has recipes for the regions {', '.join(recipes)}. Choose one with --region=NAME.")
+    text = recipes[region or next(iter(recipes))]
+    recipe, paths = stored_recipe(text, overrides or {}), find_files(patterns)
+    variables = [name for name in predictors(recipe.inputs.variables) if {name, f"{name}_spread"} & set(used)]
+    if not variables:
+        raise InputError(f"The model's recipe makes none of its predictors, {used}. Give inputs as a paired dataset.")
+    key = fingerprint(recipe.treatment(), used, [identity_of(path, "inputs") for path in paths])
+    path = output.with_name(f".{output.name}.inputs-{key}.nc")
+    inputs = dataclasses.replace(recipe.inputs, variables=",".join(variables))
+    try:
+        log.info(
+            "%s", run_recipe(dataclasses.replace(recipe, inputs=inputs, output=str(path)), HERE, paths, allows_holes)
+        )
+        yield path
+    except InputError as error:
+        remove_dataset(path)
+        if isinstance(error, Mismatch):
+            raise InputError(error.message) from error
+        raise
+    remove_dataset(path)

@@ -1,0 +1,178 @@
+"""A job of one process or several: how they start, take turns and stop together.
+
+All of them run the same code, and must make the same calls of this module in the same order. Process 0 leads.
+
+SIGTERM, and Slurm's warning of a time limit. All work can be resumed, so most of it simply stops.
+"""
+
+import contextlib
+import dataclasses
+import json
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing import resource_tracker
+from typing import Any
+
+from downscaling.errors import PeerFailed, Stopped
+
+STOP_SECONDS = 280  # That the others may need to stop: the batch scripts give five minutes' warning.
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+
+@dataclasses.dataclass
+class _Job:
+    index: int = 0
+    count: int = 1
+    store: Any = None  # JAX's coordination service. Unlike a collective, it can wait for hours and can be interrupted.
+    rounds: int = 0
+
+
+_job = _Job()
+
+
+def join(index: int, count: int, store: Any) -> None:
+    """Makes this process number `index` of a job of `count` processes, which talk through JAX's key-value store."""
+    _job.index, _job.count, _job.store = index, count, store
+
+
+def process_count() -> int:
+    return _job.count
+
+
+def is_leader() -> bool:
+    return _job.index == 0
+
+
+def my_share(items: Any) -> Any:
+    """This process's stretch of a sequence. It may be empty."""
+    return share_of(items, _job.index, _job.count)
+
+
+def share_of(items: Any, index: int, count: int) -> Any:
+    return items[len(items) * index // count : len(items) * (index + 1) // count]
+
+
+def gather(value: Any) -> list[Any]:
+    """Each process's value, which must suit JSON. It waits for all, and raises if one has left."""
+    if _job.count == 1:
+        return [value]
+    _job.rounds += 1
+    _job.store.key_value_set(f"downscaling/{_job.rounds}/{_job.index}", json.dumps(value))
+    pause = 0.001
+    while len(found := _entries(str(_job.rounds))) < _job.count:
+        if (gone := _entries("left")) and len(_entries(str(_job.rounds))) < _job.count:
+            index, message = min(gone.items())
+            raise PeerFailed(f"Process {index} has failed: {message}") if message else Stopped
+        time.sleep(pause := min(2 * pause, 0.2))
+    return [found[index] for index in range(_job.count)]
+
+
+def by_leader[Result](action: Callable[[], Result]) -> Result:
+    """Only the leader acts, while the others wait. All get the result, which must suit JSON."""
+    gather(None)  # Nobody is still reading what it may change.
+    return gather(action() if is_leader() else None)[0]
+
+
+def leader_first[Result](action: Callable[[], Result]) -> Result:
+    """For an action that builds what it lacks, so that the others find it built."""
+    results = [action()] if is_leader() else []
+    gather(None)
+    return results[0] if results else action()
+
+
+@contextlib.contextmanager
+def held_by_leader(manager: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+    """Such as a lock."""
+    with contextlib.ExitStack() as stack:
+        by_leader(lambda: stack.enter_context(manager()) and None)
+        yield
+        gather(None)
+
+
+def leave(message: str) -> None:
+    """Tells the others that this process is ending early, with what error if any."""
+    with contextlib.suppress(RuntimeError):  # The leader may be gone.
+        _job.store.key_value_set(f"downscaling/left/{_job.index}", json.dumps(message))
+        deadline = time.monotonic() + (10 if message else STOP_SECONDS)
+        while is_leader() and len(_entries("left")) < _job.count and time.monotonic() < deadline:
+            time.sleep(0.05)  # The service ends with the leader, and JAX then aborts those that remain.
+
+
+def _entries(folder: str) -> dict[int, Any]:
+    found = _job.store.key_value_dir_get(f"downscaling/{folder}/")
+    return {int(key.rpartition("/")[2]): json.loads(value) for key, value in found}
+
+
+@dataclasses.dataclass
+class _StopRequest:
+    is_asked: bool = False
+    is_deferred: bool = False
+
+
+_stop = _StopRequest()
+
+
+@contextlib.contextmanager
+def handling_stop_signals() -> Iterator[None]:
+    """The first signal raises `Stopped`, unless that is `deferred`."""
+
+    def on_signal(*_: Any) -> None:
+        was_asked, _stop.is_asked = _stop.is_asked, True
+        if not (was_asked or _stop.is_deferred):
+            raise Stopped
+
+    _stop.is_asked, is_main = False, threading.current_thread() is threading.main_thread()
+    earlier = {number: signal.signal(number, on_signal) for number in STOP_SIGNALS if is_main}
+    try:
+        _start_resource_tracker()
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+        _stop.is_asked = False
+
+
+@contextlib.contextmanager
+def deferring_stops() -> Iterator[None]:
+    """For work that has something to save first. It must look at `is_asked` often."""
+    _stop.is_deferred = True
+    try:
+        yield
+    finally:
+        _stop.is_deferred = False
+    if _stop.is_asked:
+        raise Stopped
+
+
+def end_with_parent() -> None:
+    """For the start of a worker process. Those of a killed job would otherwise wait for ever."""
+
+    def watch() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def leave_to_parent() -> None:
+    """For the start of a worker that its parent needs until it has saved. Slurm sends its signals to every process."""
+    for number in *STOP_SIGNALS, signal.SIGINT:
+        signal.signal(number, signal.SIG_IGN)
+    end_with_parent()
+
+
+def stop_is_requested() -> bool:
+    return _stop.is_asked
+
+
+def _start_resource_tracker() -> None:
+    """Python frees locks and shared memory in a process of its own. Slurm's warning must not kill that."""
+    if os.name == "posix":
+        earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # The new process inherits this.
+        resource_tracker.ensure_running()
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)

@@ -1,0 +1,163 @@
+"""Files that appear whole or not at all, and that say which format they are in."""
+
+import contextlib
+import errno
+import glob
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+import msgspec
+
+from downscaling.errors import InputError
+from downscaling.limits import MOST_JSON_BYTES
+from downscaling.settings import comma_separated
+
+FORMAT_VERSION = 1  # Of all that users keep: work directories, checkpoints, models and forecasts.
+_FORMATS = {  # By the usual suffix, the name of each format and all the suffixes that promise it.
+    ".nc": ("NetCDF", ".nc .nc4 .nc3 .cdf .netcdf .h5 .hdf5"),
+    ".csv": ("CSV", ".csv .txt"),
+    ".png": ("PNG", ".png"),
+    "": (
+        "",
+        ".zarr .tif .tiff .geotiff .cog .html .htm .grib .grib2 .grb .grb2 .json .geojson .xlsx .xls .tsv .parquet"
+        " .pdf .svg .jpg .jpeg .gif .npy .npz .pkl .mat .zip .gz .tar .shp .gpkg .asc .bil",
+    ),
+}
+
+
+@contextlib.contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Gives a place to write a file or folder, which replaces `path` if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")  # A fixed name, so that a killed job's remains are cleared.
+    remove(partial)
+    try:
+        yield partial
+        if partial.is_dir() and path.exists():  # A folder cannot be renamed over another.
+            replaced = path.with_name(f".{path.name}.replaced")
+            remove(replaced)
+            path.rename(replaced)
+            partial.rename(path)
+            remove(replaced)
+        else:
+            partial.replace(path)
+    except Exception:
+        require_space(path.parent, 0)  # Libraries have many words for a full disk.
+        raise
+    finally:
+        remove(partial)
+
+
+def is_url(location: object) -> bool:
+    """Returns whether a user's location is a URL for fsspec, such as `s3://bucket/data.zarr`, and not a path."""
+    return isinstance(location, str) and "://" in location
+
+
+def require_space(folder: Path, size: int) -> None:
+    """Raises `OSError` unless there is room for that many bytes."""
+    if shutil.disk_usage(nearest_folder(folder)).free < size + 2**16:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
+
+
+def nearest_folder(path: Path) -> Path:
+    """That exists, of the path and its parents."""
+    return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
+
+
+def lock(path: Path, refusal: str) -> contextlib.AbstractContextManager[Any]:
+    """Takes the lock at `path` at once, or raises `InputError(refusal)`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        return filelock.FileLock(path).acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(refusal) from None
+
+
+@contextlib.contextmanager
+def exclusively(path: Path) -> Iterator[None]:
+    """Keeps other jobs from writing the same file. Whether the file may be replaced must be checked within it."""
+    lock_path = path.with_name(f".{path.name}.lock")
+    with lock(lock_path, f"Another job is writing {path}. Wait for it, or choose another output."):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # Some systems keep a file that is locked.
+                lock_path.unlink()
+
+
+def require_format(path: Path, suffix: str) -> None:
+    """Raises `InputError` if the name of an output promises another format than that of `suffix`."""
+    name, own = _FORMATS[suffix]
+    if any(path.suffix.lower() in suffixes.split() for _, suffixes in _FORMATS.values() if suffixes != own):
+        raise InputError(
+            f"This command writes {name}, and not {path.suffix} files. Give --output={path.with_suffix(suffix)}."
+        )
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomically(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def replace_listed(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Writes files by their names, and deletes those that the last call wrote there. Any others are left alone."""
+    listing = folder / ".written"
+    for name in listing.read_text("utf-8").splitlines() if listing.exists() else []:
+        (folder / Path(name).name).unlink(missing_ok=True)
+    if contents or listing.exists():
+        write_text(listing, "".join(f"{name}\n" for name in contents))
+    for name, content in contents.items():
+        with atomically(folder / name) as partial:
+            partial.write_bytes(content)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
+
+
+def read_json(path: Path, form: Any = dict) -> dict[str, Any]:
+    """What `write_json` wrote, in this release or an earlier one. It must fit the type `form`."""
+    try:
+        if path.stat().st_size > MOST_JSON_BYTES:
+            raise ValueError(f"it has over {MOST_JSON_BYTES:,} bytes")
+        content = json.loads(path.read_bytes())
+        if not (is_newer := content.pop("format_version") > FORMAT_VERSION):
+            msgspec.convert(content, form)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, msgspec.ValidationError) as error:
+        raise InputError(
+            f"{path} is damaged, or another program wrote it ({error!r}). Restore it, or use another folder."
+        ) from error
+    if is_newer:
+        raise InputError(f"{path} is in a format that is newer than this release's ({FORMAT_VERSION}). Upgrade.")
+    return content
+
+
+def safe_name(label: str) -> str:
+    """A user's label as a name that is safe for a file, and in a spreadsheet."""
+    return re.sub(r"[^\w.-]+", "_", label).strip("._-")[:100] or "region"
+
+
+def user_path(text: str) -> Path:
+    return Path(text).expanduser()  # A shell leaves a ~ alone after an equals sign.
+
+
+def expanded(paths: str) -> list[str]:
+    """Paths separated by commas, with the matches of each pattern in its place. A shell leaves those alone too."""
+    found = []
+    for text in [paths] if paths and os.path.exists(paths) else comma_separated(paths):  # noqa: PTH110
+        matches = [] if user_path(text).exists() else glob.glob(str(user_path(text)))  # noqa: PTH207
+        found += sorted(matches) or [text]
+    return found
