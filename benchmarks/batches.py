@@ -23,6 +23,7 @@ def measure(name: str) -> list[dict[str, Any]]:
     if not importlib.util.find_spec("grain") or not hasattr(os, "posix_fadvise"):
         return []
     from cgan_jax.family import CGAN
+    from downscaling.config import read_config
     from downscaling.data import synthetic
     from downscaling.data.splits import open_splits
     from downscaling.settings import DataSettings
@@ -30,7 +31,7 @@ def measure(name: str) -> list[dict[str, Any]]:
 
     with tempfile.TemporaryDirectory(dir=".") as folder:  # The usual place for these may be in memory.
         synthetic.make_region("coast", TIMES, coarse_shape=(94, 94)).to_netcdf(path := Path(folder, "coast.nc"))
-        examples = prepare_examples(open_splits([path], DataSettings(), Path(folder), {}), DataSettings(), CGAN)
+        examples = prepare_examples(open_splits([path], DataSettings(), Path(folder), {}), read_config(CGAN))
         os.sync()
         records = [os.open(file, os.O_RDONLY) for file in Path(folder).rglob("*.array_record*")]
         rows = []

@@ -88,8 +88,8 @@ def _writing(folder: Path) -> list[dict[str, Any]]:
     with xr.open_dataset(path) as inputs:
 
         def to_file() -> None:
-            region = join("inputs", [as_paired(inputs, str(path), model.factor)])
-            write_forecast(folder / "written.nc", model, region, 20, 0, model.rain_units, {})
+            region = join("inputs", [as_paired(inputs, str(path), model.schema.factor)])
+            write_forecast(folder / "written.nc", model, region, 20, 0, model.schema.target.units, {})
 
         model.sample(inputs.isel(time=[0]), 1)
         works = {"sample_to_memory": lambda: model.sample(inputs, 20).sizes, "sample_to_file": to_file}

@@ -22,7 +22,7 @@ from cgan_jax.family import CGAN
 from diffusion_jax.family import DIFFUSION
 from downscaling.forecasting.members import MemberProgram
 from downscaling.runtime import costs
-from downscaling.runtime.sharding import Feed, make_mesh, replicated, trace_step
+from downscaling.runtime.sharding import Feed, make_mesh, replicated
 from verification.platforms import planning_for
 
 COLUMNS = ("card", "devices", "launches", "gb_moved", "tflop", "gib", "collectives")
@@ -78,13 +78,15 @@ def _step(workload: Workload, mesh: jax.sharding.Mesh) -> Traced:
         Feed(mesh, (trainer.batches_per_step, workload.batch_size)),
         jax.eval_shape(trainer.initialize, jax.random.key(0)),
     )
-    return trace_step(trainer.step, feed, state, workload.shapes), 1
+    return workload.trace_step(trainer, feed, state), 1
 
 
 def _member(workload: Workload, side: int, mesh: jax.sharding.Mesh) -> Traced:
-    weights, (predictors, static, _) = workload.weight_shapes(mesh), workload.fields((), side)
+    weights, (predictors, static, _, cells) = workload.weight_shapes(mesh), workload.fields((), side)
     placed = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=replicated(mesh)), weights)
-    return MemberProgram(workload.sampler(PRECISION)).trace(placed, predictors, static)
+    return MemberProgram(workload.sampler(PRECISION)).trace(
+        placed, predictors, static, None if cells is None else cells[..., 0]
+    )
 
 
 def _scorecard(mesh: jax.sharding.Mesh) -> Traced:
@@ -94,12 +96,12 @@ def _scorecard(mesh: jax.sharding.Mesh) -> Traced:
 
 def _read(config_file: str) -> tuple[Workload, int]:
     """Returns a config's workload on its paper's data, and the side of that grid."""
-    from downscaling.config import read_config_file  # The other benchmarks run without ml-collections.
+    from downscaling.config import read_config  # The other benchmarks run without ml-collections.
 
     is_climate = config_file.startswith("ukcp18")
     family = DIFFUSION if is_climate or "diffusion" in config_file else CGAN
     config, layout = (
-        read_config_file(family, f"configs/{config_file}"),
+        read_config(f"configs/{config_file}", family),
         workloads.UKCP18 if is_climate else workloads.PAPER,
     )
     layout = dataclasses.replace(layout, patch=(config.settings.data.patch,) * 2)

@@ -100,8 +100,10 @@ def _ncsnpp(features: int, multipliers: tuple[int, ...], rows: int, columns: int
     inputs = random_fields(4, rows, columns), random_fields(4), random_fields(4, rows, columns, 9)
 
     def call(network: NCSNpp, x: jax.Array, time: jax.Array, predictors: jax.Array) -> jax.Array:
-        cells = jax.numpy.arange(rows * columns, dtype=float).reshape(1, rows, columns, 1)
-        return network(x, time, network.condition(predictors, cells))
+        cells = jax.numpy.arange(
+            rows * columns,
+        ).reshape(1, rows, columns, 1)
+        return network(x, time, network.condition(predictors, jax.numpy.zeros((1, rows, columns, 0)), cells))
 
     def plain(params: Any, *inputs: jax.Array) -> jax.Array:
         return plain_diffusion.ncsnpp(params["params"], *inputs, levels=len(multipliers), blocks=1, attention_level=3)

@@ -22,7 +22,7 @@ def composite(
     integers[:11] = *time.timetuple()[:6], *time.timetuple()[:5]
     integers[[11, 12, 14, 15, 16, 18, 19, 23, 24]] = 1, 2, 0, *rain.shape, 213, 5, 0, -1
     floats[[0, 2, 3, 4, 5, 6, 7, 8]] = 9999, corner[0], step, corner[1], step, -1, 0, 0
-    text = struct.pack("8s24s24s", b"mm/h*32", b"Plr single site radars", b"Rainfall rate Composite")
+    text = struct.pack("8s24s24s", b"mm/h*32", b"Plr single domain radars", b"Rainfall rate Composite")
     header = integers.tobytes() + floats.tobytes() + text + np.full(51, UNSET, ">i2").tobytes()
     data = np.nan_to_num(np.rint(32 * rain), nan=-1).astype(">i2").tobytes()
     return b"".join(struct.pack(">I", len(part)) + part + struct.pack(">I", len(part)) for part in (header, data))

@@ -50,7 +50,12 @@ def cgan_step(workload: Workload, learners: Any, batches: Batch) -> tuple[Any, j
     def teach_critic(critic: Any, batch: Batch) -> tuple[Any, None]:
         fake = generate(learners[1][0], *batch[:2], key)
         mix = jax.random.uniform(key, (len(fake), 1, 1, 1))
-        return _descend(lambda params: plain_cgan.critic_loss(params, *batch, fake, mix, steps), *critic)[0], None
+        return _descend(
+            lambda params: plain_cgan.critic_loss(
+                params, batch.predictors, batch.static, batch.target, fake, mix, steps
+            ),
+            *critic,
+        )[0], None
 
     critic, _ = jax.lax.scan(teach_critic, learners[0], jax.tree.map(lambda a: a[:-1], batches))
 
@@ -66,7 +71,7 @@ def cgan_step(workload: Workload, learners: Any, batches: Batch) -> tuple[Any, j
 
 def diffusion_step(workload: Workload, state: Any, batches: Batch) -> tuple[Any, jax.Array]:
     """`state` has the learner and the running mean of its parameters."""
-    (predictors, _, target), key = jax.tree.map(lambda a: a[0], batches), jax.random.key(0)
+    (predictors, _, target, _), key = jax.tree.map(lambda a: a[0], batches), jax.random.key(0)
     noise, time = jax.random.normal(key, target.shape[:3]), jax.random.uniform(key, (len(target),))
     network = ncsnpp(workload)
 

@@ -14,7 +14,7 @@ from diffusion_jax.family import DIFFUSION
 from downscaling.family import Batch, Family, Layout, Sampler, Trainer
 from downscaling.forecasting.members import Case, MemberProgram, case_key
 from downscaling.runtime import costs
-from downscaling.runtime.sharding import Feed, compile_initializer, trace_step
+from downscaling.runtime.sharding import Feed, abstract_batch, compile_initializer, compile_step
 
 SIDE = 940  # Of the UK's grid in Cooper et al., in fine cells.
 PAPER = Layout(predictors=9, static=2, factor=10, patch=(200, 200), cells=SIDE**2)
@@ -52,9 +52,13 @@ class Workload:
         return self.family.sampler(self.layout, precision, *sections)
 
     @property
-    def shapes(self) -> tuple[tuple[int, ...], ...]:
-        """Of one example's predictors, static fields and target."""
-        return self.family.example_shapes(self.layout, self.sections["model"])
+    def takes_cells(self) -> bool:
+        return self.family.takes_cells(self.sections["model"])
+
+    def trace_step(self, trainer: Trainer, feed: Feed, state: Any) -> jax.stages.Traced:
+        """Traces a step as the training loop does."""
+        batch = abstract_batch(self.layout, feed.slots.shape, self.takes_cells)
+        return compile_step(trainer.step, feed).trace(state, batch)
 
     def weight_shapes(self, mesh: Mesh) -> Any:
         """Returns the shapes and types of the weights that its sampler takes."""
@@ -65,11 +69,11 @@ class Workload:
         """Returns a `Batch` of square fields with these leading axes. It rains where the first predictor is high."""
         rng, factor = np.random.default_rng(0), self.layout.factor
         predictors = rng.random((*leading, side // factor, side // factor, self.layout.predictors), np.float32)
-        static = rng.random((*leading, side, side, self.shapes[1][-1]), np.float32)
-        static[..., self.layout.static :] = np.arange(side**2).reshape(side, side, 1) % self.layout.cells
+        static = rng.random((*leading, side, side, self.layout.static), np.float32)
+        cells = np.resize(np.arange(min(side**2, self.layout.cells), dtype=np.int32), (*leading, side, side, 1))
         wetness = predictors[..., :1].repeat(factor, -2).repeat(factor, -3)
         rain = np.maximum(8 * wetness - 4 + rng.standard_normal(wetness.shape, np.float32), 0)
-        return Batch._make([predictors, static, np.log10(1 + rain)])
+        return Batch._make([predictors, static, np.log10(1 + rain), cells if self.takes_cells else None])
 
 
 class Training:
@@ -80,7 +84,7 @@ class Training:
         feed = Feed(mesh, (self.trainer.batches_per_step, workload.batch_size))
         self.state = compile_initializer(self.trainer.initialize, mesh)(jax.random.key(0))
         self.batches = feed.put(workload.fields(feed.slots.shape, workload.layout.patch[0]))
-        self.step = trace_step(self.trainer.step, feed, self.state, workload.shapes).lower().compile(compiler_options)
+        self.step = workload.trace_step(self.trainer, feed, self.state).lower().compile(compiler_options)
 
     def __call__(self) -> dict[str, jax.Array]:
         self.state, metrics = self.step(self.state, self.batches)
@@ -101,13 +105,17 @@ class Sampling:
     """A sampler with some cases on a square grid, on one device."""
 
     def __init__(self, workload: Workload, sampler: Sampler, side: int, cases: int = 1) -> None:
-        predictors, static, _ = workload.fields((cases,), side)
+        predictors, static, _, cells = workload.fields((cases,), side)
+        self.cells = None if cells is None else cells[0, ..., 0]
         self.static, self.program = static[0], MemberProgram(sampler, jax.local_devices()[:1])
         self.cases: list[Case] = [(fields, case_key(number)) for number, fields in enumerate(predictors)]
 
     def __call__(self, weights: Any, members: int, **options: Any) -> list[np.ndarray]:
         """Returns the blocks of members on the host. The options are those of `MemberProgram.blocks`."""
-        return [block.values for block in self.program.blocks(weights, self.cases, self.static, members, **options)]
+        return [
+            block.values
+            for block in self.program.blocks(weights, self.cases, self.static, members, cells=self.cells, **options)
+        ]
 
 
 def random_weights(workload: Workload, mesh: Mesh) -> Any:

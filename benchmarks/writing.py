@@ -27,8 +27,11 @@ def measure(name: str) -> list[dict[str, Any]]:
     from downscaling.runtime.resuming import Parts
 
     weather = synthetic.make_region("coast", TIMES, coarse_shape=(94, 94))
-    region, rain = join("coast", [as_paired(weather, __file__)]), weather["precipitation"].fillna(0).values[None]
-    frame = output.Frame(timeline_of(region), MEMBERS, region.grid, None, False, "mm/h", 1.0, 1.0, {})
+    region, rain = (
+        join("coast", [as_paired(weather, __file__)]),
+        weather["precipitation"].fillna(0).values[None, ..., None],
+    )
+    frame = output.Frame(timeline_of(region), MEMBERS, region.grid, None, False, region.target, {})
     blocks = (Block(case, first, rain) for case in range(TIMES) for first in range(0, MEMBERS, IN_A_BLOCK))
     with tempfile.TemporaryDirectory() as folder:
         output.to_file(Path(folder, "empty.nc"), frame, [], lambda: None)  # So that no import is timed.

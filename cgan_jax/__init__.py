@@ -12,6 +12,6 @@ if TYPE_CHECKING:
 def load(workdir: str | os.PathLike[str]) -> Model:
     """The trained cGAN in a work directory, or in a copy of its `model/` folder."""
     from cgan_jax.family import CGAN
-    from downscaling.forecasting.storage import load_model
+    from downscaling.forecasting.storage import load as load_model
 
-    return load_model(workdir, CGAN)
+    return load_model(workdir, family=CGAN)

@@ -1,6 +1,6 @@
 """The cGAN as the shared code sees it."""
 
-from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings, require_a_loss
+from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings, describe, require_a_loss
 from downscaling.family import Family, lazily
 
 CGAN = Family(
@@ -10,4 +10,5 @@ CGAN = Family(
     sampler=lazily("cgan_jax.sampler:Sampler"),
     has_location_map=lambda model: model.is_tapered and model.location_channels > 0,
     check=require_a_loss,
+    describe=describe,
 )

@@ -61,8 +61,8 @@ class Tapered(_Setup):
         return TaperedGenerator(self.layout, self.model, self.dtype)
 
     def initialize(self, key: jax.Array, predictors: jax.Array, static: jax.Array) -> Any:
-        numbered = jnp.zeros((*static.shape[:3], self.layout.static + 1))
-        return self.network.init(key, predictors, numbered, jnp.zeros(1, int), key.reshape(1, 1))
+        cells = jnp.zeros((*static.shape[:3], 1), int)
+        return self.network.init(key, predictors, static, jnp.zeros(1, int), key.reshape(1, 1), cells)
 
     def note_idle_devices(self, examples: int, count: int) -> None:
         note_idle_devices("The generator's update", examples, self.mesh)
@@ -70,9 +70,9 @@ class Tapered(_Setup):
     def members(self, params: Any, batch: Batch, key: jax.Array, count: int) -> jax.Array:
         """`[count, B, H, W, 1]`. An example is a row, since its members share much of their work."""
 
-        def generate(params: Any, rows: tuple[jax.Array, jax.Array, jax.Array]) -> Any:
+        def generate(params: Any, rows: tuple[jax.Array, ...]) -> Any:
             keys = jax.random.wrap_key_data(rows[2])
-            return self.network.apply(params, *rows[:2], self.network.choose_experts(keys[:, 0]), keys[:, 1:])
+            return self.network.apply(params, *rows[:2], self.network.choose_experts(keys[:, 0]), keys[:, 1:], rows[3])
 
         keys = jax.random.key_data(jax.random.split(key, (len(batch.target), 1 + count)))
-        return spread(generate, self.mesh, self.microbatches)(params, (*batch[:2], keys)).swapaxes(0, 1)
+        return spread(generate, self.mesh, self.microbatches)(params, (*batch[:2], keys, batch.cells)).swapaxes(0, 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +16,6 @@ from downscaling.config import call_config_file
 from downscaling.errors import InputError
 from downscaling.runtime.files import user_path
 from downscaling.runtime.progress import log
-from downscaling.settings import SampleSettings
 
 if TYPE_CHECKING:
     from downscaling.data.transforms import Channel
@@ -44,31 +44,30 @@ def _import(weights: Path, config: str, output: Path) -> None:
 
     model = imported_model(weights, description)
     save_model(model, output.resolve())
-    log.info("Wrote %s: %d filters, and a factor of %d.", output, model.architecture.features, model.factor)
+    log.info("Wrote %s: %d filters, and a factor of %d.", output, model.architecture.features, model.schema.factor)
 
 
 def imported_model(weights: Path, description: Description) -> Model:
     from cgan_jax.keras_weights import read_generator
+    from downscaling.data.schema import Schema, Target
     from downscaling.data.target_transforms import LogTransform
-    from downscaling.data.transforms import Transforms
-    from downscaling.forecasting.model import Model
-    from downscaling.training.fine_tuning import INHERITED
+    from downscaling.data.transforms import Transforms, fields_of
+    from downscaling.forecasting.model import Model, new_history
 
     predictors, static = (tuple(map(_channel, fields)) for fields in (description.predictors, description.static))
     found = read_generator(weights, len(predictors), len(static), description.noise_channels)
-    history = {"seed": 0, "steps": 0, "members": SampleSettings.members, "dates_seen": {}, "synthetic": False}
+    target = Target.rain("mm/h", float(description.period_hours))
+    target = dataclasses.replace(target, transform=LogTransform(1.0), valid_range=(0.0, description.cap or 500.0))
+    inherited = [{"bounds": None, "dates": description.dates_seen}] if description.dates_seen else []
     return Model(
         family=CGAN,
         architecture=found.model,
         precision="float32",
-        factor=found.factor,
-        transforms=Transforms(LogTransform(1.0, description.cap), predictors, static),
-        rain_units="mm/h",
-        period_hours=float(description.period_hours),
-        sites={},
+        schema=Schema(fields_of(predictors), fields_of(static), target, found.factor),
+        transforms=Transforms(LogTransform(1.0), predictors, static),
+        domains={},
         weights=found.weights,
-        history=history
-        | {INHERITED: [{"bounds": None, "dates": description.dates_seen}] * bool(description.dates_seen)},
+        history=new_history(dates_inherited=inherited, description="an imported Keras generator"),
     )
 
 

@@ -37,9 +37,9 @@ class Sampler:
     def _tile(self) -> int:
         return self.tile or (CPU_TILE if on_cpu() else ACCELERATOR_TILE)
 
-    def condition(self, weights: Any, predictors: jax.Array, static: jax.Array) -> tuple[Any, Any]:
+    def condition(self, weights: Any, predictors: jax.Array, static: jax.Array, *cells: jax.Array) -> tuple[Any, Any]:
         if self.model.is_tapered:
-            return predictors, self.generator.apply(weights, static, method="place")
+            return predictors, self.generator.apply(weights, static, *cells, method="place")
         with matmul_precision(self.precision):
             return self._coarsely(
                 lambda a: self.generator.apply(weights, *a, method="condition"), (predictors, static), 1
@@ -50,7 +50,7 @@ class Sampler:
             return lambda fields: self.generator.apply(weights, *fields, method=method)
 
         with matmul_precision(self.precision):
-            return (self._tapered if self.model.is_tapered else self._published)(stage, *condition, keys)[..., 0]
+            return (self._tapered if self.model.is_tapered else self._published)(stage, *condition, keys)
 
     def _published(self, stage: Stages, branches: Branches, static: jax.Array, keys: jax.Array) -> jax.Array:
         shape = (*branches.skip.shape[1:3], self.model.noise_channels)

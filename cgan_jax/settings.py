@@ -3,6 +3,7 @@
 import dataclasses
 
 from downscaling.errors import InputError
+from downscaling.family import COOPER_MODEL
 from downscaling.settings import between, one_of
 
 
@@ -63,3 +64,15 @@ def require_a_loss(model: ModelSettings, loss: LossSettings, optimizer: Optimize
     weights = loss.content_weight, loss.rain_weight, loss.spectral_weight, loss.ralsd_weight
     if not (optimizer.critic_updates or any(weights)):
         raise InputError("With no critic and no weight on any loss, nothing is learnt. Set config.loss.content_weight.")
+
+
+def describe(model: ModelSettings, loss: LossSettings, optimizer: OptimizerSettings) -> str:
+    """Returns what the model is, for the report."""
+    if not optimizer.critic_updates:
+        return f"the {model.generator} generator, trained with no critic and so not as a GAN"
+    is_coopers = (model, loss, optimizer.critic_updates) == (
+        ModelSettings(),
+        LossSettings(),
+        OptimizerSettings.critic_updates,
+    )
+    return COOPER_MODEL if is_coopers else f"a cGAN with the {model.generator} generator"

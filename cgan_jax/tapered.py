@@ -102,20 +102,22 @@ class TaperedGenerator(nn.Module):
     def choose_experts(self, keys: jax.Array) -> jax.Array:
         return jax.vmap(lambda key: jax.random.randint(key, (), 0, self.model.experts))(keys)
 
-    def __call__(self, predictors: jax.Array, static: jax.Array, experts: jax.Array, keys: jax.Array) -> jax.Array:
+    def __call__(
+        self, predictors: jax.Array, static: jax.Array, experts: jax.Array, keys: jax.Array, cells: Any = None
+    ) -> jax.Array:
         """`[B, M, H, W, 1]` for `[B, M]` keys. An example's members are all from its one expert."""
-        place, noise = self.place(static), self.noise(keys.ravel(), predictors.shape[1:3])
+        place, noise = self.place(static, cells), self.noise(keys.ravel(), predictors.shape[1:3])
         shared = jnp.repeat(self.reason(predictors, place.coarse, experts), keys.shape[1], axis=0)
         members = self.refine(self.vary(shared, noise.coarse), place.fine, noise.fine)
         return members.reshape(*keys.shape, *members.shape[1:])
 
-    def place(self, static: jax.Array) -> Place:
-        """With a location map, the last channel of `static` has each cell's row of it."""
-        fields, factor, (count, height, width, _) = static[..., : self.layout.static], self.layout.factor, static.shape
-        padded = CONTRAST * jnp.pad(fields, ((0, 0), (1, 1), (1, 1), (0, 0)), "edge")
-        parts = [fields, padded[:, 2:, 1:-1] - padded[:, :-2, 1:-1], padded[:, 1:-1, 2:] - padded[:, 1:-1, :-2]]
+    def place(self, static: jax.Array, cells: Any = None) -> Place:
+        """With a location map, `cells` is `[B, H, W, 1]`, and has each cell's row of it."""
+        factor, (count, height, width, _) = self.layout.factor, static.shape
+        padded = CONTRAST * jnp.pad(static, ((0, 0), (1, 1), (1, 1), (0, 0)), "edge")
+        parts = [static, padded[:, 2:, 1:-1] - padded[:, :-2, 1:-1], padded[:, 1:-1, 2:] - padded[:, 1:-1, :-2]]
         if self.model.location_channels:
-            parts.append(TABLE_GAIN * jnp.take(self.location_map, static[..., -1].astype(int), axis=0, mode="clip"))
+            parts.append(TABLE_GAIN * jnp.take(self.location_map, cells[..., 0], axis=0, mode="clip"))
         fine = jnp.concatenate([*parts, jnp.ones((count, height, width, 1))], axis=-1)
         coarse = fine.reshape(count, height // factor, factor, width // factor, factor, -1).mean(axis=(2, 4))
         return Place(fine.astype(self.dtype), coarse.astype(self.dtype))

@@ -17,10 +17,10 @@ def load(workdir: str | os.PathLike[str], *, method: str | None = None, steps: i
     """
     from diffusion_jax.family import DIFFUSION
     from diffusion_jax.settings import SamplerSettings
-    from downscaling.forecasting.storage import load_model
+    from downscaling.forecasting.storage import load as load_model
     from downscaling.settings import build
 
-    model = load_model(workdir, DIFFUSION)
+    model = load_model(workdir, family=DIFFUSION)
     chosen = vars(model.sampling) if method is None else {"method": method}
     sampling = build(SamplerSettings, chosen | ({} if steps is None else {"steps": steps}), "sampler.")
     return dataclasses.replace(model, sampling=sampling)

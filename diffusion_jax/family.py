@@ -9,7 +9,8 @@ DIFFUSION = Family(
     trainer=lazily("diffusion_jax.train_step:Trainer"),
     sampler=lazily("diffusion_jax.sampler:Sampler"),
     demo="configs/ukcp18.py:demo",
-    learns_root=True,
-    numbers_cells=True,
+    target_transform="square_root",
+    skips_unobserved=True,
     has_location_map=lambda model: model.location_channels > 0,
+    describe=lambda **sections: "a diffusion model",
 )

@@ -37,15 +37,18 @@ class NCSNpp(nn.Module):
             shape = self.layout.cells, self.model.location_channels
             self.location_map = self.param("location_map", nn.initializers.zeros, shape)
 
-    def condition(self, predictors: jax.Array, static: jax.Array) -> jax.Array:
-        """`[B, h, w, P]` and `[B or 1, H, W, S + 1]` -> all that goes beside the noisy rain, on the network's grid.
+    def condition(self, predictors: jax.Array, static: jax.Array, cells: jax.Array) -> jax.Array:
+        """Returns all that goes beside the noisy rain, on the network's grid.
 
-        The last static channel has the number of each cell, which is its row of the location map.
+        Args:
+            predictors: `[B, h, w, P]`.
+            static: `[B or 1, H, W, S]`.
+            cells: `[B or 1, H, W, 1]`: each cell's row of the location map, or -1 if it was never observed.
         """
-        fields = static[..., :-1]
+        fields = static
         if self.model.location_channels:
-            learnt = jnp.take(self.location_map, static[..., -1].astype(int), axis=0, mode="clip")
-            fields = jnp.concatenate([fields, jnp.where(static[..., -1:] < 0, 0, learnt)], axis=-1)
+            learnt = jnp.take(self.location_map, cells[..., 0], axis=0, mode="clip")
+            fields = jnp.concatenate([static, jnp.where(cells < 0, 0, learnt)], axis=-1)
         smooth = self._fold(upsample(predictors, self.layout.factor))
         smooth = smooth.reshape(*smooth.shape[:3], -1, predictors.shape[-1]).mean(axis=3)
         fields = self._fold(fields)

@@ -24,13 +24,15 @@ class Sampler:
     model: ModelSettings
     sampler: SamplerSettings
 
-    def condition(self, weights: Any, predictors: jax.Array, static: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return predictors, static
+    def condition(
+        self, weights: Any, predictors: jax.Array, static: jax.Array, *cells: jax.Array
+    ) -> tuple[jax.Array, ...]:
+        return predictors, static, *cells
 
-    def draw(self, weights: Any, condition: tuple[jax.Array, jax.Array], keys: jax.Array) -> jax.Array:
-        predictors, static = condition
-        is_modelled, mean = static[..., -1] >= 0, self.layout.target_mean
-        network, scaling = self._network(weights, predictors, static), preconditioning(self.model, self.layout)
+    def draw(self, weights: Any, condition: tuple[jax.Array, ...], keys: jax.Array) -> jax.Array:
+        predictors, static, cells = condition
+        is_modelled, mean = cells[..., 0] >= 0, self.layout.target_mean
+        network, scaling = self._network(weights, predictors, static, cells), preconditioning(self.model, self.layout)
 
         def predict_noise(noisy: jax.Array, level: jax.Array) -> jax.Array:
             # The network never learnt the cells that were never observed, and they are hidden as they were in training.
@@ -43,22 +45,22 @@ class Sampler:
         method = self.sampler.method
         with matmul_precision(self.precision):
             problem = solvers.Problem(predict_noise, normal, mean, scaling.is_sure_at_start, self.layout.target_std)
-            return solvers.METHODS[method](problem, self.sampler.steps or USUAL_STEPS[method])
+            return solvers.METHODS[method](problem, self.sampler.steps or USUAL_STEPS[method])[..., None]
 
-    def _network(self, weights: Any, predictors: jax.Array, static: jax.Array) -> Network:
+    def _network(self, weights: Any, predictors: jax.Array, static: jax.Array, cells: jax.Array) -> Network:
         """Its norms and its attention span its whole input, so it is never given more than it saw in training."""
         network, patch = NCSNpp(self.layout, self.model, compute_dtype(self.precision)), self.layout.patch
 
-        def for_area(predictors: jax.Array, static: jax.Array) -> Network:
-            condition = network.apply(weights, predictors, static, method="condition")
+        def for_area(*inputs: jax.Array) -> Network:
+            condition = network.apply(weights, *inputs, method="condition")
             return lambda x, time: network.apply(weights, x, time, condition)  # type: ignore[return-value]
 
         if static.shape[1] <= patch[0] and static.shape[2] <= patch[1]:
-            return for_area(predictors, static)
+            return for_area(predictors, static, cells)
 
         def blend(x: jax.Array, time: jax.Array) -> jax.Array:
             window = patch[0] // self.layout.factor, patch[1] // self.layout.factor
-            fields = x[..., None], predictors, static
+            fields = x[..., None], predictors, static, cells
             return in_windows(lambda f: for_area(*f[1:])(f[0][..., 0], time)[..., None], fields, window=window)[..., 0]
 
         return blend

@@ -45,7 +45,11 @@ class Trainer:
     def initialize(self, key: jax.Array) -> State:
         network_key, key = jax.random.split(key)
         fine = (1, self.layout.factor, self.layout.factor)
-        inputs = jnp.zeros((1, 1, 1, self.layout.predictors)), jnp.zeros((*fine, self.layout.static + 1))
+        inputs = (
+            jnp.zeros((1, 1, 1, self.layout.predictors)),
+            jnp.zeros((*fine, self.layout.static)),
+            jnp.zeros((*fine, 1), int),
+        )
         params = self.network.init(
             network_key, method=lambda network: network(jnp.zeros(fine), jnp.zeros(1), network.condition(*inputs))
         )
@@ -86,12 +90,12 @@ class Trainer:
 
     def _squared_errors(self, params: Any, rows: tuple[Batch, jax.Array, jax.Array]) -> jax.Array:
         """Summed over each example."""
-        (predictors, static, target), levels, keys = rows
+        (predictors, static, target, cells), levels, keys = rows
         noise_keys, dropout_keys = jax.vmap(jax.random.split, out_axes=1)(jax.random.wrap_key_data(keys))
         is_observed = ~jnp.isnan(target[..., 0])
         noise = jax.vmap(lambda key: jax.random.normal(key, is_observed.shape[1:]))(noise_keys)
         noisy = jnp.where(is_observed, target[..., 0], 0) + levels[:, None, None] * noise
-        condition = self.network.apply(params, predictors, static, method="condition")
+        condition = self.network.apply(params, predictors, static, cells, method="condition")
 
         def network(x: jax.Array, time: jax.Array) -> Any:
             # A gap is hidden. Any filling would pass for rain that was seen, and bias the cells around it.

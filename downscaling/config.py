@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import os
 import re
 import runpy
 from collections.abc import Callable, Iterable, Mapping
@@ -12,7 +13,7 @@ from ml_collections import ConfigDict
 
 from downscaling import settings
 from downscaling.errors import InputError
-from downscaling.family import Family
+from downscaling.family import Family, find_family
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +46,8 @@ def from_dict(family: Family, values: Mapping[str, Any]) -> Config:
 
 
 def base_config(family: Family) -> ConfigDict:
-    """The defaults, for a config file to change. It is locked, so a misspelt field is an error."""
-    return ConfigDict(from_dict(family, {}).to_dict()).lock()
+    """Returns the family's defaults, for a config file to change. It is locked, so a misspelt field is an error."""
+    return ConfigDict({"family": family.name} | override(from_dict(family, {}), family.defaults).to_dict()).lock()
 
 
 def require_variant(variant: str, *known: str) -> None:
@@ -55,9 +56,29 @@ def require_variant(variant: str, *known: str) -> None:
         raise InputError(f"This config has no variant {variant!r}. Use {' or '.join(f':{k}' for k in known)}, or none.")
 
 
-def read_config_file(family: Family, argument: str) -> Config:
-    defaults = from_dict(family, {}).to_dict()
-    return from_dict(family, run_config_file(argument, defaults, f"{family.name} model", family.demo))
+def read_config(config: str | os.PathLike[str] | ConfigDict | Family, family: Family | None = None) -> Config:
+    """Returns the checked config for a name, a file, a `ConfigDict`, or the defaults of a family."""
+    if isinstance(config, Family):
+        config, family = base_config(config), config
+    example = family.demo if family else "own_region"
+    values = config_values(config, example)
+    if not (family or isinstance(values.get("family"), str)):
+        raise InputError(f"{config!s:.200} does not say which model it is for. Start it from base(), or try {example}.")
+    family, name = family or find_family(values["family"]), values.pop("family", None)
+    source = "The config" if isinstance(config, ConfigDict) else str(config)
+    require_known(values, from_dict(family, {}).to_dict(), source, f"{family.name} model", example)
+    if name not in (None, family.name):
+        raise InputError(f"{source} is for a {name} model, not a {family.name}. Use its own package.")
+    return from_dict(family, values)
+
+
+def config_values(config: str | os.PathLike[str] | ConfigDict, example: str) -> dict[str, Any]:
+    """Returns the nested values of a `ConfigDict`, or of what `get_config` gives in a config file."""
+    if isinstance(config, ConfigDict):
+        return config.to_dict()
+    if not isinstance(config, str | os.PathLike):
+        raise InputError(f"The config is a {type(config).__name__}. Give a name such as {example}, or a ConfigDict.")
+    return call_config_file(os.fspath(config), "get_config", example, lambda found: found.to_dict())
 
 
 def call_config_file(argument: str, function: str, example: str, convert: Callable[[Any], Any] = lambda x: x) -> Any:
@@ -76,21 +97,29 @@ def call_config_file(argument: str, function: str, example: str, convert: Callab
 
 
 def run_config_file(argument: str, defaults: Mapping[str, Any], kind: str, example: str) -> dict[str, Any]:
-    values = call_config_file(argument, "get_config", example, lambda config: config.to_dict())
-    if foreign := [name for name in flatten(values) if name not in flatten(defaults)]:
-        raise InputError(
-            f"{argument} sets config.{foreign[0]}, which a {kind} lacks. If it is for another kind of model or another "
-            f"command, run it with that; for this one, try {example}."
-        )
+    require_known(values := config_values(argument, example), defaults, argument, kind, example)
     return values
 
 
+def require_known(values: Mapping[str, Any], defaults: Mapping[str, Any], source: str, kind: str, example: str) -> None:
+    """Raises `InputError` if a config sets a field that the `defaults` of its kind lack."""
+    if unknown := [name for name in flatten(values) if name not in flatten(defaults)]:
+        raise InputError(
+            f"{source} sets config.{unknown[0]}, which a {kind} lacks. If it is for another kind of model or another "
+            f"command, run it with that; for this one, try {example}."
+        )
+
+
 def split_variant(argument: str) -> tuple[Path, str]:
+    """Returns the file and the variant of `FILE.py[:VARIANT]`, or of `NAME[:VARIANT]` for `configs/NAME.py`."""
+    if (named := re.fullmatch(r"(\w+)(?::(\w*))?", argument)) and not Path(argument).is_file():
+        return Path("configs", f"{named[1]}.py"), named[2] or ""
     stem, separator, variant = argument.rpartition(".py:")
     return (Path(f"{stem}.py").expanduser(), variant) if separator else (Path(argument).expanduser(), "")
 
 
-def override(config: Config, overrides: Mapping[str, str]) -> Config:
+def override(config: Config, overrides: Mapping[str, Any]) -> Config:
+    """Returns the config with some fields changed, by their dotted names."""
     values = config.to_dict()
     if "sampler" in values and overrides.get("sampler.method") not in (None, values["sampler"]["method"]):
         values["sampler"] = dataclasses.asdict(config.family.sections["sampler"]())  # Its steps were for the old one.
@@ -105,13 +134,13 @@ def require_fields(values: Mapping[str, Any], names: Iterable[str]) -> None:
             raise InputError(f"There is no config.{name}. Did you mean --config.{nearest}?")
 
 
-def with_overrides(values: dict[str, Any], overrides: Mapping[str, str]) -> dict[str, Any]:
-    """Sets fields by their dotted names, from text as it was typed."""
+def with_overrides(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Sets fields by their dotted names, from Python values or from text as it was typed."""
     require_fields(values, overrides)
     current = flatten(values)
-    for name, text in overrides.items():
+    for name, value in overrides.items():
         section, _, field = name.rpartition(".")
-        (values[section] if section else values)[field] = _parse(name, text, current[name])
+        (values[section] if section else values)[field] = _parse(name, as_text(value), current[name])
     return values
 
 
@@ -133,10 +162,18 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     return flat | {f"{name}.{f}": v for name, section in values.items() if name not in flat for f, v in section.items()}
 
 
+def as_text(value: Any) -> str:
+    """Returns a Python value as it would be typed for an option. The items of a list are separated by commas."""
+    is_list = isinstance(value, Iterable) and not isinstance(value, str)
+    return settings.comma_joined(value) if is_list else "" if value is None else str(value)
+
+
 def _parse(name: str, text: str, like: Any) -> Any:
     try:
         if isinstance(like, tuple):
             return tuple(float(item) for item in settings.comma_separated(text.strip("()[]")))
+        if isinstance(like, bool):
+            return bool(["false", "true"].index(text.lower()))
         if isinstance(like, int) and float(text).is_integer():
             return int(float(text))
         return type(like)(text)

@@ -1,4 +1,11 @@
-"""Failures that the user can mend. Commands print them as one paragraph, with no traceback."""
+"""Failures that the user can correct. A command prints them as one paragraph, with no traceback."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+# An option of a command, with any value. Punctuation that ends a sentence or a clause is not part of the value.
+_OPTION = re.compile(r"--(config\.)?(\w+(?:\.\w+)?)(?:=('[^']*'|\S*[^\s.,;:)]))?")
 
 
 class InputError(ValueError):
@@ -14,4 +21,26 @@ class PeerFailed(RuntimeError):
 
 
 class Stopped(BaseException):
-    """The job was asked to stop, and can go on later. Like `KeyboardInterrupt`, it is not to be caught by accident."""
+    """The job was asked to stop, and can be resumed. Like `KeyboardInterrupt`, it is not caught by accident."""
+
+
+@contextlib.contextmanager
+def in_python_terms(*keywords: str, **renamed: str) -> Iterator[None]:
+    """Rewrites the options that an error suggests, from a command's form to that of a Python function.
+
+    `--config.train.steps=9` becomes `overrides={"train.steps": "9"}`. An option that is among `keywords`, or whose
+    section is, becomes a keyword argument: with "inputs", `--config.inputs.leads=6` becomes `leads="6"`.
+    """
+
+    def rewritten(match: re.Match[str]) -> str:
+        is_field, name, value = match[1], match[2], (match[3] or "").strip("'")
+        text = value if re.fullmatch(r"[\d.]+", value) else f'"{value}"' if value else "..."
+        if name in keywords or name.partition(".")[0] in keywords or name.rpartition(".")[2] in renamed:
+            return f"{renamed.get(field := name.rpartition('.')[2], field)}={text}"
+        return f'overrides={{"{name}": {text}}}' if is_field else match[0]
+
+    try:
+        yield
+    except (InputError, Diverged) as error:
+        kind = InputError if isinstance(error, InputError) else Diverged
+        raise kind(_OPTION.sub(rewritten, str(error))).with_traceback(error.__traceback__) from error.__cause__

@@ -1,105 +1,150 @@
-"""What a model package gives the shared code, and what it gets in return."""
+"""The interface between a family of models and the shared training loop, forecasts and evaluation.
+
+`downscaling.network_family` builds a family from a Flax module and a loss. A model that needs its own training step or
+sampling loop defines a `Family` directly.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import metadata
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from downscaling.errors import InputError
 
 if TYPE_CHECKING:
     import jax
 
+COOPER_MODEL = "the cGAN of Cooper et al. (2023)"  # The report shows their figures only beside a model so described.
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """What a network must know of its data: the numbers of input channels, and the ratio of the two grids."""
+    """The sizes and statistics that a network needs to know about its data.
+
+    Attributes:
+        predictors: The number of channels on the coarse grid, `P`.
+        static: The number of channels on the fine grid, `S`.
+        factor: The number of fine cells along each side of a coarse cell.
+        patch: The shape of the training examples, in fine cells.
+        cells: The number of fine cells in all the training regions together.
+        target_mean: The mean of the transformed target in training. It is only measured for a square root.
+        target_std: The standard deviation that goes with `target_mean`.
+        targets: The number of channels that the network generates, `C`.
+    """
 
     predictors: int
     static: int
     factor: int
-    patch: tuple[int, int] = (0, 0)  # The shape of the training examples, in fine cells.
-    cells: int = 0  # Of all the training regions.
-    target_mean: float = 0.0  # Of the transformed rain, if it is a root.
+    patch: tuple[int, int] = (0, 0)
+    cells: int = 0
+    target_mean: float = 0.0
     target_std: float = 1.0
+    targets: int = 1
 
 
 class Batch(NamedTuple):
-    """Transformed training patches. Each array starts with the axes `[update, example]`."""
+    """Transformed training patches. Each array starts with the axes `[update, example]`.
 
-    predictors: jax.Array  # [..., h, w, P]
-    static: jax.Array  # [..., H, W, S], or S + 1 if the cells are numbered
-    target: jax.Array  # [..., H, W, 1], NaN where not observed
+    Attributes:
+        predictors: `[..., h, w, P]`.
+        static: `[..., H, W, S]`.
+        target: `[..., H, W, C]`, NaN where not observed.
+        cells: `[..., H, W, 1]` integers that number the cells of all training regions, if the family takes them.
+    """
+
+    predictors: jax.Array
+    static: jax.Array
+    target: jax.Array
+    cells: jax.Array | None = None
 
 
 class Trainer(Protocol):
-    """Pure functions of a state: a pytree that holds all that an exact resume needs."""
+    """Pure functions of a training state, which is a pytree with all that is needed to resume exactly."""
 
     @property
-    def batches_per_step(self) -> int: ...
+    def batches_per_step(self) -> int:
+        """The length of the `update` axis of a `Batch`."""
 
-    def initialize(self, key: jax.Array) -> Any: ...
+    def initialize(self, key: jax.Array) -> Any:
+        """Returns the state before the first step."""
 
     def step(self, state: Any, batches: Batch) -> tuple[Any, dict[str, jax.Array]]:
-        """The next state, and scalars for the log. The run stops if one of those is not finite."""
+        """Returns the next state, and scalars for the log. Training stops if one of those is not finite."""
 
     def weights(self, state: Any) -> Any:
-        """The nested dict of arrays that the sampler takes."""
+        """Returns the nested dict of arrays that the sampler takes."""
 
     def with_weights(self, state: Any, weights: Any) -> Any:
-        """A new state that starts from such weights. Only fine-tuning calls it."""
+        """Returns a state that starts from these weights. Only fine-tuning calls it."""
 
 
 class Sampler(Protocol):
-    """Pure functions from transformed inputs, `[B, h, w, P]` and `[1, H, W, S]`, to transformed rain."""
+    """Pure functions that draw members of the transformed target. Equal samplers share their compiled code."""
 
-    def __hash__(self) -> int:
-        """Equal samplers share their compiled code."""
+    def __hash__(self) -> int: ...
 
-    def condition(self, weights: Any, predictors: jax.Array, static: jax.Array) -> Any:
-        """All that the members have in common."""
+    def condition(self, weights: Any, predictors: jax.Array, static: jax.Array, /, *cells: jax.Array) -> Any:
+        """Returns all that the members share, from `[B, h, w, P]` predictors and `[1, H, W, S]` static fields.
+
+        A family that takes the numbers of the cells gets them as a fourth argument, `[1, H, W, 1]`.
+        """
 
     def draw(self, weights: Any, condition: Any, keys: jax.Array) -> jax.Array:
-        """One member for each of the B inputs, `[B, H, W]`, which depends on its own key and input alone."""
+        """Returns one member for each input, `[B, H, W, C]`. Each depends only on its own input and key."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    """A kind of model. Its package registers it as an entry point of the group `downscaling.families`."""
+    """A kind of model. A package registers one as an entry point of the group `downscaling.families`.
+
+    Attributes:
+        name: The name of its models in the scores and in the model folder.
+        sections: Its own sections of the config, as dataclasses. `model` and any `sampler` are stored with the weights.
+            `sampler` may change after training, and fine-tuning may change the fields in `model.idle_fields`.
+        trainer: Builds a `Trainer` from the layout, the mesh, the precision, and each other section by its name.
+        sampler: Builds a `Sampler` from the layout, the precision, the `model` section and any `sampler` section.
+        demo: The config that error messages suggest.
+        target_transform: What the network learns: `log10(1 + depth)`, or the standardised square root.
+        skips_unobserved: Whether it leaves out the cells that were never observed in training. If so, it takes the
+            numbers of the cells, which are -1 in those cells and 0 everywhere in a new region.
+        has_location_map: Says from the `model` section whether there is a weight `location_map` with a row for each
+            cell. If so, it takes the numbers of the cells, and cannot forecast a new region.
+        check: Raises `InputError` if its sections, which it gets by their names, do not go together.
+        describe: Says in a few words, from the same sections, what the model is. The report shows this.
+        defaults: Values of the shared settings that suit it, by their dotted names.
+    """
 
     name: str
-    # Its own sections of the config, as dataclasses. `model` and any `sampler` are stored with the weights, and
-    # `sampler` may change after training. Fine-tuning may change any `model.idle_fields`.
     sections: dict[str, type]
-    trainer: Callable[..., Trainer]  # Of the layout, the mesh, the precision, and each section by its name.
-    sampler: Callable[..., Sampler]  # Of the layout, the precision, the `model` section and any `sampler` section.
-    demo: str = "configs/all_regions.py:demo"  # For messages to suggest.
-    learns_root: bool = False  # Its target is the square root of rain, in place of the logarithm.
-    # If so, a last static channel numbers the cells of the training regions. It is -1 in those that were never
-    # observed, which it need not draw, and 0 all over a new region.
-    numbers_cells: bool = False
-    # Of the `model` section. If so, the cells are numbered in any case, and the weight "location_map" has a row for
-    # each. It rules out new regions.
+    trainer: Callable[..., Trainer]
+    sampler: Callable[..., Sampler]
+    demo: str = "configs/all_regions.py:demo"
+    target_transform: Literal["log", "square_root"] = "log"
+    skips_unobserved: bool = False
     has_location_map: Callable[[Any], bool] = lambda model: False
-    check: Callable[..., None] = lambda **sections: None  # Raises `InputError` if they do not go together.
+    check: Callable[..., None] = lambda **sections: None
+    describe: Callable[..., str] = lambda **sections: ""
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
-    def example_shapes(self, layout: Layout, model: Any) -> tuple[tuple[int, ...], ...]:
-        """Returns the shapes of one example's predictors, static fields and target, for this `model` section."""
-        coarse = (side // layout.factor for side in layout.patch)
-        is_numbered = self.numbers_cells or self.has_location_map(model)
-        return (*coarse, layout.predictors), (*layout.patch, layout.static + is_numbered), (*layout.patch, 1)
+    def takes_cells(self, model: Any) -> bool:
+        """Returns whether a network with this `model` section is given the numbers of the cells."""
+        return self.skips_unobserved or self.has_location_map(model)
 
 
 def lazily(name: str) -> Callable[..., Any]:
-    """Calls `"module:attribute"`, and imports it only then, so that checking a config needs no JAX."""
+    """Returns a function that calls `"module:attribute"` and imports it only then, so that a config needs no JAX."""
     return lambda *arguments, **options: pkgutil.resolve_name(name)(*arguments, **options)
 
 
 def find_family(name: str) -> Family:
+    """Returns the family that an installed package has registered under this name."""
     installed = metadata.entry_points(group="downscaling.families")
     if name not in installed.names:
-        raise InputError(f"No installed package has models of the family {name!r}; there is {sorted(installed.names)}.")
+        raise InputError(
+            f"No installed package has models of the family {name!r}; there is {sorted(installed.names)}. If it is "
+            "your own, pass it as family=... in Python, or register it as an entry point of 'downscaling.families'."
+        )
     return installed[name].load()

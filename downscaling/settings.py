@@ -43,6 +43,10 @@ class Declaring:
     units: str = ""  # Of the rain.
 
 
+# These fields of a model's recipe may differ for the files of a new forecast.
+INPUT_OVERRIDES = tuple(f"inputs.{name}" for name in (*Declaring.__dataclass_fields__, "leads", "without_members"))
+
+
 @dataclasses.dataclass(frozen=True)
 class DataSettings(Declaring):
     paths: str = ""  # Paired datasets, separated by commas.

@@ -1,3 +1,4 @@
+import dataclasses
 from pathlib import Path
 
 import jax
@@ -32,7 +33,12 @@ def run(*arguments):
 
 
 def as_region(dataset):
-    return join("region", [as_paired(dataset, __file__)])  # Any file that exists.
+    return join("region", [as_paired(dataset, "the dataset")])
+
+
+def with_target(model, **changes):
+    target = dataclasses.replace(model.schema.target, **changes)
+    return dataclasses.replace(model, schema=dataclasses.replace(model.schema, target=target))
 
 
 def normal(*shape, seed=0):

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import xarray as xr
 
-from downscaling.forecasting.storage import load_model
+from downscaling.forecasting.storage import load
 from tests.helpers import ROOT
 
 
@@ -56,6 +56,4 @@ def wait_for(condition, processes, seconds=200):
 def results(workdir):
     """The weights as one vector, and the forecasts as another."""
     forecasts = (xr.load_dataset(path)["precipitation"].values for path in sorted(workdir.glob("forecasts/*.nc")))
-    return [
-        np.concatenate([a.ravel() for a in part]) for part in (jax.tree.leaves(load_model(workdir).weights), forecasts)
-    ]
+    return [np.concatenate([a.ravel() for a in part]) for part in (jax.tree.leaves(load(workdir).weights), forecasts)]

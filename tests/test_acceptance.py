@@ -91,14 +91,14 @@ def test_a_stage_that_is_wrong_late_or_broken_fails_and_the_others_still_run(mon
 )
 def test_the_workloads_are_those_of_the_configs(workload, files):
     for file in files.split():
-        shipped = config.read_config_file(workload.family, f"configs/{file}" + ".py" * (":" not in file))
+        shipped = config.read_config(f"configs/{file}" + ".py" * (":" not in file, workload.family))
         assert shipped.sections == workload.sections and shipped.settings.train.batch_size == workload.batch_size
         assert (shipped.settings.data.patch,) * 2 == workload.layout.patch
 
 
 def test_the_narrow_generator_is_that_of_its_config():
     narrow = workloads.NARROW_TAPERED
-    assert config.read_config_file(narrow.family, "configs/own_region.py").sections["model"] == narrow.sections["model"]
+    assert config.read_config("configs/own_region.py", narrow.family).sections["model"] == narrow.sections["model"]
 
 
 def test_work_is_counted_for_each_turn_and_for_the_parts_that_are_touched():

@@ -9,7 +9,7 @@ import pytest
 import xarray as xr
 
 import cgan_jax
-from downscaling.forecasting.storage import load_model, save_model
+from downscaling.forecasting.storage import load, save_model
 from downscaling.layers.precision import training_precision
 from tests.helpers import ROOT, run
 from verification.platforms import planning_for
@@ -33,8 +33,8 @@ def test_a_model_that_a_cpu_trained_stays_in_float32_on_a_gpu(finished, weather_
 def test_a_model_that_stored_only_its_setting_is_read_as_float32(name, tmp_path):
     folder = ROOT / "tests/fixtures" / name
     assert json.loads(next(folder.rglob("model.json")).read_text())["precision"] == "bfloat16"
-    save_model(load_model(folder), tmp_path / "again")
-    assert load_model(folder).precision == load_model(tmp_path / "again").precision == "float32"
+    save_model(load(folder), tmp_path / "again")
+    assert load(folder).precision == load(tmp_path / "again").precision == "float32"
 
 
 def test_a_cpu_computes_in_bfloat16_for_a_model_that_a_gpu_trained_so(finished, weather_file, tmp_path, capsys):

@@ -17,7 +17,7 @@ from tests.helpers import as_region, normal
 
 def forecasts(training, times, names, members=20):
     """By name, `[time, member, H, W]`."""
-    fitted = fit_baselines(training, training.first.predictors, names)
+    fitted = fit_baselines(training, training.predictor_units, names)
     cases = list(fitted.cases(times, members))
     return {name: np.stack([forecast(case) for case in cases]) for name, forecast in fitted.forecasters.items()}
 
@@ -96,7 +96,7 @@ def test_the_glm_draws_from_its_distribution_and_a_large_grid_borrows_from_a_lat
     monkeypatch.setattr(analogues, "LONGEST", 60)
     weather["precipitation"][:] = np.exp(0.3 * normal(40, 10, 12)) * np.where(np.arange(12) < 6, 1, 10)
     region = as_region(weather)
-    found = analogues.fit_patterns(region, region.first.predictors)
+    found = analogues.fit_patterns(region, region.predictor_units)
     model, pattern = glm.fit_glm(found), found.library[0]
     chance, mean, shape = model.distribution(pattern, None)
     members = model(pattern, None, 4000, np.random.default_rng(0))
@@ -130,7 +130,9 @@ def test_rainfarm_carries_on_the_coarse_slope_and_keeps_the_total():
 
 def test_rainfarm_has_the_spectrum_of_pysteps(real_data):
     theirs = pytest.importorskip("pysteps.downscaling.rainfarm")
-    coarse = open_regions([real_data / "real/radar_meteoswiss.nc"])[0].first.dataset["precipitation_coarse"].values[10]
+    coarse = (
+        open_regions([real_data / "real/radar_meteoswiss.nc"])[0].files[0].dataset["precipitation_coarse"].values[10]
+    )
     peers = [theirs.downscale(coarse.astype(float), 10, kernel_type="tophat") for _ in range(20)]
     ours = rainfarm.downscale(coarse, 10, 20, np.random.default_rng(0))
     assert verification.spectral_distance(*(verification.rapsd(np.array(m)).mean(0) for m in (ours, peers))) < 1

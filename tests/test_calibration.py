@@ -5,17 +5,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cgan_jax
+from downscaling.data.schema import Target
 from downscaling.data.target_transforms import LogTransform, RootTransform
 from downscaling.forecasting.calibration import Calibration, Histograms
 
-TRANSFORMS = LogTransform(24.0), RootTransform(0.2, 0.5, 0.0, 0.5, cap=100.0)
+TRANSFORMS = LogTransform(24.0), RootTransform(0.2, 0.5, 0.0, 0.5)
 
 
 def calibrated(transform, outputs, obs):
-    histograms = Histograms(transform)
+    histograms = Histograms(Target("precipitation", "mm/day", 24, transform, (0, 100)))
     counts = sum(histograms.count(*parts) for parts in zip(np.split(outputs, 2), np.split(obs, 2), strict=True))
     calibration = histograms.fit(counts, outputs.shape[1])
-    return calibration and transform.inverse(calibration(outputs))
+    return calibration and transform.inverse(calibration(outputs), (0, 100))
 
 
 @given(st.sampled_from(TRANSFORMS), st.sampled_from([0, 0.3, 0.8]), st.floats(0.5, 1.5), st.integers(0, 99))

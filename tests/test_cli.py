@@ -175,7 +175,7 @@ def test_the_papers_experiment_with_no_data_says_what_to_prepare_without_importi
 
 
 def test_the_papers_config_has_the_papers_settings():
-    values = config.flatten(config.read_config_file(CGAN, f"{ROOT}/configs/all_regions.py").to_dict())
+    values = config.flatten(config.read_config(f"{ROOT}/configs/all_regions.py", CGAN).to_dict())
     published = {
         "train.steps": 320_000,
         "train.batch_size": 2,
@@ -195,7 +195,7 @@ def test_the_papers_config_has_the_papers_settings():
 
 @pytest.mark.parametrize("name", ["all_regions.py:demo", "own_region.py", "own_region.py:gpu"])
 def test_configs_are_valid_and_take_overrides_as_they_are_typed(name):
-    loaded = config.read_config_file(CGAN, f"{ROOT}/configs/{name}")
+    loaded = config.read_config(f"{ROOT}/configs/{name}", CGAN)
     typed = {"train.steps": "1e3", "data.class_weights": "(1, 2)", "loss.content_weight": "5", "data.test": "2020"}
     values = config.flatten(config.override(loaded, typed).to_dict())
     assert [repr(values[field]) for field in typed] == ["1000", "(1.0, 2.0)", "5.0", "'2020'"]

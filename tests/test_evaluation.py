@@ -10,8 +10,7 @@ import xarray as xr
 import verification
 from downscaling import InputError
 from downscaling.errors import Stopped
-from downscaling.evaluation import scoring as trials
-from downscaling.evaluation import tables
+from downscaling.evaluation import scoring, tables
 from downscaling.evaluation.report.page import verdict
 from downscaling.evaluation.scoring import Forecast, plan_scoring
 from downscaling.runtime import cluster
@@ -19,10 +18,10 @@ from downscaling.settings import EvaluateSettings
 from tests.helpers import as_region, normal
 
 
-def trial(dataset, members=4, **settings):
+def planned(dataset, members=4, **settings):
     region = as_region(dataset)
     settings = EvaluateSettings(**{"variogram_block": 2, "baselines": "zeros", "figures": "none"} | settings)
-    return plan_scoring(region[30:], region[:30], region.first.predictors, members, settings, ["model"])
+    return plan_scoring(region[30:], region[:30], region.predictor_units, members, settings, ["model"])
 
 
 def score(plan, models, folder=Path("nowhere"), request=""):
@@ -33,35 +32,35 @@ def score(plan, models, folder=Path("nowhere"), request=""):
 
 
 def test_scoring_that_is_stopped_goes_on_to_the_same_result(weather, tmp_path, monkeypatch):
-    plan, models, calls = trial(weather), {"model": np.abs(normal(10, 4, 10, 12))}, []
-    whole, score_case = score(plan, models), trials.score_case
+    plan, models, calls = planned(weather), {"model": np.abs(normal(10, 4, 10, 12))}, []
+    whole, score_case = score(plan, models), scoring.score_case
 
     def counted(*arguments, **options):
-        calls.append(None)
+        calls.extend([None] * isinstance(arguments[0], np.ndarray))  # Tracing it for its structure scores nothing.
         if len(calls) == 7:
             os.kill(os.getpid(), signal.SIGTERM)
         return score_case(*arguments, **options)
 
-    monkeypatch.setattr(trials, "score_case", counted)
+    monkeypatch.setattr(scoring, "score_case", counted)
     with cluster.handling_stop_signals(), pytest.raises(Stopped):
         score(plan, models, tmp_path)
     assert len(calls) == 8
     again = score(plan, models, tmp_path)
-    assert len(calls) == 20 and again.showcase.time == whole.showcase.time
+    assert len(calls) == 20 and again.wettest.time == whole.wettest.time
     np.testing.assert_array_equal(*map(jax.tree.leaves, (again.scores, whole.scores)))
 
 
 def test_saved_sums_serve_only_the_same_forecasts_settings_and_code(weather, tmp_path, monkeypatch):
-    monkeypatch.setattr(trials, "SAVE_SECONDS", -1)
+    monkeypatch.setattr(scoring, "SAVE_SECONDS", -1)
 
     def bias(rain, request="first", **settings):
         models = {"model": np.full((10, 4, 10, 12), rain, np.float32)}
-        return score(trial(weather, **settings), models, tmp_path, request).scores["model"]["bias"].value
+        return score(planned(weather, **settings), models, tmp_path, request).scores["model"]["bias"].value
 
     dry = bias(0)
     assert bias(1) == dry  # The same request, so it is not read again.
     assert bias(2, "second") == pytest.approx(dry + 2) and bias(3, baselines="bilinear") == pytest.approx(dry + 3)
-    monkeypatch.setattr(trials, "VERSION", "next")
+    monkeypatch.setattr(scoring, "VERSION", "next")
     assert bias(4) == pytest.approx(dry + 4)
 
 
@@ -70,7 +69,7 @@ def test_scores_time_by_time_equal_those_of_the_whole_period_in_the_targets_unit
     weather["precipitation"][33] = np.nan
     obs = weather["precipitation"].values[30:]
     ensembles = np.abs(10 * normal(10, 4, 10, 12))
-    card = score(trial(weather, figures="pdf", thresholds=(0.5, 0.25)), {"model": ensembles})
+    card = score(planned(weather, figures="pdf", thresholds=(0.5, 0.25)), {"model": ensembles})
 
     def block_means(fields):
         masked = np.ma.masked_array(fields, np.broadcast_to(np.isnan(obs)[:, None], fields.shape))
@@ -107,16 +106,16 @@ def test_scores_time_by_time_equal_those_of_the_whole_period_in_the_targets_unit
     assert float(details.fss[1].result()[0]) == pytest.approx(
         float(verification.ensemble_fss(members, obs, threshold=6, window=3)), rel=1e-4
     )
-    assert card.showcase.time == np.nansum(obs, (1, 2)).argmax()
-    np.testing.assert_array_equal(card.showcase.fields["model"][1], ensembles[card.showcase.time, 0])
+    assert card.wettest.time == np.nansum(obs, (1, 2)).argmax()
+    np.testing.assert_array_equal(card.wettest.fields["model"][1], ensembles[card.wettest.time, 0])
 
 
 def test_scores_that_mean_nothing_come_with_a_warning(weather, monkeypatch):
     warnings = []
-    monkeypatch.setattr(trials.log, "warning", lambda text, *_: warnings.append(text))
-    trial(weather, variogram_block=11), trial(weather, variogram_block=12)
+    monkeypatch.setattr(scoring.log, "warning", lambda text, *_: warnings.append(text))
+    planned(weather, variogram_block=11), planned(weather, variogram_block=12)
     weather["precipitation"][30:] = np.nan
-    score(trial(weather), {"model": np.ones((10, 4, 10, 12), np.float32)})
+    score(planned(weather), {"model": np.ones((10, 4, 10, 12), np.float32)})
     assert len(warnings) == 2 and "one block" in warnings[0] and "Nothing is observed" in warnings[1]
 
 
@@ -129,7 +128,7 @@ def test_only_a_lead_beyond_chance_is_marked_and_faults_are_named(weather):
         "wet": 2 * truth * noise[1],
         "same": truth * noise[0],
     }
-    card = score(trial(weather), models)
+    card = score(planned(weather), models)
     assert (
         card.difference("a", "same")["crps"] == (0, 0, 0)
         and card.scores["a"]["crps"].low < card.scores["a"]["crps"].high
@@ -169,7 +168,7 @@ def test_an_outside_forecast_is_interpolated_and_sets_the_times_cells_and_size_f
 ):
     ensemble_file.to_netcdf(tmp_path / "ifs-region.nc")
     weather = weather.isel(y=slice(None, None, -1))
-    plan = trial(weather, 5, forecasts=f"ifs={tmp_path}/ifs-{{region}}.nc,one={tmp_path}/ifs-region.nc#2")
+    plan = planned(weather, 5, forecasts=f"ifs={tmp_path}/ifs-{{region}}.nc,one={tmp_path}/ifs-region.nc#2")
     card = score(plan, {"model": np.ones((9, 5, 10, 12), np.float32)})
     assert len(card.region) == 9 and card.members == {"model": 3, "ifs": 3, "one": 1, "zeros": 1}
     obs = weather["precipitation"][30:39].where(weather["lon"] < -76.94).values  # The last cell's outer edge.
@@ -191,7 +190,7 @@ def test_an_outside_forecast_is_interpolated_and_sets_the_times_cells_and_size_f
 def test_an_outside_forecast_that_does_not_fit_is_refused(weather, ensemble_file, tmp_path, spoil, item, words):
     spoil(ensemble_file).to_netcdf(tmp_path / "ifs.nc")
     with pytest.raises(InputError, match=words):
-        trial(weather, forecasts=item.replace("FILE", str(tmp_path / "ifs.nc")))
+        planned(weather, forecasts=item.replace("FILE", str(tmp_path / "ifs.nc")))
 
 
 def test_the_fss_can_prefer_a_wrong_forecast_where_the_variogram_score_does_not():

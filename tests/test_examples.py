@@ -17,7 +17,9 @@ import verification
 from cgan_jax.family import CGAN
 from downscaling import InputError
 from downscaling.cf import units
+from downscaling.config import from_dict
 from downscaling.data import synthetic
+from downscaling.data.schema import Target
 from downscaling.data.splits import open_splits
 from downscaling.data.target_transforms import LogTransform
 from downscaling.data.transforms import Channel, Moments
@@ -30,8 +32,8 @@ from tests.helpers import normal
 
 def prepare(paths, cache, **changes):
     settings = dataclasses.replace(DataSettings(patch=6, min_observed=0.0), **changes)
-    with contextlib.closing(open_splits(paths, settings, cache, {})) as study:
-        return prepare_examples(study, settings, CGAN)
+    with contextlib.closing(open_splits(paths, settings, cache, {})) as data:
+        return prepare_examples(data, from_dict(CGAN, {"data": vars(settings)}))
 
 
 def first_batch(examples, size, seed=0, step=0):
@@ -44,13 +46,13 @@ def first_batch(examples, size, seed=0, step=0):
 @given(st.floats(0, 100), st.sampled_from([0, 1 / 12, 1, 6, 24]))
 def test_the_rain_transform_comes_back(rain, period):
     transform = LogTransform(units.nominal_hours("mm/h", period))
-    assert transform.inverse(transform.forward(np.float32(rain))) == pytest.approx(rain, rel=1e-5, abs=1e-12)
+    assert transform.inverse(transform.forward(np.float32(rain)), (0, 500)) == pytest.approx(rain, rel=1e-5, abs=1e-12)
 
 
 def test_hourly_rain_takes_the_papers_transform_and_cap():
-    hourly = LogTransform(1)
+    hourly = (target := Target.rain("mm/h", 1)).transform
     np.testing.assert_allclose(hourly.forward(np.array([0, 9, 99])), [0, 1, 2])
-    assert hourly.inverse(np.float32(80)) == pytest.approx(500, rel=1e-5)
+    assert hourly.inverse(np.float32(80), target.valid_range) == pytest.approx(500, rel=1e-5)
     assert LogTransform(24).forward(np.array(9 / 24)) == pytest.approx(1)
 
 

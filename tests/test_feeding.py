@@ -77,10 +77,11 @@ def test_workers_give_the_same_batches_in_order_and_outlast_the_signals_of_a_job
 
 def test_slurms_warning_to_all_processes_spares_the_tracker_of_shared_memory():
     code = (
-        "import os, signal, time; from multiprocessing import shared_memory; from downscaling import stopping\n"
-        "with stopping.listening(), stopping.deferred():\n"
+        "import os, signal, time; from multiprocessing import shared_memory; from downscaling.runtime import cluster\n"
+        "with cluster.handling_stop_signals(), cluster.deferring_stops():\n"
         "    memory = shared_memory.SharedMemory(create=True, size=8)\n"
-        "    os.killpg(0, signal.SIGUSR1); time.sleep(0.3); memory.unlink(); print(stopping.is_asked(), flush=True)\n"
+        "    os.killpg(0, signal.SIGUSR1); time.sleep(0.3); memory.unlink(); "
+        "print(cluster.stop_is_requested(), flush=True)\n"
         "    os._exit(0)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, start_new_session=True)

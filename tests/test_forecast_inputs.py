@@ -14,11 +14,11 @@ import cgan_jax
 from downscaling import InputError
 from downscaling.data.paired import as_paired
 from downscaling.data.region import join
-from downscaling.data.transforms import fields_of, magnitudes, summarise_training
+from downscaling.data.transforms import magnitudes, summarise_training
 from downscaling.forecasting import storage
 from downscaling.forecasting.adjustment import fit_adjustment
 from tests.advice import flags_in, options_in
-from tests.helpers import TINY, as_region, run
+from tests.helpers import TINY, as_region, run, with_target
 
 HOUR, DAY = np.timedelta64(1, "h"), np.timedelta64(1, "D")
 
@@ -207,7 +207,7 @@ def test_cells_of_another_size_are_refused(trained, today):
 def test_july_is_refused_by_a_model_of_winters(trained, weather, today, years, is_refused):
     dates = [pd.date_range(f"{2010 + year}-12-01", periods=20, freq="4D") for year in range(years)]
     winters = as_region(weather.isel(time=slice(20 * years)).assign_coords(time=np.concatenate(dates)))
-    sizes = magnitudes(winters.predictors(fields_of(trained.transforms.predictors)))
+    sizes = magnitudes(winters.predictors(trained.schema.predictors))
     model = dataclasses.replace(trained, summary=summarise_training([winters], [sizes]))
 
     def on(day):
@@ -225,11 +225,11 @@ def test_a_stored_model_skips_the_checks_for_which_it_lacks_the_facts(model, inp
 
 def test_a_stored_model_whose_units_were_misread_in_training_is_refused(model, inputs):
     with pytest.raises(InputError, match="Train it again"):
-        dataclasses.replace(model, rain_units="mm 3h-1").sample(inputs, 1)
+        with_target(model, units="mm 3h-1").sample(inputs, 1)
 
 
 def test_an_adjustment_is_not_applied_to_a_future_file_of_another_gcm(finished, trained, weather, tmp_path):
-    fields = fields_of(trained.transforms.predictors)
+    fields = trained.schema.predictors
     weather = weather.assign_coords(time=pd.date_range("2015", periods=40, freq="10D"))
     past = as_region(weather.assign_attrs(source_id="MPI-ESM1-2-LR", source="MPI-ESM1.2-LR (2017) historical"))
     adjustment = dataclasses.replace(fit_adjustment(past, as_region(weather), fields), region="coast")

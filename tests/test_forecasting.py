@@ -16,7 +16,7 @@ from downscaling.data.region import join
 from downscaling.errors import Diverged
 from downscaling.forecasting.members import MemberProgram
 from downscaling.forecasting.writing import Share, write_forecast
-from tests.helpers import ROOT, STORED, as_region, assert_stored_members, run
+from tests.helpers import ROOT, STORED, as_region, assert_stored_members, run, with_target
 
 BACKWARDS = slice(None, None, -1)
 
@@ -136,23 +136,23 @@ def test_a_forecast_that_fails_leaves_no_file(model, inputs, tmp_path):
 def test_a_file_is_written_as_its_members_are_made(model, inputs, tmp_path, monkeypatch):
     monkeypatch.setattr(MemberProgram, "_sizes", lambda *_: (3, 16))  # Small calls, as on a large grid.
     region = join("inputs", [as_paired(inputs, "inputs")])
-    site, peaks = model.check(region), []
+    domain, peaks = model.check(region), []
     for members in 32, 128, 1280:  # The first compiles.
         tracemalloc.start()
         write_forecast(tmp_path / "rain.nc", model, region, members, 0, "mm/h", {})
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] - peaks[1] < 0.25 * 1280 * inputs.sizes["time"] * site.static[..., 0].nbytes
+    assert peaks[2] - peaks[1] < 0.25 * 1280 * inputs.sizes["time"] * domain.static[..., 0].nbytes
 
 
 def test_forecasts_are_in_the_units_of_the_models_target(model, inputs, expected):
-    forecast = dataclasses.replace(model, rain_units="mm/day").sample(inputs, 3, 7)
+    forecast = with_target(model, units="mm/day").sample(inputs, 3, 7)
     assert_same_members(forecast, expected * 24)
 
 
 def test_a_model_of_rain_per_day_with_no_stated_period_refuses_hourly_inputs(model, inputs):
     with pytest.raises(InputError, match="trained on 24"):
-        dataclasses.replace(model, rain_units="mm/day", period_hours=None).sample(inputs, 1, 0)
+        with_target(model, units="mm/day", period_hours=None).sample(inputs, 1, 0)
 
 
 def test_a_grid_mapping_is_carried_over(model, inputs):
@@ -171,7 +171,7 @@ def test_times_that_were_drawn_from_other_inputs_are_not_taken_up(model, inputs,
 
 def test_a_location_map_knows_its_grid_by_the_coordinates_of_either_cells():
     stored = ROOT / "tests/fixtures/format-1-tapered"
-    grid = cgan_jax.load(stored).sites["coast"].grid
+    grid = cgan_jax.load(stored).domains["coast"].grid
     fine_only = dataclasses.replace(grid, coords=grid.coords.drop_vars(["lat_coarse", "lon_coarse"]))
     coarse = xr.load_dataset(stored / "inputs.nc").drop_dims(["y", "x"])
     moved = (coarse.assign_coords(lon_coarse=coarse["lon_coarse"] + cells * 0.02) for cells in (0, 1))

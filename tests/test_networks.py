@@ -72,4 +72,4 @@ def test_tiled_members_equal_whole_ones(factor, shape, tile):
     tiled = jax.jit(lambda: sampler.draw(weights, sampler.condition(weights, predictors, static[:1]), keys))()
     noise = jnp.stack([jax.random.normal(key, noise.shape[1:]) for key in keys])
     whole = jax.jit(plain.generator, static_argnums=4)(weights, predictors, static[[0, 0]], noise, STEPS[factor])
-    assert_close(tiled, whole[..., 0], 1e-4)
+    assert_close(tiled, whole, 1e-4)

@@ -26,10 +26,10 @@ STATIC = ["elevation", "land_fraction"]
 def assert_same_values(paths, clean, tolerance=1e-6):
     (region,) = open_regions(paths)
     fields = {"precipitation_coarse": "mm/h", "sp": "Pa", "u700": "m/s"}
-    assert list(region.first.static) == STATIC and len(region.first.predictors) == 9
-    assert len(region.first.case_labels) == 1 and region.grid.matches(as_region(clean).grid)
+    assert list(region.static_units) == STATIC and len(region.predictor_units) == 9
+    assert len(region.case_labels) == 1 and region.grid.matches(as_region(clean).grid)
     np.testing.assert_array_equal(region.times(), clean["time"])
-    found = {"precipitation": region.targets()[:, 0], "elevation": region.first.read_static({"elevation": "m"})[..., 0]}
+    found = {"precipitation": region.targets()[:, 0], "elevation": region.read_static({"elevation": "m"})[..., 0]}
     found |= dict(zip(fields, np.moveaxis(region.predictors(fields)[:, 0], -1, 0), strict=True))
     for name, values in found.items():
         np.testing.assert_allclose(values, clean[name], 0, tolerance * float(abs(clean[name]).max()))
@@ -121,12 +121,12 @@ def test_fields_on_one_grid_have_a_factor_of_1(weather, time):
         "elevation": weather["elevation"][::-1],
     }
     region = as_region(xr.Dataset(fields).swap_dims(y="lat", x="lon"))
-    assert (region.grid.factor, list(region.first.predictors), list(region.first.static)) == (
+    assert (region.grid.factor, list(region.predictor_units), list(region.static_units)) == (
         1,
         ["still", "wind"],
         ["elevation"],
     )
-    np.testing.assert_array_equal(region.predictors(region.first.predictors)[..., 1], region.targets() + 1)
+    np.testing.assert_array_equal(region.predictors(region.predictor_units)[..., 1], region.targets() + 1)
     np.testing.assert_array_equal(region.targets().squeeze(), weather["precipitation"][time])
 
 
@@ -225,9 +225,9 @@ def test_files_that_were_packed_apart_may_share_an_all_but_dry_time(weather, tmp
 
 def test_a_mean_with_bounds_of_no_length_is_no_snapshot(weather):
     daily = forms.with_bounds(forms.in_units(weather, "precipitation", "mm/day", 24), 0)
-    assert as_region(daily).first.implied_period == 0
+    assert as_region(daily).target.implied_period == 0
     daily["precipitation"].attrs["cell_methods"] = "time: mean"
-    assert as_region(daily).first.implied_period == 24
+    assert as_region(daily).target.implied_period == 24
 
 
 def test_times_with_a_zone_are_taken_in_utc(model, inputs):

@@ -1,7 +1,6 @@
 """Forecast files say when and where they hold, in a form that other programs understand."""
 
 import contextlib
-import dataclasses
 import json
 
 import numpy as np
@@ -20,7 +19,7 @@ from downscaling.data.paired import as_paired
 from downscaling.forecasting.output import timeline_of
 from downscaling.runtime import files
 from downscaling.settings import ALLOWANCES
-from tests.helpers import ROOT, STORED, TINY, as_region, run
+from tests.helpers import ROOT, STORED, TINY, as_region, run, with_target
 
 DAYS = pd.date_range("2016-03-01", periods=5)
 POLE = {"grid_north_pole_latitude": 39.25, "grid_north_pole_longitude": -162.0}
@@ -99,7 +98,7 @@ def test_a_forecast_is_scored_against_the_days_that_it_is_for(model, inputs, tmp
     """As CHIRPS is, the observations are stamped at the start of each day, and the forecast is at its end."""
     inputs = inputs.assign_coords(time=DAYS[1:]).assign_attrs(period_hours=24)
     inputs = inputs.assign(time_bnds=(("time", "side"), np.c_[DAYS[:-1], DAYS[1:]]))
-    forecast = dataclasses.replace(model, period_hours=24.0, rain_units="mm/day").sample(inputs, 5)
+    forecast = with_target(model, period_hours=24.0, units="mm/day").sample(inputs, 5)
     np.testing.assert_array_equal(forecast[forecast["time"].attrs["bounds"]], inputs["time_bnds"])
     forecast.to_netcdf(tmp_path / "rain.nc")
     members = forecast["precipitation"].values.astype(float)

@@ -33,7 +33,7 @@ def test_bounds_that_span_the_stamps_of_a_day_are_refused_unless_the_period_is_g
     daily_sums = with_bounds(weather, 23)
     with pytest.raises(InputError, match="23 hours apart"):
         as_region(daily_sums).targets()[:, 0]
-    assert as_region(daily_sums.assign_attrs(period_hours=24)).first.period_hours == 24
+    assert as_region(daily_sums.assign_attrs(period_hours=24)).period_hours == 24
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -117,13 +117,14 @@ def test_a_climate_run_is_split_by_whole_seasons_within_each_period_and_stays_so
     slices = [century[330 + 360 * start : 330 + 360 * (start + 10)] for start in (0, 40, 80)]
     both, three = (
         join(
-            "region", [as_paired(century.first.dataset.isel(time=np.concatenate([s.places[:, 1] for s in parts])), "a")]
+            "region",
+            [as_paired(century.files[0].dataset.isel(time=np.concatenate([s.places[:, 1] for s in parts])), "a")],
         )
         for parts in (slices[::2], slices)
     )
     (splits,) = split_regions([both], settings, {})
     for split, years in ("train", 7), ("validation", 1), ("test", 2):
-        times = splits[split].first.dataset["time"][splits[split].places[:, 1]]
+        times = splits[split].files[0].dataset["time"][splits[split].places[:, 1]]
         days = times.resample(time="QS-DEC").count().dropna("time")
         days = days[days > 0]
         assert set(days.values) == {90}

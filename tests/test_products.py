@@ -12,7 +12,7 @@ from downscaling.errors import InputError
 from downscaling.forecasting.members import Block
 from downscaling.forecasting.products import Products
 from downscaling.settings import ProductSettings
-from tests.helpers import as_region, run
+from tests.helpers import as_region, run, with_target
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +53,7 @@ def assert_products_of(members, products, thresholds, hours=1):
 
 def products_for(model, weather, members, settings, hours=1.0):
     region = as_region(weather.isel(time=[0]))
-    frame = model.frame(region, model.site(region), members, 0, "mm/h")
-    return Products(type(frame)(**vars(frame) | {"period_hours": hours}), settings, model.transforms.rain)
+    return Products(with_target(model, period_hours=hours).frame(region, model.domain(region), members, 0), settings)
 
 
 @given(st.integers(1, 70), st.floats(0, 1), st.sampled_from([1.0, 3.0]), st.integers(0, 99))
@@ -62,12 +61,12 @@ def test_products_are_those_of_the_members(model, _weather, members, level, hour
     rng = np.random.default_rng(seed)
     rain = (rng.gamma(0.4, 8, (members, 10, 12)).round(1) * (rng.random((members, 10, 12)) < 0.6)).astype(np.float32)
     products = products_for(model, _weather, members, ProductSettings((5, 0.1, 1), (level, 0, 1)), hours)
-    blocks = (Block(0, first, rain[None, first : first + 16]) for first in range(0, members, 16))
+    blocks = (Block(0, first, rain[None, first : first + 16, ..., None]) for first in range(0, members, 16))
     assert_products_of(rain[None], products.to_dataset(blocks), (0.1, 1, 5), hours)
 
 
 def test_a_thousand_members_need_no_more_memory_than_ten(model, weather):
-    peaks, block = [], Block(0, 0, np.ones((1, 10, 10, 12), np.float32))
+    peaks, block = [], Block(0, 0, np.ones((1, 10, 10, 12, 1), np.float32))
     for members in 10, 10, 1000:
         products = products_for(model, weather, members, ProductSettings())
         tracemalloc.start()

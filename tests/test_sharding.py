@@ -40,7 +40,7 @@ def test_costs_count_every_turn_of_a_loop_and_nothing_that_is_unused():
 
 def test_microbatches_trade_memory_for_one_more_forward_pass():
     family, path, layout = PAPERS["diffusion"]
-    small = config.override(config.read_config_file(family, path), {"model.blocks": "1", "model.multipliers": "1"})
+    small = config.override(config.read_config(path, family), {"model.blocks": "1", "model.multipliers": "1"})
     whole, parts = (step_cost(config.override(small, {"train.microbatches": n}), layout, 1, "cuda") for n in "14")
     assert parts.working_bytes < 0.35 * whole.working_bytes and parts.flops == pytest.approx(
         whole.flops * 4 / 3, rel=0.05
@@ -75,7 +75,7 @@ def read_steps():
 
 def trace(name, devices, changes):
     family, path, layout = PAPERS[name]
-    paper, side = config.override(config.read_config_file(family, path), changes), layout.patch[0]
+    paper, side = config.override(config.read_config(path, family), changes), layout.patch[0]
     with planning_for("cuda"):
         trainer = make_trainer(paper, layout, make_mesh(jax.devices()[:devices]))
     feed = Feed(trainer.mesh, (trainer.batches_per_step, paper.settings.train.batch_size))

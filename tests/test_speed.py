@@ -99,7 +99,7 @@ def test_each_member_of_each_case_comes_once_and_in_order_on_any_number_of_cores
         for block in PROGRAM.blocks(None, cases, np.zeros((50, 60, 0), np.float32), members):
             for case, values in enumerate(block.values, block.first_case):
                 assert len(found[case]) == block.first_member
-                found[case] += values[:, 0, 0].tolist()
+                found[case] += values[:, 0, 0, 0].tolist()
     for number, (_, key) in enumerate(cases):
         keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.wrap_key_data(key), np.arange(200))
         np.testing.assert_allclose(found[number], number + jax.vmap(jax.random.uniform)(keys)[:members], rtol=1e-6)

@@ -18,7 +18,7 @@ import cgan_jax
 from downscaling import InputError
 from downscaling.data.paired import as_paired
 from downscaling.data.region import join
-from downscaling.forecasting.storage import load_model, save_model
+from downscaling.forecasting.storage import load, save_model
 from tests.helpers import ROOT, assert_stored_members, run
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -36,7 +36,7 @@ def test_a_stored_model_gives_its_stored_forecast(stored):
     adjust = expected.attrs.get("input_adjustment", "").partition(",")[0]
     inputs, members = xr.load_dataset(stored / "inputs.nc"), expected.sizes["member"]
     for allow, is_kept in ("unobserved-cells", True), ("", expected.get("modelled", 1) == 1):
-        forecast = load_model(stored).sample(inputs, members, expected.attrs["seed"], adjust=adjust, allow=allow)
+        forecast = load(stored).sample(inputs, members, expected.attrs["seed"], adjust=adjust, allow=allow)
         assert_stored_members(forecast["precipitation"], expected["precipitation"].where(is_kept), 1e-4)
 
 
@@ -67,16 +67,16 @@ def test_a_damaged_model_is_refused(folder, damage, message):
 
 
 def test_a_changed_digit_or_static_field_is_noticed(folder):
-    save_model(load_model(folder), folder)
-    assert load_model(folder).digest == load_model(FIXTURES / "format-1").digest
+    save_model(load(folder), folder)
+    assert load(folder).digest == load(FIXTURES / "format-1").digest
     edit_description(folder, period_hours=2.0)
     with pytest.raises(InputError, match="has changed"):
-        load_model(folder)
+        load(folder)
     edit_description(folder, period_hours=1.0)
     arrays = dict(np.load(folder / "sites.npz"))
     np.savez(folder / "sites.npz", **arrays | {"coast/static": arrays["coast/static"][::-1]})
     with pytest.raises(InputError, match="has changed"):
-        load_model(folder)
+        load(folder)
 
 
 @pytest.mark.parametrize("name", ["weights.npz", "sites.npz", "adjustments/gcm.npz", "model.json"])
@@ -93,7 +93,7 @@ def test_loading_runs_no_code(folder, tmp_path, name, monkeypatch):
     else:
         np.savez(folder / name, array=np.array([Touch()]))
     with pytest.raises(InputError):
-        load_model(folder)
+        load(folder)
     assert not (tmp_path / "ran").exists()
 
 
@@ -126,8 +126,8 @@ def test_any_description_is_refused_or_reaches_the_network(stored, tmp_path, mon
     for _ in with_each_part_spoilt(folder / "model.json", share=0.15):
         outcomes.append("refused")
         with contextlib.suppress(InputError):
-            model = load_model(folder)
-            model.frame(region, model.check(region), 1, 0, model.rain_units).coordinates()
+            model = load(folder)
+            model.frame(region, model.check(region), 1, 0).coordinates()
             outcomes[-1] = model.layout and "taken"
     assert outcomes.count("refused") > outcomes.count("taken") > 0
 
@@ -154,7 +154,7 @@ def write_empty_dataset(path, **sizes):
 
 UNDER_A_CAP = """
 import resource, sys
-import downscaling.driving, cgan_jax.main
+import downscaling.experiment.forecast_files, cgan_jax.main
 resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
 for folder, inputs in zip(sys.argv[1::2], sys.argv[2::2]):
     assert cgan_jax.main.main([f"--workdir={folder}", f"--inputs={inputs}", "--output=rain.nc"]) == 1

@@ -24,14 +24,16 @@ MODEL = ModelSettings(features=6, generator="tapered", coarse_blocks=1, fine_fea
 
 def example(factor, shape=(4, 5), count=2):
     fine = shape[0] * factor, shape[1] * factor
-    cells = np.broadcast_to(np.arange(np.prod(fine), dtype=np.float32).reshape(*fine, 1), (count, *fine, 1))
-    static = np.concatenate([normal(count, *fine, 1), cells], axis=-1)
-    return Layout(2, 1, factor, fine, cells[0].size), normal(count, *shape, 2), static
+    return Layout(2, 1, factor, fine, int(np.prod(fine))), normal(count, *shape, 2), normal(count, *fine, 1)
+
+
+def cells_of(static):
+    return np.resize(np.arange(static[0].size, dtype=np.int32), static.shape)
 
 
 def network_for(layout, predictors, static):
     network, keys = tapered.TaperedGenerator(layout, MODEL), jax.random.split(jax.random.key(0), (len(static), 2))
-    inputs = predictors, static, np.arange(len(static)) + 1, keys
+    inputs = predictors, static, np.arange(len(static)) + 1, keys, cells_of(static)
     return network, jax.tree.map(lambda a: 2 * a, random_params(network, *inputs)), inputs
 
 
@@ -53,7 +55,7 @@ def plain_member(p, predictors, static, expert, noise, factor):
 
     height = static[..., 0].astype(float)
     slopes = (2 * ndimage.correlate1d(height, [-1, 0, 1], axis, mode="nearest") for axis in (0, 1))
-    place = np.dstack([height, *slopes, 3 * p["location_map"][static[..., 1].astype(int)], np.ones_like(height)])
+    place = np.dstack([height, *slopes, 3 * p["location_map"].reshape(*height.shape, -1), np.ones_like(height)])
     gain, offset = np.split(dense("coarse_place", place.reshape(4, factor, 5, factor, -1).mean((1, 3))), 2, -1)
     x = np.dstack([predictors, 2 * (window(predictors) - np.tile(predictors, 9))]) * gains("input_expertise")
     x = dense("stem", x) * gains("expertise_0") * (1 + gain) + offset
@@ -73,7 +75,7 @@ def test_the_generator_equals_its_plain_definition(factor, platform):
     network, weights, inputs = network_for(layout, predictors, static)
     with planning_for(platform):
         members = jax.jit(network.apply)(weights, *inputs)
-    noise = jax.tree.map(np.asarray, jax.jit(lambda keys: network.noise(keys, (4, 5)))(inputs[-1].ravel()))
+    noise = jax.tree.map(np.asarray, jax.jit(lambda keys: network.noise(keys, (4, 5)))(inputs[3].ravel()))
     for case, member in np.ndindex(2, 2):
         own = tapered.Noise(*(field[2 * case + member] for field in noise))
         expected = plain_member(weights["params"], predictors[case], static[case], case + 1, own, factor)
@@ -86,9 +88,9 @@ def test_tiles_and_batches_change_no_member():
 
     def draw(tile, cases):
         sampler = Sampler(layout, "float32", MODEL, tile)
-        return jax.jit(lambda p, k: sampler.draw(weights, sampler.condition(weights, p, static[:1]), k))(
-            predictors[cases], keys[cases]
-        )
+        return jax.jit(
+            lambda p, k: sampler.draw(weights, sampler.condition(weights, p, static[:1], cells_of(static[:1])), k)
+        )(predictors[cases], keys[cases])
 
     whole = draw(512, slice(2))
     assert whole.std() > 0.1
@@ -111,7 +113,7 @@ def test_a_member_of_940_by_940_takes_under_a_twentieth_of_the_published_operati
     layout, model = Layout(9, 2, 10, cells=940**2), ModelSettings(**own_region.get_config(variant).model)
     trainer = Trainer(layout, make_mesh(), "float32", model, LossSettings(), OptimizerSettings(critic_updates=0))
     weights, sampler = jax.eval_shape(trainer.initialize, jax.random.key(0)).average, Sampler(layout, "float32", model)
-    inputs = (jax.ShapeDtypeStruct((1, side, side, n), np.float32) for side, n in [(94, 9), (940, 3)])
+    inputs = (jax.ShapeDtypeStruct((1, s, s, n), t) for s, n, t in [(94, 9, "f4"), (940, 2, "f4"), (940, 1, "i4")])
     keys = jax.random.key(0)[None]
     traced = jax.make_jaxpr(lambda w, *fields: sampler.draw(w, sampler.condition(w, *fields), keys))(weights, *inputs)
     assert 1e9 < costs.flops(traced.jaxpr, "cpu") < 2918.5e9 / 20
@@ -135,7 +137,7 @@ def test_a_generator_that_has_gone_dry_is_drawn_back_at_the_scheduled_rate():
     target = np.ones((1, 2, 8, 10, 1), np.float32)
     target[..., -1, :, :] = np.nan
     start = trainer.with_weights(state, weights)._replace(step=jnp.int32(30), key=jax.random.key(0))
-    after, metrics = jax.jit(trainer.step)(start, Batch(predictors[None], static[None], target))
+    after, metrics = jax.jit(trainer.step)(start, Batch(predictors[None], static[None], target, cells_of(static)[None]))
     assert state.critic is None and "adversarial_loss" not in metrics and metrics["rain_loss"] == pytest.approx(9, 1e-5)
     assert after.average["params"]["level"] == pytest.approx(-50 + 0.05, abs=1e-3)  # Adam's first step is its rate.
     assert np.linalg.norm(jax.flatten_util.ravel_pytree(after.generator.optimizer.mu)[0]) == pytest.approx(5e-4, 1e-3)
@@ -145,7 +147,7 @@ def test_a_generator_that_has_gone_dry_is_drawn_back_at_the_scheduled_rate():
 def test_the_step_lowers_for_cuda_with_a_critic():
     layout, predictors, static = example(3)
     trainer = make_trainer(layout, critic_updates=2)
-    batches = Batch(*(np.stack([a] * trainer.batches_per_step) for a in (predictors, static, static[..., :1])))
+    batches = Batch(*(np.stack([a] * trainer.batches_per_step) for a in (predictors, static, static, cells_of(static))))
     with planning_for("cuda"):
         state = jax.eval_shape(trainer.initialize, jax.random.key(0))
         lowered = jax.jit(trainer.step).trace(state, batches).lower(lowering_platforms=("cuda",))

@@ -50,11 +50,12 @@ def repeatability(bench: Bench) -> Measure:
         sampling.cases[-1],
     )
 
-    def draw_alone(weights: Any, predictors: jax.Array, static: jax.Array) -> jax.Array:
+    def draw_alone(weights: Any, predictors: jax.Array, *fine: jax.Array) -> jax.Array:
         first_member = jax.random.fold_in(jax.random.wrap_key_data(key), 0)
-        return sampler.draw(weights, sampler.condition(weights, predictors[None], static[None]), first_member[None])[0]
+        return sampler.draw(weights, sampler.condition(weights, predictors[None], *fine), first_member[None])[0]
 
-    alone = compiled(draw_alone, weights, predictors, sampling.static)
+    cells = [] if sampling.cells is None else [sampling.cells[None, ..., None]]
+    alone = compiled(draw_alone, weights, predictors, sampling.static[None], *cells)
 
     def measure() -> Outcome:
         figures = {
@@ -80,7 +81,9 @@ def _sampling(bench: Bench, name: str, precision: str) -> Sampling:
 
 
 def _mean_rain(sampling: Sampling, weights: Any) -> float:
-    return float(LogTransform(1).inverse(np.concatenate(sampling(weights, MEMBERS), axis=1)).mean(dtype=float))
+    return float(
+        LogTransform(1).inverse(np.concatenate(sampling(weights, MEMBERS), axis=1), (0, 500)).mean(dtype=float)
+    )
 
 
 def _difference_on_repeating(training: Training) -> float:

@@ -61,7 +61,7 @@ def diffusion(bench: Bench) -> Measure:
     # The paper's warm-up of 5,000 steps would leave the loss where it is.
     workload, windowed = bench.sizes.emulator.but(optimizer={"warmup_steps": 0}), bench.sizes.windowed
     side, settings = workload.layout.patch[0], workload.sections["sampler"]
-    weights, (predictors, _, noisy) = random_weights(workload, bench.mesh), workload.fields((DIFFUSION_CASES,), side)
+    weights, (predictors, _, noisy, _) = random_weights(workload, bench.mesh), workload.fields((DIFFUSION_CASES,), side)
     times = np.ones(DIFFUSION_CASES, np.float32)
     (training, plain_step), fields, member, plain_call = together(
         lambda: _beside_plain(bench, workload, plain_steps.diffusion_step, _diffusion_learner),
@@ -91,7 +91,9 @@ def members(bench: Bench) -> Measure:
     """Each ensemble is timed until it is on the host, calibrated and in mm/h."""
     sizes, workloads = bench.sizes, {"published": bench.sizes.published, "tapered": bench.sizes.tapered}
     weights = {name: random_weights(workload, bench.mesh) for name, workload in workloads.items()}
-    to_rain = functools.partial(finish, calibration=Calibration(KNOTS, KNOTS, True), transform=LogTransform(1))
+    to_rain = functools.partial(
+        finish, calibration=Calibration(KNOTS, KNOTS, True), transform=LogTransform(1), valid_range=(0, 500)
+    )
 
     def of_generator(name: str) -> list[Work]:
         usual: Any = workloads[name].sampler(PRECISION)

@@ -7,21 +7,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from downscaling import config as configs
-from downscaling.cf.declaration import FIELDS
 from downscaling.cli.process import add_no_scores, parse_with_overrides, run_command, start_devices, whole_number
 from downscaling.config import Config
 from downscaling.errors import InputError
-from downscaling.experiment.workdir import Workdir
+from downscaling.experiment.workdir import Workdir, require_data, with_absolute_paths
 from downscaling.family import Family
-from downscaling.runtime import cluster, files
-from downscaling.runtime.files import expanded, user_path
+from downscaling.runtime import files
+from downscaling.runtime.files import expanded, is_url, user_location, user_path
 from downscaling.runtime.progress import log
 from downscaling.runtime.resuming import fingerprint
-from downscaling.settings import ALLOWANCES, Allowed, DataSettings, comma_joined, comma_separated
+from downscaling.settings import ALLOWANCES, INPUT_OVERRIDES, Allowed, DataSettings, comma_separated
 
 FORECAST_OVERRIDES = ("sample.members", "seed", "precision", "sampler.", "products.")
-# The fields of a recipe that may differ for today's files.
-INPUT_OVERRIDES = tuple(f"inputs.{name}" for name in (*FIELDS, "leads", "without_members"))
 
 
 def main(family: Family, program: str, argv: Sequence[str] | None = None) -> int:
@@ -121,11 +118,11 @@ def _experiment(family: Family, arguments: argparse.Namespace, overrides: dict[s
     require_inputs(config)
     from downscaling.experiment.dry_run import dry_run
 
-    dry_run(_with_absolute_paths(config), workdir, arguments.gpus or 0)
+    dry_run(with_absolute_paths(config), workdir, arguments.gpus or 0)
 
 
 def require_inputs(config: Config) -> None:
-    _require_data(config)
+    require_data(config)
     _require_gcms(config)
     configs.ablated(config)  # To refuse a bad one now.
 
@@ -133,15 +130,14 @@ def require_inputs(config: Config) -> None:
 def run_experiment(config: Config, workdir: Workdir, mode: str, scores: bool = True) -> None:
     """Runs the stages of a mode. Without `scores` it ends with the forecasts."""
     require_inputs(config)
-    config = _with_absolute_paths(config)
+    config = with_absolute_paths(config)
     if mode in ("sample", "evaluate") and not workdir.model.exists():
         raise InputError(f"There is no trained model in {workdir.root}. Run --mode=train first, or correct --workdir.")
     workdir.check_config(config)  # Before JAX is imported, which takes a while.
     start_devices()
-    with cluster.held_by_leader(lambda: workdir.claim(config)):
-        from downscaling.experiment import stages
+    from downscaling.experiment import stages
 
-        stages.run(config, workdir, mode, scores)
+    stages.run(config, workdir, mode, scores)
 
 
 def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
@@ -166,11 +162,11 @@ def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str
         raise InputError("config.products has no effect on a file of members. Add --products.")
 
     start_devices()
-    from downscaling.experiment import new_inputs
-    from downscaling.forecasting.storage import load_model
+    from downscaling.experiment.forecast_files import Request, forecast_files
+    from downscaling.forecasting.storage import load
     from downscaling.forecasting.writing import Share
 
-    model = load_model(workdir.root, family)
+    model = load(workdir.root, family=family)
     if config is None:
         trained = {
             "seed": model.history["seed"],
@@ -184,7 +180,8 @@ def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str
             "Warning: the model was validated in %s. In %s its mean rain can differ.", model.precision, precision
         )
         model = dataclasses.replace(model, precision=precision)
-    inputs = [user_path(path) for path in expanded(arguments.inputs)]
+    inputs = [user_location(path) for path in expanded(arguments.inputs)]
+    # Users' forecast files hold this fingerprint, so it must not change from one release to the next.
     command = fingerprint(
         [path.resolve() for path in (workdir.root, *map(user_path, comma_separated(arguments.inputs)))],
         given,
@@ -193,15 +190,15 @@ def _forecast(family: Family, arguments: argparse.Namespace, overrides: dict[str
     )
     share = Share(arguments.share, arguments.shares) if arguments.shares else None
     options = arguments.adjust, arguments.region, share, arguments.products, reading
-    job = new_inputs.Job(inputs, arguments.output, command, *options)
-    new_inputs.forecast_files(model, job, config.settings, workdir)
+    request = Request(inputs, arguments.output, command, *options)
+    forecast_files(model, request, config, workdir)
 
 
 def _resolve(family: Family, arguments: argparse.Namespace, overrides: dict[str, str]) -> tuple[Config, Workdir]:
     if not arguments.config:
         workdir = Workdir(arguments.workdir)
         return configs.override(workdir.saved_config(family), overrides), workdir
-    config = configs.override(configs.read_config_file(family, arguments.config), overrides)
+    config = configs.override(configs.read_config(arguments.config, family), overrides)
     name = f"{configs.split_variant(arguments.config)[0].stem}-{_data_name(config.settings.data)}"
     return config, Workdir(arguments.workdir or Path("runs", name))
 
@@ -211,49 +208,11 @@ def _data_name(data: DataSettings) -> str:
     return "synthetic" if data.synthetic_times else "+".join(stems if len(stems) <= 4 else [stems[0], "more"])
 
 
-def _require_data(config: Config) -> None:
-    data, paths = config.settings.data, expanded(config.settings.data.paths)
-    if data.synthetic_times:
-        if paths:
-            raise InputError(
-                "This config is for synthetic weather, so it takes no data.paths. Use configs/own_region.py or "
-                "configs/own_region_diffusion.py."
-            )
-        return
-    missing = [path for path in paths if not user_path(path).exists()]
-    if missing or not paths:
-        periods = "; ".join(f"{s} {getattr(data, s)}" for s in ("train", "validation", "test") if getattr(data, s))
-        raise InputError(
-            (f"Cannot find {', '.join(missing)}. " if missing else "This config names no data. ")
-            + "Make a paired dataset for each region, with 'python -m downscaling prepare' (docs/preparing.md) or as "
-            "NetCDF or Zarr (docs/data.md): the observed "
-            "precipitation(time, y, x), any static fields on (y, x), and the predictors "
-            + (f"{', '.join(comma_separated(data.predictors))} " if data.predictors else "")
-            + "on (time, y_coarse, x_coarse)"
-            + (f", for the periods {periods}" if periods else "")
-            + ". Give their paths as --config.data.paths=FILE[,FILE...]. To try the model on synthetic weather, "
-            f"use --config={config.family.demo}."
-        )
-
-
 def _require_gcms(config: Config) -> None:
-    if missing := [path for path in expanded(config.settings.gcm.paths) if not user_path(path).exists()]:
+    if missing := [
+        path for path in expanded(config.settings.gcm.paths) if not (is_url(path) or user_path(path).exists())
+    ]:
         raise InputError(
             f"Cannot find {', '.join(missing)}. Write the GCM's fields as a paired dataset with no target, and give "
             "it as --config.gcm.paths=FILE[,FILE...]; or leave that empty to do without."
         )
-
-
-def _with_absolute_paths(config: Config) -> Config:
-    """So that the saved config works from any directory."""
-    data = config.settings.data
-    lists = {"data.paths": data.paths, "gcm.paths": config.settings.gcm.paths}
-    paths = {name: comma_joined(user_path(path).absolute() for path in expanded(lists[name])) for name in lists}
-    items = (item.partition("=") for item in comma_separated(config.settings.evaluate.forecasts))
-    paths["evaluate.forecasts"] = comma_joined(
-        f"{name}={user_path(path.strip()).absolute()}" for name, _, path in items
-    )
-    folders = {"data.cache": data.cache, "train.start_from": config.settings.train.start_from}
-    return configs.override(
-        config, paths | {n: path and str(user_path(path).absolute()) for n, path in folders.items()}
-    )

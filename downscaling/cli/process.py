@@ -15,7 +15,7 @@ from pathlib import Path
 
 from downscaling.errors import Diverged, InputError, PeerFailed, Stopped
 from downscaling.runtime import cluster, cpu
-from downscaling.runtime.progress import log
+from downscaling.runtime.progress import log, quiet_libraries
 from downscaling.runtime.resuming import fingerprint
 
 STOPPED = 75  # The exit status after SIGTERM or SIGUSR1. It is EX_TEMPFAIL, "try again".
@@ -40,9 +40,8 @@ def run_command(command: Callable[[], None]) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
-    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of how it restores arrays.
     try:
-        with cluster.handling_stop_signals():
+        with cluster.handling_stop_signals(), quiet_libraries():
             status, error = _outcome(command)
             if status and cluster.process_count() > 1:
                 cluster.leave(error)
@@ -157,9 +156,11 @@ def make_cpu_devices() -> None:
     """Makes a device of each core, unless the user has set their number or JAX has already used one."""
     import jax
 
+    from downscaling.runtime.sharding import has_chosen_cpu_devices
+
     if _PATIENCE not in (flags := os.environ.get("XLA_FLAGS", "")):
         os.environ["XLA_FLAGS"] = f"{_PATIENCE}=600 {flags}"
-    if jax.config.jax_num_cpu_devices < 0 and "host_platform_device_count" not in flags:  # type: ignore[attr-defined]
+    if not has_chosen_cpu_devices():
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", cpu.cores())
 

@@ -39,7 +39,7 @@ def read_study(argument: str, overrides: Mapping[str, str], root: Path | None) -
         raise InputError(f"{path} names a run {odd[0]!r}. Use letters, digits and _, and not 'comparison'.")
     runs = {}
     for name, run in found.items():
-        config = configs.read_config_file(find_family(run.family), run.config)
+        config = configs.read_config(run.config, find_family(run.family))
         # The run's own come last, or one --config.seed would make all the repeats the same.
         runs[name] = configs.override(config, {**overrides, **{key: str(v) for key, v in run.changes.items()}})
         if (twin := next(other for other in runs if runs[other] == runs[name])) != name:

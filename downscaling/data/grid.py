@@ -117,6 +117,17 @@ class NestedGrid:
         both = zip(("lat", "lon"), mine, theirs, strict=True)
         return all(_is_near(name, xr.Variable(COARSE, a), xr.Variable(COARSE, b), cells=0.25) for name, a, b in both)
 
+    def has_fine_cells_of(self, other: "NestedGrid") -> bool | None:
+        """Returns whether the fine grids are the same, or None if they have one shape and no coordinates to compare."""
+        if self.shape != other.shape:
+            return False
+        if (mine := self.lat_lon()) is not None and (theirs := other.lat_lon()) is not None:
+            both = zip(("lat", "lon"), mine, theirs, strict=True)
+            return all(_is_near(name, xr.Variable(FINE, a), xr.Variable(FINE, b), cells=0.01) for name, a, b in both)
+        if all(_is_measured(grid.coords, dim) for grid in (self, other) for dim in FINE):
+            return all(_is_near(dim, self.coordinate(dim), other.coordinate(dim), cells=0.01) for dim in FINE)
+        return None
+
     def coordinate(self, name: Hashable) -> xr.Variable:
         """In the networks' directions."""
         return self.orient(self.coords[name]).variable.astype(float)

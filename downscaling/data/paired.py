@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -15,11 +16,13 @@ from downscaling.cf.opening import decoded, explained, open_dataset
 from downscaling.cf.times import as_stamps, lead_seconds
 from downscaling.cf.units import require_plain_rain
 from downscaling.data.grid import NestedGrid, find_grid
-from downscaling.data.schema import CASE_DIMS, COARSE, COARSE_RAIN, FINE, RAIN_FIELDS, TARGET
+from downscaling.data.schema import CASE_DIMS, COARSE, COARSE_RAIN, FINE, RAIN_FIELDS, TARGET, Fields
 from downscaling.data.standard_form import Timing, tidy, with_timing
 from downscaling.errors import InputError
+from downscaling.runtime.files import expanded, is_url, user_location
 
-Fields = Mapping[str, str]  # Names, and the units to read them in. Rain is always read in mm/h.
+type Source = xr.Dataset | Path | str  # Text is a URL.
+type Data = xr.Dataset | str | os.PathLike[str] | Iterable[xr.Dataset | str | os.PathLike[str]]  # As users give it.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,6 +35,7 @@ class Paired:
     timing: Timing
     lone_member: str  # The label of its one input member, if it has a label but no dimension of them.
     declared: Declaration
+    path: Path | None  # The local file or folder, if it was opened from one.
 
     @functools.cached_property
     def stamps(self) -> np.ndarray:
@@ -62,15 +66,6 @@ class Paired:
     @property
     def period_hours(self) -> float | None:
         return self.timing.period_hours
-
-    @property
-    def implied_period(self) -> float | None:
-        """Of the target, like the next two."""
-        return units.implied_period(self.units_of(TARGET), self.period_hours)
-
-    @property
-    def nominal_hours(self) -> float:
-        return units.nominal_hours(self.units_of(TARGET), self.period_hours)
 
     @property
     def rain_scale(self) -> float:
@@ -185,11 +180,14 @@ class Paired:
         names = sorted(str(name) for name in numeric if set(self.dataset[name].dims) - optional == dims)
         return {n: units.RAIN_UNITS if n in RAIN_FIELDS else str(self.dataset[n].attrs.get("units", "")) for n in names}
 
-    def _read(self, name: str, wanted_units: str, dims: Sequence[str], rows: np.ndarray | None = None) -> np.ndarray:
+    def read_raw(self, name: str, dims: Sequence[str], rows: np.ndarray | None = None) -> np.ndarray:
+        """Returns some times of a field in its own units, with these dimensions and in the networks' directions."""
         field = self.dataset[name] if rows is None else self.dataset[name].isel(time=rows)
         with explained(f"Cannot read {name!r} from {self.source}"), np.errstate(over="ignore"):
-            values = self.grid.orient(field.compute()).variable.set_dims(dims).values.astype(np.float32)
-        return self._in_units(name, values, wanted_units)
+            return self.grid.orient(field.compute()).variable.set_dims(dims).values.astype(np.float32)
+
+    def _read(self, name: str, wanted_units: str, dims: Sequence[str], rows: np.ndarray | None = None) -> np.ndarray:
+        return self._in_units(name, self.read_raw(name, dims, rows), wanted_units)
 
     def _in_units(self, name: str, values: np.ndarray, wanted_units: str) -> np.ndarray:
         what = f"{name!r} in {self.source}"
@@ -220,10 +218,10 @@ def as_paired(
     """
     with explained(f"Cannot decode {source}"):
         dataset = decoded(dataset, source)
-    return _checked(dataset, source, factor, declared)
+    return _checked(dataset, source, None, factor, declared)
 
 
-def _checked(dataset: xr.Dataset, source: str, factor: int | None, declared: Declaration) -> Paired:
+def _checked(dataset: xr.Dataset, source: str, path: Path | None, factor: int | None, declared: Declaration) -> Paired:
     """Does the same for a dataset that has been decoded."""
     rain = TARGET if factor is None else COARSE_RAIN
     with explained(f"Cannot make sense of {source}"):
@@ -236,13 +234,13 @@ def _checked(dataset: xr.Dataset, source: str, factor: int | None, declared: Dec
         labels = list(members.find_members(dataset, dataset))
         dataset = tidy(dataset, source, factor)
         lone_member = labels[0] if len(labels) == 1 and "input_member" not in dataset.dims else ""
-        paired = Paired(dataset, source, find_grid(dataset, source, factor), timing, lone_member, declared)
+        paired = Paired(dataset, source, find_grid(dataset, source, factor), timing, lone_member, declared, path)
         if len(set(paired.case_labels)) < len(paired.case_labels) or not paired.case_labels:
             raise InputError(f"{source} needs each of its {' and '.join(paired.cases)} once. Label them apart.")
     return paired
 
 
-def is_paired(path: Path) -> bool:
+def is_paired(path: Path | str) -> bool:
     """As against a provider's own file."""
     try:
         with open_dataset(path) as dataset:
@@ -253,9 +251,23 @@ def is_paired(path: Path) -> bool:
         return False
 
 
-def open_paired(path: Path, factor: int | None = None, declared: Declaration = Declaration()) -> Paired:
-    """Opens a NetCDF file or a Zarr folder, reading no more than its coordinates."""
-    dataset = open_dataset(path)
-    paired = _checked(dataset, str(path), factor, declared)
+def as_sources(data: Data) -> list[Source]:
+    """Returns a list of Datasets, paths and URLs. Text may hold patterns, and several paths separated by commas."""
+    if isinstance(data, str):
+        return [user_location(text) for text in expanded(data) or ["''"]]
+    if isinstance(data, xr.Dataset | os.PathLike):
+        return [data if isinstance(data, xr.Dataset) else Path(data).expanduser()]
+    if isinstance(data, xr.DataArray | np.ndarray | Mapping) or not isinstance(data, Iterable) or not (data := [*data]):
+        raise InputError(f"Cannot use this {type(data).__name__} as data. Give a Dataset, a path, or a list of those.")
+    return [source for item in data for source in as_sources(item)]
+
+
+def open_paired(source: Source, factor: int | None = None, declared: Declaration = Declaration()) -> Paired:
+    """Opens a Dataset, a NetCDF file, or a Zarr folder or URL, reading no more than its coordinates."""
+    if isinstance(source, xr.Dataset):
+        origin = f" from {source.encoding['source']}" if "source" in source.encoding else ""
+        return as_paired(source, f"the {'input ' if factor else ''}dataset{origin}", factor, declared)
+    dataset = open_dataset(source)
+    paired = _checked(dataset, str(source), None if is_url(source) else Path(source), factor, declared)
     paired.dataset.set_close(dataset.close)
     return paired

@@ -9,8 +9,10 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -19,11 +21,11 @@ from downscaling.cf.declaration import Declaration
 from downscaling.cf.periods import same_period
 from downscaling.cf.units import RAIN_UNITS
 from downscaling.data.grid import NestedGrid
-from downscaling.data.paired import Fields, Paired, open_paired
-from downscaling.data.schema import TARGET
+from downscaling.data.paired import Paired, Source, open_paired
+from downscaling.data.schema import TARGET, Fields, Target
 from downscaling.data.standard_form import HAD_TIMES
 from downscaling.errors import InputError
-from downscaling.runtime.files import safe_name
+from downscaling.runtime.files import is_url, safe_name
 from downscaling.runtime.progress import progress
 from downscaling.runtime.resuming import fingerprint, fingerprint_files
 
@@ -46,21 +48,44 @@ class Region:
         return dataclasses.replace(self, stamps=self.stamps[times], places=self.places[times])
 
     @property
-    def first(self) -> Paired:
-        """The file that speaks for all in what they share: grid, cases, period and static fields."""
-        return self.files[0]
-
-    @property
     def grid(self) -> NestedGrid:
-        return self.first.grid
+        return self.files[0].grid
 
     @property
     def source(self) -> str:
-        return self.first.source + (f" and {len(self.files) - 1} more" if len(self.files) > 1 else "")
+        return self.files[0].source + (f" and {len(self.files) - 1} more" if len(self.files) > 1 else "")
+
+    @functools.cached_property
+    def target(self) -> Target:
+        """The observed variable. Only a region whose files have a target has one."""
+        return Target.rain(self.files[0].units_of(TARGET), self.period_hours)
 
     @property
-    def rain_units(self) -> str:
-        return self.first.units_of(TARGET)
+    def period_hours(self) -> float | None:
+        return self.files[0].period_hours
+
+    @property
+    def predictor_units(self) -> Fields:
+        return self.files[0].predictors
+
+    @property
+    def static_units(self) -> Fields:
+        return self.files[0].static
+
+    @property
+    def case_labels(self) -> list[tuple[int, str]]:
+        """The lead in seconds and the input member of each set of inputs that a time has."""
+        return self.files[0].case_labels
+
+    @property
+    def runs(self) -> int:
+        """The number of targets that a time has: one, or one for each input member."""
+        return self.files[0].runs
+
+    @property
+    def attributes(self) -> Mapping[Any, Any]:
+        """The global attributes of its earliest file."""
+        return self.files[0].dataset.attrs
 
     @property
     def is_synthetic(self) -> bool:
@@ -96,6 +121,16 @@ class Region:
         """Of each time, as in "1999-12". They match across calendars, where days do not."""
         return self._read(lambda file, rows: file.months[rows]) if len(self) else self.stamps
 
+    def close(self) -> None:
+        """Closes its files. While a file is open, xarray may keep reading it even after another has replaced it."""
+        for file in self.files:
+            if file.path:
+                file.dataset.close()
+
+    def read_static(self, fields: Fields) -> np.ndarray:
+        """Returns the static fields as `[H, W, S]`."""
+        return self.files[0].read_static(fields)
+
     def targets(self) -> np.ndarray:
         """`[time, run, H, W]` in mm/h, NaN where not observed."""
         return self._read(Paired.read_targets)
@@ -105,17 +140,17 @@ class Region:
 
     def observations(self) -> Iterator[np.ndarray]:
         """The target of each case in turn."""
-        cases = range(len(self.first.case_labels))
+        cases = range(len(self.case_labels))
         return (runs[case % len(runs)] for chunk in self.chunks() for runs in chunk.targets() for case in cases)
 
     def predictors(self, fields: Fields) -> np.ndarray:
         """`[time, case, h, w, P]`."""
         return self._read(lambda file, rows: file.read_predictors(rows, fields))
 
-    def chunks(self) -> Iterator["Region"]:
-        """Consecutive parts that are small enough to read whole."""
-        coarse = np.prod(self.grid.coarse_shape) * len(self.first.predictors) * len(self.first.case_labels)
-        fine = np.prod(self.grid.shape) * (self.first.runs if self.first.has_target else 1)
+    def chunks(self, fields: int = 1) -> Iterator["Region"]:
+        """Yields consecutive parts that are small enough to read whole, even with this many fine fields a time."""
+        coarse = np.prod(self.grid.coarse_shape) * len(self.predictor_units) * len(self.case_labels)
+        fine = np.prod(self.grid.shape) * max(fields, self.runs if self.files[0].has_target else 1)
         size = max(1, CHUNK_VALUES // int(fine + coarse))
         return (self[start : start + size] for start in range(0, len(self), size))
 
@@ -151,11 +186,16 @@ def join(name: str, files: Sequence[Paired], *, by_start: bool = False) -> Regio
 
 
 def open_regions(
-    paths: Sequence[Path], factor: int | None = None, declared: Declaration = Declaration(), *, by_start: bool = False
+    sources: Sequence[Source],
+    factor: int | None = None,
+    declared: Declaration = Declaration(),
+    *,
+    by_start: bool = False,
 ) -> list[Region]:
     """One region for each grid among the files, named by the attribute `region` or else by its earliest file."""
     groups: list[list[Paired]] = []
-    for file in (open_paired(path, factor, declared) for path in paths):
+    stems = {open_paired(source, factor, declared): _stem(source) for source in sources}
+    for file in stems:
         if group := next((group for group in groups if same_place(group[0], file)), None):
             group.append(file)
         else:
@@ -163,8 +203,7 @@ def open_regions(
     regions: dict[str, Region] = {}
     for group in groups:
         group.sort(key=lambda file: min(file.stamps))
-        label = str(group[0].dataset.attrs.get("region", Path(group[0].source).stem))
-        name = safe_name(label)
+        name = safe_name(str(group[0].dataset.attrs.get("region", stems[group[0]])))
         if name in regions:
             raise InputError(
                 f"{regions[name].source} and {group[0].source} are on different grids, yet both are called {name!r}. "
@@ -172,6 +211,12 @@ def open_regions(
             )
         regions[name] = join(name, group, by_start=by_start)
     return list(regions.values())
+
+
+def _stem(source: Source) -> str:
+    """Returns the name of the file. That of a Dataset is the one that xarray opened it from, if there is one."""
+    location = source.encoding.get("source", "region") if isinstance(source, xr.Dataset) else source
+    return Path(str(location).partition("?")[0] if is_url(location) else str(location)).stem
 
 
 def same_place(a: Paired, b: Paired) -> bool:
@@ -244,20 +289,21 @@ def fingerprint_values(region: Region, predictors: Fields, static: Fields, cache
 
     The answer is remembered for as long as the files keep their paths, sizes and times of change.
     """
-    labels = region.stamps.tolist(), region.first.case_labels, region.first.period_hours
+    labels = region.stamps.tolist(), region.case_labels, region.period_hours
     request = fingerprint(labels, predictors, static)
     memo = cache / "fingerprints" / fingerprint(request, fingerprint_sources(region))
     remembered, _, check = (memo.read_text("latin-1") if memo.exists() else "").partition(" ")
     if check == fingerprint(remembered):  # One that was cut short or damaged is taken again.
         return remembered
-    targets, inputs = hashlib.sha256(), hashlib.sha256(_bytes(region.first.read_static(static)))
+    targets, inputs = hashlib.sha256(), hashlib.sha256(_bytes(region.read_static(static)))
     for chunk in progress(list(region.chunks()), f"Checking {region.name}"):
         targets.update(_bytes(chunk.recorded_targets()))
         inputs.update(_bytes(chunk.predictors(predictors)))
     result = fingerprint(request, region.grid.shape, targets.hexdigest(), inputs.hexdigest())
-    memo.parent.mkdir(parents=True, exist_ok=True)
-    # One small write, with the same bytes from every job that shares the cache.
-    memo.write_text(f"{result} {fingerprint(result)}")
+    if all(file.path for file in region.files):
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        # This is one small write, and every job that shares the cache writes the same bytes.
+        memo.write_text(f"{result} {fingerprint(result)}")
     return result
 
 
@@ -270,8 +316,11 @@ def fingerprint_predictors(region: Region, predictors: Fields) -> str:
 
 
 def fingerprint_sources(region: Region) -> str:
-    """Returns what changes if any of the region's files does, or what is declared about it. It reads none of them."""
-    return fingerprint([(fingerprint_files(Path(file.source)), file.declared) for file in region.files])
+    """Returns a fingerprint of the region's files and of what is declared about them, without reading them.
+
+    Data in memory or at a URL may change with no sign, so it gets a new fingerprint each time.
+    """
+    return fingerprint([(fingerprint_files(f.path) if f.path else uuid.uuid4().hex, f.declared) for f in region.files])
 
 
 def _bytes(values: np.ndarray) -> bytes:

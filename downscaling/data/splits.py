@@ -16,10 +16,10 @@ import numpy as np
 
 from downscaling.cf.declaration import declared_in
 from downscaling.cf.periods import same_period
-from downscaling.data.paired import Fields
+from downscaling.cf.units import implied_period
+from downscaling.data.paired import Source
 from downscaling.data.region import Region, fingerprint_values, open_regions
-from downscaling.data.target_transforms import LogTransform
-from downscaling.data.transforms import Transforms, fields_of
+from downscaling.data.schema import TARGET, Schema
 from downscaling.errors import InputError
 from downscaling.settings import DataSettings, comma_separated
 
@@ -194,91 +194,76 @@ def _assign_seasons(months: np.ndarray, period: np.ndarray, free: np.ndarray, te
 
 @dataclasses.dataclass(frozen=True)
 class SplitData:
-    """Units and the period are those of the first region."""
+    """The data of one experiment: its regions, checked against one another and split in time."""
 
     regions: dict[str, Splits]
-    predictors: Fields
-    static: Fields
+    schema: Schema  # Its units and accumulation period are those of the first region.
     cache: Path
+
+    def split(self, name: str) -> list[Region]:
+        """Returns the times of each region that are in the split "train", "validation" or "test"."""
+        return [splits[name] for splits in self.regions.values()]
+
+    def fingerprint(self, region: Region) -> str:
+        """Returns the fingerprint of the schema's fields in some times. Computing it reads and checks them all."""
+        return fingerprint_values(region, self.schema.predictors, self.schema.static, self.cache)
 
     @functools.cached_property
     def fingerprints(self) -> dict[str, dict[str, str]]:
-        """By region, of its training and its validation period. Taking them reads and checks all those values."""
+        """For each region, the fingerprints of its training split and of its validation split."""
         return {
-            name: {
-                s: fingerprint_values(found[s], self.predictors, self.static, self.cache)
-                for s in ("train", "validation")
-            }
-            for name, found in self.regions.items()
+            n: {s: self.fingerprint(found[s]) for s in ("train", "validation")} for n, found in self.regions.items()
         }
+
+    @property
+    def record(self) -> dict[str, dict[str, Any]]:
+        """For each region, what a work directory stores to recognise this data again."""
+        return {n: {"spans": spans(self.regions[n]), "fingerprints": self.fingerprints[n]} for n in self.regions}
 
     def patch_shape(self, longest: int) -> tuple[int, int]:
-        """In coarse cells, given the longest side in fine ones."""
-        shapes = (region.grid.coarse_shape for region in self.period("train"))
-        height, width = (min(max(1, longest // self.factor), *sides) for sides in zip(*shapes, strict=True))
+        """Returns the shape of a training patch in coarse cells, given its longest side in fine cells."""
+        shapes = (region.grid.coarse_shape for region in self.split("train"))
+        height, width = (min(max(1, longest // self.schema.factor), *sides) for sides in zip(*shapes, strict=True))
         return height, width
 
-    def period(self, split: str) -> list[Region]:
-        return [splits[split] for splits in self.regions.values()]
-
     def close(self) -> None:
-        """While a file is open, xarray may go on reading it even after another has taken its name."""
-        for file in (file for region in self.period("train") for file in region.files):
-            file.dataset.close()
-
-    @property
-    def first(self) -> Region:
-        return self.period("train")[0]
-
-    @property
-    def identity(self) -> dict[str, dict[str, Any]]:
-        """By region, what a work directory keeps to know this data again."""
-        return {
-            name: {"spans": spans(self.regions[name]), "fingerprints": self.fingerprints[name]} for name in self.regions
-        }
-
-    @property
-    def factor(self) -> int:
-        return self.first.grid.factor
-
-    @property
-    def rain(self) -> LogTransform:
-        return LogTransform(self.first.first.nominal_hours)
+        for region in self.split("train"):
+            region.close()
 
 
 def open_splits(
-    paths: Sequence[Path],
+    sources: Sequence[Source],
     settings: DataSettings,
     cache: Path,
     earlier: Mapping[str, Mapping[str, Sequence[str]]],
-    inherited: Transforms | None = None,
+    inherited: Schema | None = None,
 ) -> SplitData:
-    """Opens, checks and splits paired datasets. It reads no field. For `earlier` see `splits`.
+    """Opens, checks and splits paired datasets, without reading any field.
 
-    To fine-tune a model, the fields and their units are those of its transforms.
+    Args:
+        earlier: See `split_regions`.
+        inherited: The schema of a model to fine-tune, whose fields and units are then used.
     """
-    regions = open_regions(paths, declared=declared_in(settings, "--config.data."))
-    first = regions[0].first
+    regions = open_regions(sources, declared=declared_in(settings, "--config.data."))
+    first = regions[0].files[0]
     if not (settings.predictors or inherited):
         first.require_plain_predictors()
     chosen = sorted(set(comma_separated(settings.predictors)) or first.predictors)
-    predictors: Fields = {name: first.predictors.get(name, "") for name in chosen}
-    predictors, static = (
-        map(fields_of, (inherited.predictors, inherited.static)) if inherited else (predictors, first.static)
-    )
+    predictors = inherited.predictors if inherited else {name: first.predictors.get(name, "") for name in chosen}
+    first.require_target()
+    schema = Schema(predictors, (inherited or first).static, regions[0].target, first.grid.factor)
     for file in (file for region in regions for file in region.files):
         file.require_target()
-        file.require(predictors, static)
+        file.require(schema.predictors, schema.static)
         if not predictors:
             raise InputError(
                 f"{file.source} has no predictors. Add one or more variables on (time, y_coarse, x_coarse)."
             )
-        periods = file.implied_period, first.implied_period
-        if file.grid.factor != first.grid.factor or not same_period(*periods):
+        periods = implied_period(file.units_of(TARGET), file.period_hours), schema.target.implied_period
+        if file.grid.factor != schema.factor or not same_period(*periods):
             raise InputError(
                 f"{file.source} has a factor of {file.grid.factor} and a period of {periods[0]} hours, but "
-                f"{first.source} has {first.grid.factor} and {periods[1]}. Train a model for each of them."
+                f"{first.source} has {schema.factor} and {periods[1]}. Train a model for each of them."
             )
-    all_splits = split_regions(regions, settings, earlier)
-    splits = {region.name: found for region, found in zip(regions, all_splits, strict=True)}
-    return SplitData(splits, predictors, static, cache)
+    splits = zip((region.name for region in regions), split_regions(regions, settings, earlier), strict=True)
+    return SplitData(dict(splits), schema, cache)

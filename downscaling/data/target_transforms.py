@@ -1,8 +1,8 @@
-"""From rain in mm/h to what a network learns, and back. They take NumPy or JAX arrays."""
+"""The transforms from a target's physical values to what a network learns. They take NumPy or JAX arrays."""
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -11,42 +11,45 @@ if TYPE_CHECKING:
 
 LN10 = math.log(10)
 
+type Range = tuple[float, float]
+
 
 @dataclasses.dataclass(frozen=True)
 class LogTransform:
-    """`log10(1 + depth)`, with the depth in mm over `hours`. For hourly rain that is the paper's transform."""
+    """`log10(1 + depth)`, where the depth is a rate times `hours`. For hourly rain it is that of Cooper et al."""
 
     hours: float
-    own_cap: float | None = dataclasses.field(default=None, repr=False)  # Of an imported model.
+    kind: ClassVar = "log"
+    mean: ClassVar = 0.0  # The result is not standardised, so these two are not measured.
+    std: ClassVar = 1.0
 
-    @property
-    def cap(self) -> float:
-        """In mm/h: the paper's 500 for an hour. Record depths grow about as the root of the period."""
-        return self.own_cap or 500 / math.sqrt(self.hours)
+    def forward[Array: (np.ndarray, jax.Array)](self, rate: Array) -> Array:
+        return rate.__array_namespace__().log1p(rate * self.hours) / LN10
 
-    def forward[Array: (np.ndarray, jax.Array)](self, rain: Array) -> Array:
-        return rain.__array_namespace__().log1p(rain * self.hours) / LN10
-
-    def inverse[Array: (np.ndarray, jax.Array)](self, values: Array) -> Array:
-        xp = values.__array_namespace__()
-        return xp.expm1(xp.clip(values, 0, math.log10(1 + self.cap * self.hours)) * LN10) / self.hours
+    def inverse[Array: (np.ndarray, jax.Array)](self, values: Array, valid_range: Range) -> Array:
+        xp, limits = values.__array_namespace__(), (math.log10(1 + limit * self.hours) for limit in valid_range)
+        return xp.expm1(xp.clip(values, *limits) * LN10) / self.hours
 
 
 @dataclasses.dataclass(frozen=True)
 class RootTransform:
-    """`(sqrt(rain) - offset) / scale`. Unlike the logarithm, its inverse does not blow a small error up."""
+    """`(sqrt(value) - offset) / scale`. Unlike the logarithm, its inverse does not amplify a small error much.
+
+    `mean` and `std` are those of the result on the training split.
+    """
 
     offset: float
     scale: float
-    mean: float  # Of the result in the training period, like `std`.
+    mean: float
     std: float
-    cap: float  # In mm/h.
+    kind: ClassVar = "square_root"
 
-    def forward[Array: (np.ndarray, jax.Array)](self, rain: Array) -> Array:
-        return (rain.__array_namespace__().sqrt(rain) - self.offset) / self.scale
+    def forward[Array: (np.ndarray, jax.Array)](self, physical: Array) -> Array:
+        return (physical.__array_namespace__().sqrt(physical) - self.offset) / self.scale
 
-    def inverse[Array: (np.ndarray, jax.Array)](self, values: Array) -> Array:
-        return (values * self.scale + self.offset).clip(0, math.sqrt(self.cap)) ** 2
+    def inverse[Array: (np.ndarray, jax.Array)](self, values: Array, valid_range: Range) -> Array:
+        return (values * self.scale + self.offset).clip(*map(math.sqrt, valid_range)) ** 2
 
 
 type TargetTransform = LogTransform | RootTransform
+TRANSFORMS: dict[str, type[TargetTransform]] = {kind.kind: kind for kind in (LogTransform, RootTransform)}

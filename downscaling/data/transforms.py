@@ -11,10 +11,9 @@ import numpy as np
 
 from downscaling.cf import units
 from downscaling.cf.times import DAY, HOUR, to_seconds
-from downscaling.data.paired import Fields
 from downscaling.data.region import Region
-from downscaling.data.schema import RAIN_FIELDS
-from downscaling.data.target_transforms import LN10, LogTransform, RootTransform, TargetTransform
+from downscaling.data.schema import RAIN_FIELDS, Fields
+from downscaling.data.target_transforms import LN10, LogTransform, RootTransform
 from downscaling.errors import InputError
 
 SCALED_BY_MAXIMUM = ("cape", "tclw", "tcwv", "tisr", "u700", "v700")  # In the paper.
@@ -77,7 +76,7 @@ class Channel:
     offset: float = 0.0
     scale: float = 1.0
     floor: float | None = None
-    is_logarithmic: bool = dataclasses.field(default=False, repr=False)  # If so, x is `log10(1 + the field)`.
+    is_logarithmic: bool = False  # If so, x is `log10(1 + the field)`.
 
     def forward(self, values: np.ndarray, rain: LogTransform) -> np.ndarray:
         values = np.where(np.isnan(values), self.mean, values)
@@ -119,25 +118,16 @@ class Channel:
 
 @dataclasses.dataclass(frozen=True)
 class Transforms:
+    """How a model's inputs are transformed. `rain` is for the predictors that are rain."""
+
     rain: LogTransform
     predictors: tuple[Channel, ...]
     static: tuple[Channel, ...]
-    root: RootTransform | None = None
-
-    @property
-    def target(self) -> TargetTransform:
-        return self.root or self.rain
-
-    @property
-    def imported_parts(self) -> list[object]:
-        """What only an imported model sets. It is left out of `repr`, which names the forecasts of all the others."""
-        logarithmic = [channel.name for channel in self.predictors + self.static if channel.is_logarithmic]
-        return [self.rain.own_cap, *logarithmic] if self.rain.own_cap else []
 
     def scaled_as(self, other: "Transforms") -> "Transforms":
-        """`other` has the same channels."""
+        """Returns the transforms of `other`, which has the same channels, with the ranges of both."""
         predictors = tuple(map(Channel.scaled_as, self.predictors, other.predictors))
-        return Transforms(other.rain, predictors, tuple(map(Channel.scaled_as, self.static, other.static)), other.root)
+        return Transforms(other.rain, predictors, tuple(map(Channel.scaled_as, self.static, other.static)))
 
     def forward(self, channels: Sequence[Channel], values: np.ndarray) -> np.ndarray:
         """Transforms `[..., channel]` values, where `channels` is `self.predictors` or `self.static`."""
@@ -146,17 +136,12 @@ class Transforms:
             result[..., index] = channel.forward(values[..., index], self.rain)
         return result
 
-    def forward_static(self, values: np.ndarray, cells: np.ndarray | None) -> np.ndarray:
-        """With the numbers of the cells as a last channel, if there are any."""
-        static = self.forward(self.static, values)
-        return static if cells is None else np.dstack([static, cells.astype(np.float32)])
-
 
 def fields_of(channels: Sequence[Channel]) -> Fields:
     return {channel.name: channel.units for channel in channels}
 
 
-def fit_root(roots: np.ndarray, scaling: str, cap: float, source: str) -> RootTransform:
+def fit_root(roots: np.ndarray, scaling: str, source: str) -> RootTransform:
     """To -1...1 for the scaling "peak", and else to a mean of 0 and a spread of 0.5. Rows are `Survey.roots`."""
     (count, total, squares), most = roots[:, :3].sum(axis=0).tolist(), roots[:, 3].max().item()
     mean = total / count
@@ -166,7 +151,7 @@ def fit_root(roots: np.ndarray, scaling: str, cap: float, source: str) -> RootTr
             f"The rain of {source} never varies in the training period. Check it, or choose another period."
         )
     offset, scale = (most / 2, most / 2) if scaling == "peak" else (mean, 2 * std)
-    return RootTransform(offset, scale, (mean - offset) / scale, std / scale, cap)
+    return RootTransform(offset, scale, (mean - offset) / scale, std / scale)
 
 
 def fit_channels(fields: Fields, moments: Moments, scaling: str, source: str) -> tuple[Channel, ...]:

@@ -61,7 +61,7 @@ WET_NAMES = tuple(f"wet_{depth:g}mm" for depth in WET)
 
 def summarise(cases: Iterable[np.ndarray], region: Region, to_depth: float, spans: ClimatePeriods) -> Climate:
     """`cases` has `[M, H, W]` for each case of `region`, NaN where it is not to count. `to_depth` converts to mm."""
-    shape, count = region.grid.shape, len(region.first.case_labels)
+    shape, count = region.grid.shape, len(region.case_labels)
     (years, seasons), period = splits.years_and_seasons(region.months), splits.period_indices(region.stamps, spans)
     by_time = np.zeros((len(region), _TERMS + len(EDGES) - 1))
     by_cell: dict[tuple[int, int], np.ndarray] = collections.defaultdict(lambda: np.zeros((_TERMS, *shape)))

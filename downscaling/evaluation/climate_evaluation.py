@@ -1,26 +1,24 @@
 """Which climates an experiment compares: those of its test period, and those of the runs that a GCM drove."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from downscaling.cf.axes import mapping_name
-from downscaling.data import splits
-from downscaling.data.grid import NestedGrid
 from downscaling.data.region import Region
-from downscaling.data.schema import FINE
+from downscaling.data.schema import FINE, Target
+from downscaling.data.splits import climate_periods
 from downscaling.evaluation import tables
 from downscaling.evaluation.baselines.climatology import bilinear, coarse_rain, has_coarse_rain
 from downscaling.evaluation.climate import TRUTH, Change, Climate, ClimateComparison, changes, summarise
 from downscaling.evaluation.scorecard import EXAMPLE_MEMBERS
-from downscaling.forecasting.output import read_blank, read_ensembles
+from downscaling.evaluation.scoring import Forecast, shared_observations
 from downscaling.runtime import files
-
-Forecasts = Mapping[str, Sequence[Path]]  # By name, the files that hold the times of a region, in order.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,93 +32,95 @@ class ClimateEvaluation:
 
 
 class Driven(NamedTuple):
-    times: Region  # Of a GCM.
-    grid: NestedGrid  # That its forecasts are written on, which is the model's own if the GCM has no fine one.
-    forecasts: Forecasts
+    """The times of a GCM, and the forecasts that it drove."""
+
+    times: Region
+    forecasts: Mapping[str, Forecast]
 
 
 def evaluate_climate(
-    region: Region, forecasts: Forecasts, test_period: Region, driven: Sequence[Driven], period_ranges: str
+    region: Region, forecasts: Mapping[str, Forecast], test_split: Region, driven: Sequence[Driven], period_ranges: str
 ) -> ClimateEvaluation:
-    """`region` has the times of `test_period` that were forecast. All rain is in the units of its target."""
-    hours = region.first.nominal_hours
-    to_depth = hours * region.first.rain_scale
-    blank = np.any([read_blank(paths[0], region.grid) for paths in forecasts.values()], axis=0)
-    reader = _Reader(hours, to_depth, period_ranges, region.grid, blank)
+    """Compares the climates of the forecasts with the observed one. All rain is in the units of the region's target.
+
+    Args:
+        region: The times of `test_split` that were forecast.
+        period_ranges: The setting `data.periods`.
+    """
+    blank = functools.reduce(
+        np.logical_or, (one.blank for one in forecasts.values() if one.blank is not None), np.False_
+    )
+    reader = _Reader(region.target, period_ranges, blank)
     tested = reader.climates(region, forecasts)
-    study = ClimateEvaluation(region, [ClimateComparison(region.name, tested, True)], changes(region.name, tested), {})
-    for gcm, grid, paths in driven:
-        reader = dataclasses.replace(reader, grid=grid, never_observed=np.isnan(tested[TRUTH].annual_maximum))
-        label, whole, name = f"{region.name}/{gcm.name}", reader.climates(gcm, paths), next(iter(paths))
-        study.changes.extend(changes(label, whole))
-        study.examples[label] = reader.example(gcm, paths[name], whole[name])
-        if (is_tested := np.isin(gcm.months, test_period.months)).any():
-            shared = whole if is_tested.all() else reader.climates(gcm, paths, is_tested)
-            truth = reader.climates(test_period, {}, np.isin(test_period.months, gcm.months))[TRUTH]
+    found = ClimateEvaluation(region, [ClimateComparison(region.name, tested, True)], changes(region.name, tested), {})
+    reader = dataclasses.replace(reader, never_observed=np.isnan(tested[TRUTH].annual_maximum))
+    for gcm, runs in driven:
+        label, whole, name = f"{region.name}/{gcm.name}", reader.climates(gcm, runs), next(iter(runs))
+        found.changes.extend(changes(label, whole))
+        found.examples[label] = reader.example(gcm, runs[name], whole[name])
+        if (is_tested := np.isin(gcm.months, test_split.months)).any():
+            shared = whole if is_tested.all() else reader.climates(gcm[is_tested], runs)
+            truth = reader.climates(test_split[np.isin(test_split.months, gcm.months)], {})[TRUTH]
             others = {name: climate for name, climate in shared.items() if name != TRUTH}
-            study.comparisons.append(ClimateComparison(label, {TRUTH: truth} | others, False))
-    return study
+            found.comparisons.append(ClimateComparison(label, {TRUTH: truth} | others, False))
+    return found
 
 
-def write_climate(studies: Sequence[ClimateEvaluation], folder: Path) -> None:
+def write_climate(evaluations: Sequence[ClimateEvaluation], folder: Path) -> None:
     """The tables as `scores.csv`, and each set of maps as NetCDF."""
     scores: dict[str, tables.Scores] = {}
-    for study in studies:
-        for comparison in study.comparisons:
+    for evaluation in evaluations:
+        for comparison in evaluation.comparisons:
             scores[comparison.name] = comparison.scores
-            _write_maps(folder, f"bias-{comparison.name}", comparison.bias("mean"), study.region)
-        for change in study.changes:
+            _write_maps(folder, f"bias-{comparison.name}", comparison.bias("mean"), evaluation.region)
+        for change in evaluation.changes:
             name = f"{change.name}/{'_to_'.join(change.periods)}"
             scores[name] = change.scores
-            _write_maps(folder, f"change-{name}", change.maps(), study.region)
-    files.write_text(folder / "scores.csv", tables.to_csv(scores))
+            _write_maps(folder, f"change-{name}", change.maps(), evaluation.region)
+    files.write_text(folder / "scores.csv", tables.to_csv(tables.scores_frame(scores)))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Reader:
-    hours: float  # From mm/h to mm,
-    to_depth: float  # and from the units of the forecasts.
-    period_ranges: str
-    grid: NestedGrid  # Of the forecasts.
-    blank: np.ndarray  # Cells to leave out since a model has no rain there.
-    never_observed: np.ndarray | bool = False  # Cells to leave out where the inputs have no target to tell.
+    """Reads the climates of some rain, on the cells that all of it has."""
 
-    def climates(self, inputs: Region, forecasts: Forecasts, kept: np.ndarray | None = None) -> dict[str, Climate]:
-        """Of the inputs' own target, the forecasts and the interpolated coarse rain, at the `kept` times."""
-        kept = np.ones(len(inputs), bool) if kept is None else kept
-        times, spans = inputs[kept], splits.climate_periods(inputs, self.period_ranges)
-        has_target = all(file.has_target for file in inputs.files)
+    target: Target
+    period_ranges: str
+    blank: Any  # A model has no rain in these cells.
+    never_observed: np.ndarray | bool = False  # These cells are left out where the inputs have no target.
+
+    def climates(self, times: Region, forecasts: Mapping[str, Forecast]) -> dict[str, Climate]:
+        """Returns the climates of the inputs' own target, of the forecasts and of the interpolated coarse rain."""
+        spans, hours = climate_periods(times, self.period_ranges), self.target.nominal_hours
+        has_target = all(file.has_target for file in times.files)
+
+        def observed() -> Iterator[np.ndarray]:
+            return shared_observations(times, forecasts.values())
 
         def climate(cases: Iterable[np.ndarray], to_depth: float) -> Climate:
-            gaps = map(np.isnan, times.observations()) if has_target else itertools.repeat(self.never_observed)
+            gaps = map(np.isnan, observed()) if has_target else itertools.repeat(self.never_observed)
             masked = (np.where(gap | self.blank, np.nan, rain) for rain, gap in zip(cases, gaps, strict=False))
             return summarise(masked, times, to_depth, spans)
 
         found = {}
         if has_target:  # It has its own gaps, so it is read once.
-            found[TRUTH] = summarise(
-                (np.where(self.blank, np.nan, obs)[None] for obs in times.observations()), times, self.hours, spans
-            )
-        for name, paths in forecasts.items():
-            cases = itertools.compress(_read(paths, self.grid), kept.repeat(len(inputs.first.case_labels)))
-            found[name] = climate(cases, self.to_depth)
-        if has_coarse_rain(inputs):
-            found["bilinear"] = climate(_interpolated(times), self.hours)
+            cases = (np.where(self.blank, np.nan, obs)[None] for obs in observed())
+            found[TRUTH] = summarise(cases, times, hours, spans)
+        for name, forecast in forecasts.items():
+            found[name] = climate(forecast.ensembles(times, None), hours * self.target.scale)
+        if has_coarse_rain(times):
+            found["bilinear"] = climate(_interpolated(times), hours)
         return found
 
-    def example(self, inputs: Region, paths: Sequence[Path], climate: Climate) -> tuple[str, dict[str, np.ndarray]]:
-        """Some members of a time that is wetter than 95% of them."""
-        time = int(np.argsort(climate.by_time[:, 1])[len(inputs) * 95 // 100])
-        members = next(itertools.islice(_read(paths, self.grid), time * len(inputs.first.case_labels), None))
-        fields = {f"Member {number}": rain * self.to_depth for number, rain in enumerate(members[:EXAMPLE_MEMBERS])}
+    def example(self, inputs: Region, forecast: Forecast, climate: Climate) -> tuple[str, dict[str, np.ndarray]]:
+        """Returns a time that is wetter than 95% of them, and some of its members in mm."""
+        time, hours = int(np.argsort(climate.by_time[:, 1])[len(inputs) * 95 // 100]), self.target.nominal_hours
+        members = next(iter(forecast.ensembles(inputs[time : time + 1], EXAMPLE_MEMBERS))) * hours * self.target.scale
+        fields = {f"Member {number}": rain for number, rain in enumerate(members)}
         if has_coarse_rain(inputs):
-            blocks = coarse_rain(inputs[time : time + 1])[0, 0] * self.hours
+            blocks = coarse_rain(inputs[time : time + 1])[0, 0] * hours
             fields = {"The GCM's own rain": np.kron(blocks, np.ones((inputs.grid.factor,) * 2))} | fields
         return inputs.stamps[time], {title: np.where(self.never_observed, np.nan, f) for title, f in fields.items()}
-
-
-def _read(paths: Sequence[Path], grid: NestedGrid) -> Iterator[np.ndarray]:
-    return itertools.chain.from_iterable(read_ensembles(path, grid) for path in paths)
 
 
 def _interpolated(region: Region) -> Iterator[np.ndarray]:

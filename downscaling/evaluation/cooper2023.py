@@ -8,8 +8,10 @@ from downscaling.data.cooper_regions import CORNERS, SIDE
 from downscaling.data.grid import NestedGrid
 from downscaling.data.region import Region
 from downscaling.evaluation.scorecard import Scorecard
+from downscaling.family import COOPER_MODEL
 from downscaling.forecasting.model import Model
 
+OWN_INPUTS = "_own_inputs"  # This ends the name of a model that is driven by other inputs than the rest.
 NOTE = (
     "Figures marked as published are those of Cooper et al. (2023), for 256 hours of 2020 (2021 in Portland). Their "
     "variogram score may count each pair of cells twice, and so be twice ours: compare its rankings, not its levels."
@@ -85,13 +87,18 @@ _AT_HOME: dict[tuple[str, str], tuple[float | None, ...]] = {
 }
 
 
-def beside(cards: Sequence[Scorecard], models: Mapping[str, str]) -> dict[tuple[str, str, str], float]:
-    """By our region, forecast and metric. `models` has the `model_name` of each of ours."""
+def beside(cards: Sequence[Scorecard], models: Mapping[str, Model]) -> dict[tuple[str, str, str], float]:
+    """Returns their figures by our region, forecast and metric. There are none unless one of our models is theirs."""
+    theirs: dict[str, str] = {}
+    for name, model in models.items():
+        theirs[name] = model_name(model, list(theirs.values()))
+    theirs |= {name + OWN_INPUTS: model + OWN_INPUTS for name, model in theirs.items() if model}
     return {
         (card.region.name, name, metric): value
         for card in cards
+        if any(map(theirs.get, card.models))
         for name in card.members
-        for metric, value in _figures(card.region, models.get(name, name)).items()
+        for metric, value in _figures(card.region, theirs.get(name, "" if name in card.models else name)).items()
         if metric != "variogram" or card.criteria.block == 10
     }
 
@@ -99,7 +106,7 @@ def beside(cards: Sequence[Scorecard], models: Mapping[str, str]) -> dict[tuple[
 def _figures(region: Region, forecast: str) -> dict[str, float]:
     """By metric; empty unless the region is one of theirs, with real hourly rain in their units."""
     place = _place(region.grid)
-    if not place or region.is_synthetic or (region.first.period_hours, region.rain_units) != (1, "mm/h"):
+    if not place or region.is_synthetic or (region.period_hours, region.target.units) != (1, "mm/h"):
         return {}
     at_home = dict(zip(_METRICS, _AT_HOME.get((place, forecast), ()), strict=False))
     crossed = {m: rows[forecast][list(CORNERS).index(place)] for m, rows in _CROSS.items() if forecast in rows}
@@ -108,12 +115,12 @@ def _figures(region: Region, forecast: str) -> dict[str, float]:
 
 def model_name(model: Model, taken: Collection[str]) -> str:
     """Which of their models one of ours stands for, or "". The second to claim a name is its repeat."""
-    places = [_place(site.grid) for site in model.sites.values()]
-    if model.family.name != "cgan" or not (places and all(places)):
+    places = [_place(domain.grid) for domain in model.domains.values()]
+    if model.history["description"] != COOPER_MODEL or not (places and all(places)):
         return ""
     if len(places) > 1:
         return "all_regions" if sorted(places) == sorted(CORNERS) else ""
-    (dataset,) = model.sites
+    (dataset,) = model.domains
     name = dataset if dataset in ("uk_hres", "uk_gmted2010", "uk_ifs_operational") else places[0]
     return next((choice for choice in (name, f"{name}_repeat") if choice not in taken), "")
 

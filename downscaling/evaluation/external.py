@@ -22,7 +22,7 @@ from downscaling.settings import BASELINES, EvaluateSettings, comma_separated
 @dataclasses.dataclass(frozen=True)
 class ExternalForecast:
     source: str  # Its name in messages.
-    request: str  # Changes with its files.
+    fingerprint: str  # Changes with its files.
     by_lead: dict[int, xr.DataArray]  # For each lead of the region, `(time, input_member, ...)` by ISO 8601 text.
 
     @property
@@ -36,9 +36,9 @@ class ExternalForecast:
         """`[M, H, W]` in mm/h for each case, NaN where the forecast does not reach."""
         from downscaling.readers.arrays import regrid
 
-        like = region.first.dataset[TARGET]
+        like = region.files[0].dataset[TARGET]
         for end in region.ends:
-            for lead, _ in region.first.case_labels:
+            for lead, _ in region.case_labels:
                 rain = self.by_lead[lead].sel(time=end).isel(input_member=slice(members))
                 yield np.maximum(region.grid.orient(regrid(rain, like)).transpose(..., *FINE).values, 0)
 
@@ -51,7 +51,7 @@ def open_external(region: Region, settings: EvaluateSettings, taken: Sequence[st
         if (name := files.safe_name(label)) in (*BASELINES, *taken, *found, "observed"):
             raise InputError(f"config.evaluate.forecasts uses the name {name!r}, which is taken. Choose another.")
         path, _, member = text.strip().replace("{region}", region.name).partition("#")
-        leads = {lead for lead, _ in region.first.case_labels}
+        leads = {lead for lead, _ in region.case_labels}
         windows = {lead: _window(settings.leads, lead if len(leads) > 1 else None) for lead in leads}
         by_lead = {lead: _open(path, member, window, region, declared) for lead, window in windows.items()}
         found[name] = ExternalForecast(path, fingerprint_files(*find_files(path)), by_lead)
@@ -65,21 +65,21 @@ def open_external(region: Region, settings: EvaluateSettings, taken: Sequence[st
     return found
 
 
-def shared_times(region: Region, outside: dict[str, ExternalForecast]) -> np.ndarray:
+def shared_times(region: Region, external: dict[str, ExternalForecast]) -> np.ndarray:
     """Which times of the region they all have."""
     is_shared = np.ones(len(region), bool)
-    for forecast in outside.values():
+    for forecast in external.values():
         if not (has := forecast.has(region)).all():
             log.info("%s lacks %d of %d times, which are left out for all.", forecast.source, sum(~has), len(has))
         is_shared &= has
     if not is_shared.any():
-        raise InputError(f"The forecasts {list(outside)} have no time of {region.source} in common. Compare fewer.")
+        raise InputError(f"The forecasts {list(external)} have no time of {region.source} in common. Compare fewer.")
     return is_shared
 
 
-def common_size(members: int, outside: dict[str, ExternalForecast]) -> int:
+def common_size(members: int, external: dict[str, ExternalForecast]) -> int:
     """The plain CRPS favours a large ensemble, so all are cut to the smallest."""
-    return min([members, *(forecast.members for forecast in outside.values() if forecast.members > 1)])
+    return min([members, *(forecast.members for forecast in external.values() if forecast.members > 1)])
 
 
 def _window(leads: str, own_lead: int | None) -> tuple[float, float] | None:
@@ -99,7 +99,7 @@ def _open(
         rain = open_declared(path, TARGET, declared, leads)
     except InputError as error:
         raise InputError(f"In config.evaluate.forecasts: {error}") from error
-    period = region.first.implied_period
+    period = region.target.implied_period
     periods = np.broadcast_to(rain.coords.get("period_hours", rain.attrs["period_hours"]), rain.sizes["time"])
     if not any(is_alike := [same_period(hours, period) for hours in periods]):
         raise InputError(

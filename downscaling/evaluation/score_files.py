@@ -61,7 +61,9 @@ def score_files(forecast_path: Path, observed_path: Path, options: ScoreOptions,
             title = f"{name} ({observed.units})" if observed.units else name
             print(tables.intervals_to_text(title, results[name]), end="\n\n", flush=True)
         if output:
-            partial.write_text(tables.to_csv({files.safe_name(observed_path.stem): results}), encoding="utf-8")
+            partial.write_text(
+                tables.to_csv(tables.scores_frame({files.safe_name(observed_path.stem): results})), encoding="utf-8"
+            )
 
 
 def _observed_cases(name: str, forecast: Variable, observed: Variable) -> dict[str, Variable]:

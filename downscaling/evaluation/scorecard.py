@@ -49,7 +49,7 @@ class Criteria:
 
     @classmethod
     def of(cls, region: Region, settings: EvaluateSettings) -> "Criteria":
-        rain_units, period = region.rain_units, region.first.period_hours
+        rain_units, period = region.target.units, region.period_hours
         hours = units.nominal_hours(rain_units, period)
         thresholds = tuple(sorted(set(settings.thresholds))) or (SHORT_THRESHOLDS if hours < 6 else LONG_THRESHOLDS)
         windows = tuple(window for window in WINDOWS if window <= max(region.grid.shape))
@@ -161,7 +161,7 @@ class Scorecard:
     details: dict[str, Details]  # Empty if the criteria ask for none.
     mean_rain: np.ndarray  # [H, W], observed
     heavy_rain: float
-    showcase: WettestCase
+    wettest: WettestCase
     _differences: dict[tuple[str, str], dict[str, Interval]] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
@@ -175,9 +175,9 @@ class Scorecard:
         return [name for name in self.members if name not in self.models]
 
     @property
-    def rival(self) -> str:
-        """The baseline with the least CRPS."""
-        return self.best("crps", self.baselines)
+    def best_baseline(self) -> str | None:
+        """The baseline with the lowest CRPS, if there is any baseline."""
+        return self.best("crps", self.baselines) if self.baselines else None
 
     def best(self, metric: str, names: Iterable[str]) -> str:
         return min(names, key=lambda name: np.nan_to_num(self.scores[name][metric].value, nan=np.inf))
@@ -190,7 +190,7 @@ class Scorecard:
             self._differences[name, other] = verification.bootstrap(self.compared[name], self.compared[other])
         return self._differences[name, other]
 
-    def leads(self, name: str, metric: str, names: Iterable[str]) -> bool:
+    def is_clearly_best(self, name: str, metric: str, names: Iterable[str]) -> bool:
         """Whether it beats each of the others by more than chance would."""
         others = [other for other in names if other != name]
         return bool(others) and all(self.difference(name, other)[metric].high < 0 for other in others)

@@ -6,6 +6,7 @@ Tries forecasts on a region's times beside its baselines, one ensemble at a time
 import dataclasses
 import functools
 import io
+import itertools
 import time
 import uuid
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -15,10 +16,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from downscaling.data.paired import Fields
+from downscaling.data.grid import NestedGrid
 from downscaling.data.region import Region, fingerprint_sources
+from downscaling.data.schema import Fields
 from downscaling.errors import InputError
-from downscaling.evaluation.baselines import Baselines, Case, fit_baselines
+from downscaling.evaluation.baselines import HEAVY_LEVEL, Baselines, Case, fit_baselines
+from downscaling.evaluation.baselines.climatology import fit_climatology
 from downscaling.evaluation.climate import ratio
 from downscaling.evaluation.external import ExternalForecast, common_size, open_external, shared_times
 from downscaling.evaluation.scorecard import (
@@ -31,6 +34,7 @@ from downscaling.evaluation.scorecard import (
     score_case,
 )
 from downscaling.forecasting import output
+from downscaling.forecasting.writing import FINGERPRINT
 from downscaling.runtime import cluster, devices
 from downscaling.runtime.progress import log, progress
 from downscaling.runtime.resuming import Part, Parts, fingerprint
@@ -41,7 +45,6 @@ VERSION = 2  # Raise it when a score, its place in `score_case` or a baseline ch
 EXAMPLE = "example/"  # Starts the names of the arrays that are not sums, but those of the wettest case.
 
 SAVE_SECONDS = 60
-UNFINISHED = ".scoring"  # The usual name of the folder for its sums.
 
 
 @dataclasses.dataclass
@@ -100,29 +103,66 @@ Ensembles = Iterator[tuple[str, np.ndarray]]  # Of one case, by forecast. Each i
 
 
 class Forecast(NamedTuple):
-    """A model's, in the units of the target."""
+    """A forecast in the units of the target.
 
-    ensembles: Callable[[Region, int], Iterable[np.ndarray]]  # `[M, H, W]` for each case of some times.
-    request: str  # Tells it from any other.
-    blank: np.ndarray | bool = False  # [H, W]: the cells in which it has no rain.
+    Attributes:
+        ensembles: Gives `[M, H, W]` for each case of some times, with at most so many members.
+        fingerprint: Tells it from any other forecast.
+        blank: The cells in which it never has a value, `[H, W]`; or None if it may have gaps anywhere.
+    """
+
+    ensembles: Callable[[Region, int | None], Iterable[np.ndarray]]
+    fingerprint: str
+    blank: np.ndarray | bool | None = False
 
     @classmethod
-    def in_file(cls, path: Path, times: Region, scale: float = 1.0) -> "Forecast":
-        def ensembles(wanted: Region, members: int) -> Iterable[np.ndarray]:
-            stream = output.read_ensembles(path, times.grid, np.isin(times.stamps, wanted.stamps), members)
-            return stream if scale == 1 else (rain * np.float32(scale) for rain in stream)
+    def in_files(cls, paths: Mapping[Path, Region], grid: NestedGrid | None = None, scale: float = 1.0) -> "Forecast":
+        """Returns the forecast in our own files, each given with its times. By default it is on their grid."""
+        grid = grid or next(iter(paths.values())).grid
 
-        return cls(ensembles, output.read_attribute(path, "request"), output.read_blank(path, times.grid))
+        def ensembles(wanted: Region, members: int | None) -> Iterator[np.ndarray]:
+            for path, times in paths.items():
+                for values in output.read_ensembles(path, grid, np.isin(times.stamps, wanted.stamps), members):
+                    yield values if scale == 1 else values * np.float32(scale)
+
+        stored = [output.read_attribute(path, FINGERPRINT) for path in paths]
+        return cls(ensembles, fingerprint(stored), output.read_blank(next(iter(paths)), grid))
+
+
+def shared_observations(times: Region, forecasts: Iterable[Forecast]) -> Iterator[np.ndarray]:
+    """Yields the observation of each case in internal units, with NaN wherever one of the forecasts has a gap."""
+
+    def gaps(forecast: Forecast) -> Iterator[Any]:
+        if forecast.blank is None:
+            return (np.isnan(values).any(axis=0) for values in forecast.ensembles(times, None))
+        return itertools.repeat(forecast.blank)
+
+    for obs, *each in zip(times.observations(), *map(gaps, forecasts), strict=False):
+        yield np.where(functools.reduce(np.logical_or, each, np.False_), np.nan, obs)
 
 
 @dataclasses.dataclass(frozen=True)
 class RegionScoring:
-    region: Region  # The times that are scored.
-    training: Region  # What the baselines are fitted on,
-    predictors: Fields  # and may use.
-    outside: dict[str, ExternalForecast]
+    """How the forecasts of one region are scored, beside its baselines.
+
+    Attributes:
+        region: The times that are scored.
+        training: The times that the baselines are fitted on. With None, no baseline is fitted.
+        predictors: The fields that the baselines may use.
+        external: Other people's forecasts, which count as baselines.
+        members: The number of members at which the ensembles are compared.
+        inputs: The scored times with their predictors, if `region` has only the observations.
+        own_baselines: Further forecasts that count as baselines.
+    """
+
+    region: Region
+    training: Region | None
+    predictors: Fields
+    external: dict[str, ExternalForecast]
     members: int
     settings: EvaluateSettings
+    inputs: Region | None = None
+    own_baselines: Mapping[str, Forecast] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def criteria(self) -> Criteria:
@@ -130,7 +170,7 @@ class RegionScoring:
 
     def score(self, models: Mapping[str, Forecast], folder: Path) -> Scorecard | None:
         """The processes share the times, and the leader gets the result. `folder` keeps the sums of a long run."""
-        parts, total = Parts(folder, cluster.gather(self._request(models))[0]), Sums.nothing(len(self.region))
+        parts, total = Parts(folder, cluster.gather(self._fingerprint(models))[0]), Sums.nothing(len(self.region))
         merged = {own_name := uuid.uuid4().hex}
 
         def collect() -> list[int]:
@@ -150,19 +190,24 @@ class RegionScoring:
         return self._scorecard(total, tuple(models)) if cluster.is_leader() else None
 
     def _given(self, models: Mapping[str, Forecast]) -> dict[str, Forecast | ExternalForecast]:
-        return {**models, **self.outside}
+        return {**models, **self.own_baselines, **self.external}
 
-    def _request(self, models: Mapping[str, Forecast]) -> str:
-        forecasts = [(name, one.request) for name, one in self._given(models).items()]
-        data = [(region.stamps.tolist(), fingerprint_sources(region)) for region in (self.region, self.training)]
+    def _fingerprint(self, models: Mapping[str, Forecast]) -> str:
+        forecasts = [(name, one.fingerprint) for name, one in self._given(models).items()]
+        data = [
+            (region.stamps.tolist(), fingerprint_sources(region)) for region in (self.region, self.training) if region
+        ]
         return fingerprint(forecasts, data, self.predictors, self.members, self.settings, VERSION)
 
     def _sums(self, models: Mapping[str, Forecast], times: np.ndarray, parts: Parts, name: str) -> Sums:
         """Of some times. They are saved as a part only if another run or process may need them."""
         region, criteria = self.region[times], self.criteria
-        baselines = fit_baselines(self.training, self.predictors, comma_separated(self.settings.baselines))
+        if self.training:
+            baselines = fit_baselines(self.training, self.predictors, comma_separated(self.settings.baselines))
+        else:  # The scored times then define heavy rain.
+            baselines = Baselines({}, None, fit_climatology(self.region).quantile(HEAVY_LEVEL))
         heavy = np.float32(max(baselines.heavy_rain, TRACE / criteria.hours) * np.float32(1 / criteria.to_rate))
-        cases, count = self._cases(region, models, baselines), len(region.first.case_labels)
+        cases, count = self._cases(times, models, baselines), len(region.case_labels)
         sums, total, clock = Sums.nothing(len(self.region)), len(times) * count, time.monotonic()
         logs: list[Path] = []
 
@@ -185,24 +230,24 @@ class RegionScoring:
         return sums
 
     def _cases(
-        self, region: Region, models: Mapping[str, Forecast], baselines: Baselines
+        self, times: np.ndarray, models: Mapping[str, Forecast], baselines: Baselines
     ) -> Iterator[tuple[np.ndarray, Ensembles]]:
         """Observations and forecasts, in the target's units. A gap in any forecast is left out for all."""
+        region, given = self.region[times], {**models, **self.own_baselines}
         streams = {name: iter(one.ensembles(region, self.members)) for name, one in self._given(models).items()}
         scale = np.float32(1 / self.criteria.to_rate)
 
-        blank = np.any([np.broadcast_to(model.blank, region.grid.shape) for model in models.values()], axis=0)
-
-        def ensembles(outside: dict[str, np.ndarray], case: Case) -> Ensembles:
-            yield from ((name, next(streams[name])) for name in models)
-            for name in (*self.outside, *baselines.forecasters):
-                rain = outside.pop(name) if name in outside else baselines.forecasters[name](case)
+        def ensembles(external: dict[str, np.ndarray], case: Case) -> Ensembles:
+            yield from ((name, next(streams[name])) for name in given)
+            for name in (*self.external, *baselines.forecasters):
+                rain = external.pop(name) if name in external else baselines.forecasters[name](case)
                 yield name, rain if scale == 1 else rain * scale
 
-        for obs, case in zip(region.observations(), baselines.cases(region, self.members), strict=True):
-            outside = {name: next(streams[name]) for name in self.outside}
-            gaps = np.any([np.isnan(rain).any(axis=0) for rain in outside.values()], axis=0)
-            yield np.where(gaps | blank, np.nan, obs * scale), ensembles(outside, case)
+        cases = baselines.cases((self.inputs or self.region)[times], self.members)
+        for obs, case in zip(shared_observations(region, given.values()), cases, strict=True):
+            external = {name: next(streams[name]) for name in self.external}
+            gaps = np.any([np.isnan(rain).any(axis=0) for rain in external.values()], axis=0)
+            yield np.where(gaps, np.nan, obs * scale), ensembles(external, case)
 
     def _add_case(
         self, sums: Sums, row: int, case: int, obs: np.ndarray, ensembles: Ensembles, models: Container[str], heavy: Any
@@ -210,7 +255,7 @@ class RegionScoring:
         """Scores it, and keeps it as the example if it is the wettest so far."""
         sums.add("cases", 1, row)
         sums.add("observed", [np.nan_to_num(obs), ~np.isnan(obs)])
-        example = {"rain": np.nansum(obs), "case": row * len(self.region.first.case_labels) + case, "obs": obs}
+        example = {"rain": np.nansum(obs), "case": row * len(self.region.case_labels) + case, "obs": obs}
         is_wettest, sizes = example["rain"] > sums.arrays[f"{EXAMPLE}rain"], {}
         for name, rain in ensembles:
             sums.add_scores(name, row, score_case(rain, obs, heavy, criteria=self.criteria))
@@ -227,7 +272,7 @@ class RegionScoring:
         scores = {name: sums.scores(name, size, self.criteria) for name, size in members.items()}
         if not sums.arrays["observed"][1].any():
             log.warning("Warning: Nothing is observed at these times of %s, so it has no scores.", self.region.name)
-        when, case = divmod(int(example["case"]), len(self.region.first.case_labels))
+        when, case = divmod(int(example["case"]), len(self.region.case_labels))
         return Scorecard(
             self.region,
             self.criteria,
@@ -238,13 +283,13 @@ class RegionScoring:
             details={name: details for name, (_, _, details) in scores.items() if details},
             mean_rain=ratio(*sums.arrays["observed"]),
             heavy_rain=float(example["heavy"]),
-            showcase=WettestCase(when, case, example["obs"], {name: example[f"of/{name}"] for name in models}),
+            wettest=WettestCase(when, case, example["obs"], {name: example[f"of/{name}"] for name in models}),
         )
 
 
 def plan_scoring(
     region: Region,
-    training: Region,
+    training: Region | None,
     predictors: Fields,
     members: int,
     settings: EvaluateSettings,
@@ -256,6 +301,6 @@ def plan_scoring(
             "Warning: %s is one block, so its variogram scores are all 0. Lower config.evaluate.variogram_block.",
             region.name,
         )
-    outside = open_external(region, settings, models)
-    times = region[shared_times(region, outside)]
-    return RegionScoring(times, training, predictors, outside, common_size(members, outside), settings)
+    external = open_external(region, settings, models)
+    times = region[shared_times(region, external)]
+    return RegionScoring(times, training, predictors, external, common_size(members, external), settings)

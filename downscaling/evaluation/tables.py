@@ -11,11 +11,14 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import pandas as pd
 
 from downscaling.evaluation.scorecard import LOG_SCORES, SCORES, Scorecard
 from verification import Interval, bootstrap
 
 Scores = Mapping[str, Mapping[str, Interval]]  # By forecast, then by metric.
+LEGEND = """crps: continuous ranked probability score. rmseem: root mean square error of the ensemble mean.
+ralsd: radially averaged log spectral distance, in dB. Lower scores are better, and the best bias is 0."""
 COLUMNS = ("model", "region", "metric", "value", "low", "high")
 
 Published = Mapping[tuple[str, str, str], float]  # By region, forecast and metric.
@@ -23,14 +26,19 @@ Group = tuple[Scorecard, Sequence[str]]  # Some models of one region.
 HALVES = {"ralsd_first_half": "RALSD, first half", "ralsd_last_half": "RALSD, last half"}
 
 
-def to_csv(regions: Mapping[str, Scores]) -> str:
+def scores_frame(regions: Mapping[str, Scores]) -> pd.DataFrame:
+    """Returns the rows of `scores.csv`."""
     rows = (
-        (model, region, metric, *score)
+        (model, region, metric, *map(float, score))
         for region, forecasts in regions.items()
         for model, scores in forecasts.items()
         for metric, score in scores.items()
     )
-    return rows_to_csv(COLUMNS, rows)
+    return pd.DataFrame(rows, columns=list(COLUMNS))
+
+
+def to_csv(frame: pd.DataFrame) -> str:
+    return rows_to_csv(list(frame), frame.itertuples(index=False))
 
 
 def rows_to_csv(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
@@ -41,13 +49,13 @@ def rows_to_csv(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
     return text.getvalue()
 
 
-def cards_to_text(split: str, cards: Sequence[Scorecard]) -> str:
+def cards_to_text(cards: Sequence[Scorecard]) -> str:
     """For each region, the main scores of each forecast."""
-    texts, metrics = [f"Scores on the {split} period:"], (*SCORES, "bias")
+    texts, metrics = [], (*SCORES, "bias")
     for card in cards:
         rows = [[model, *(f"{scores[m].value:.4g}" for m in metrics)] for model, scores in card.scores.items()]
-        texts.append(_aligned([[f"{card.region.name} ({card.region.rain_units})", *metrics], *rows]))
-    return "\n\n".join(texts)
+        texts.append(_aligned([[f"{card.region.name} ({card.region.target.units})", *metrics], *rows]))
+    return "\n\n".join([*texts, LEGEND])
 
 
 def intervals_to_text(title: str, scores: Mapping[str, Interval]) -> str:
@@ -92,7 +100,7 @@ def region_table(card: Scorecard, published: Published, reference: str | None = 
     metrics, names = SCORES | LOG_SCORES, list(card.members)
     columns = {metric: _column(card, metric, names, published, reference) for metric in metrics}
     rows = {(name,): {metric: columns[metric][name] for metric in metrics} for name in names}
-    caption = f"Scores, and each one less {f'that of {reference}' if reference else 'the best'}"
+    caption = f"Scores, and each one minus {f'that of {reference}' if reference else 'the best'}"
     return Table(card.region.name, caption, ("model",), metrics, rows)
 
 
@@ -103,14 +111,14 @@ def cross_tables(cards: Sequence[Scorecard], published: Published) -> list[Table
     for number, (metric, title) in enumerate(SCORES.items(), 2):
         columns = {card.region.name: _column(card, metric, list(card.members), published) for card in cards}
         rows = {(name,): {region: cells[name] for region, cells in columns.items() if name in cells} for name in names}
-        caption = f"Table {number}. {title}, and each one less the best in its region"
+        caption = f"Table {number}. {title}, and each one minus the best in its region"
         tables.append(Table(f"table{number}_{metric}", caption, ("model",), {r: r for r in columns}, rows))
     return tables
 
 
 def orography_table(groups: Sequence[Group], published: Published) -> Table:
     """Table 6. Each group has models that differ in their static fields alone."""
-    caption = "Table 6. The same model with other static fields, and each score less that of the first"
+    caption = "Table 6. The same model with other static fields, and each score minus that of the first"
     return Table("table6_orography", caption, ("region", "model"), SCORES, _grouped(groups, published))
 
 
@@ -125,20 +133,20 @@ def repeats_table(groups: Sequence[Group], published: Published) -> Table:
                 difference = None if name == names[0] else bootstrap(stack, stacks[names[0]])
                 figure = published.get((card.region.name, name, column))
                 rows[card.region.name, name][column] = Cell(bootstrap(stack), difference, published=figure)
-    caption = "Table 7. The same model trained again, and each score less that of the first run"
+    caption = "Table 7. The same model trained again, and each score minus that of the first run"
     return Table("table7_repeats", caption, ("region", "model"), SCORES | HALVES, rows)
 
 
-def differences_to_csv(cards: Sequence[Scorecard]) -> str:
+def differences_frame(cards: Sequence[Scorecard]) -> pd.DataFrame:
     """Each model's scores less those of every forecast after it."""
     rows = (
-        (name, other, card.region.name, metric, *interval)
+        (name, other, card.region.name, metric, *map(float, interval))
         for card in cards
         for index, name in enumerate(card.models)
         for other in list(card.members)[index + 1 :]
         for metric, interval in card.difference(name, other).items()
     )
-    return rows_to_csv(("model", "other", "region", "metric", "value", "low", "high"), rows)
+    return pd.DataFrame(rows, columns=["model", "other", *COLUMNS[1:]])
 
 
 def _grouped(groups: Sequence[Group], published: Published) -> dict[tuple[str, ...], dict[str, Cell]]:
@@ -160,7 +168,7 @@ def _column(
         difference = (
             card.difference(name, reference)[metric] if name != reference and np.isfinite(score.value) else None
         )
-        is_best = name == best and card.leads(name, metric, names)
+        is_best = name == best and card.is_clearly_best(name, metric, names)
         return Cell(score, difference, is_best, published.get((card.region.name, name, metric)))
 
     return {name: cell(name) for name in names}

@@ -10,18 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from downscaling.config import Config, ablated
 from downscaling.data.region import Region
 from downscaling.data.splits import SplitData
 from downscaling.errors import InputError
-from downscaling.experiment import new_inputs, stages
+from downscaling.experiment.inputs import open_data, open_gcms
 from downscaling.experiment.stages import Experiment
 from downscaling.experiment.workdir import Workdir
-from downscaling.family import Batch, Layout
+from downscaling.family import Layout
 from downscaling.runtime import costs, cpu, files
-from downscaling.runtime.sharding import abstract_mesh
+from downscaling.runtime.sharding import abstract_batch, abstract_mesh
 from downscaling.training.checkpoints import LATEST_KEPT
 from downscaling.training.examples import RESIDENT_SHARE
 from downscaling.training.fitting import make_trainer, training_cores
@@ -51,12 +50,11 @@ class StepCost:
 
 def step_cost(config: Config, layout: Layout, devices: int, platform: str) -> StepCost:
     """Traces the step as that many devices of that platform would run it."""
-    shapes = config.family.example_shapes(layout, config.sections["model"])
     with planning_for(platform):
         trainer = make_trainer(config, layout, abstract_mesh(devices))
         leading = trainer.batches_per_step, config.settings.train.batch_size
         state = jax.eval_shape(trainer.initialize, jax.random.key(0))
-        batch = Batch(*(jax.ShapeDtypeStruct((*leading, *shape), np.float32) for shape in shapes))  # type: ignore[arg-type]
+        batch = abstract_batch(layout, leading, config.family.takes_cells(config.sections["model"]))
         step = costs.live_part(jax.make_jaxpr(trainer.step)(state, batch))
     memory = costs.size_of(jax.tree.leaves(state)), costs.working_bytes(step, platform)
     return StepCost(
@@ -70,24 +68,26 @@ def dry_run(config: Config, workdir: Workdir, gpus: int) -> None:
     settings, models = config.settings, 2 if ablated(config) else 1
     with tempfile.TemporaryDirectory() as scratch:
         home = Workdir(Path(scratch)) if settings.data.synthetic_times else workdir
-        with contextlib.closing(stages.open_data(settings, home)) as study:
-            experiment = Experiment(config, home, study, new_inputs.open_gcms(study, settings, home))
+        with contextlib.closing(open_data(config, home)) as data:
+            experiment = Experiment(config, home, data, open_gcms(data, settings, home))
+            for one in experiment.with_ablation().values():
+                one.check_settings()
             experiment.describe()
             experiment.check_alignment()
-            experiment.trials("test")
-            cache_bytes = sum(_cache_bytes(region, study) for region in study.period("train"))
-            examples_bytes = sum(_examples_bytes(region, study) for region in study.period("train"))
+            experiment.plan_scoring("test", list(experiment.with_ablation()))
+            cache_bytes = sum(_cache_bytes(region, data) for region in data.split("train"))
+            examples_bytes = sum(_examples_bytes(region, data) for region in data.split("train"))
             values = sum(_values(region, settings.sample.members) for region in experiment.times("test"))
             values += sum(_values(gcm.times, settings.gcm.members * len(gcm.kinds)) for gcm in experiment.gcms)
-            layout = _layout(study, settings.data.patch)
+            layout = _layout(data, settings.data.patch)
             count = gpus or training_cores(config, layout, cpu.cores())
             cost = step_cost(config, layout, count, "cuda" if gpus else "cpu")
     # One more checkpoint is there while it is written, and so is a second copy of a forecast.
     own_bytes = (
-        models * (LATEST_KEPT + 2) * cost.state_bytes + (models + 1 / len(study.regions)) * values * FORECAST_BYTES
+        models * (LATEST_KEPT + 2) * cost.state_bytes + (models + 1 / len(data.regions)) * values * FORECAST_BYTES
     )
     cache = Path(settings.data.cache).expanduser() if settings.data.cache else workdir.root / "cache"
-    lines = _check_disks({cache: 0 if _is_cached(cache, study) else cache_bytes, workdir.root: own_bytes}, workdir)
+    lines = _check_disks({cache: 0 if _is_cached(cache, data) else cache_bytes, workdir.root: own_bytes}, workdir)
     seconds, reasons = (
         _gpu_seconds(cost, layout, examples_bytes, settings.precision) if gpus else (cost.flops / CORE_RATE, [])
     )
@@ -117,36 +117,36 @@ def _gpu_seconds(cost: StepCost, layout: Layout, examples_bytes: int, precision:
     return max(busy, cost.examples / rate), [line + " Give each task more cores." * (cost.examples / rate > busy)]
 
 
-def _examples_bytes(region: Region, study: SplitData) -> int:
+def _examples_bytes(region: Region, data: SplitData) -> int:
     """Returns what a device needs to hold a training period."""
-    coarse = len(region.first.case_labels) * math.prod(region.grid.coarse_shape) * len(study.predictors)
-    return 4 * len(region) * (coarse + region.first.runs * math.prod(region.grid.shape))
+    coarse = len(region.case_labels) * math.prod(region.grid.coarse_shape) * len(data.schema.predictors)
+    return 4 * len(region) * (coarse + region.runs * math.prod(region.grid.shape))
 
 
-def _layout(study: SplitData, patch: int) -> Layout:
-    height, width = (side * study.factor for side in study.patch_shape(patch))
-    cells = sum(math.prod(region.grid.shape) for region in study.period("train"))
-    return Layout(len(study.predictors), len(study.static), study.factor, (height, width), cells)
+def _layout(data: SplitData, patch: int) -> Layout:
+    height, width = (side * data.schema.factor for side in data.patch_shape(patch))
+    cells = sum(math.prod(region.grid.shape) for region in data.split("train"))
+    return Layout(len(data.schema.predictors), len(data.schema.static), data.schema.factor, (height, width), cells)
 
 
 def _values(region: Region, members: int) -> int:
-    return len(region) * len(region.first.case_labels) * members * math.prod(region.grid.shape)
+    return len(region) * len(region.case_labels) * members * math.prod(region.grid.shape)
 
 
-def _cache_bytes(region: Region, study: SplitData) -> float:
+def _cache_bytes(region: Region, data: SplitData) -> float:
     """From some of its times. Reading them checks their values too."""
-    region.first.read_static(study.static)
+    region.read_static(data.schema.static)
     sample = region.at_most(SAMPLED_TIMES)
     each = (
-        len(zlib.compress(one.targets().tobytes(), 1)) + one.predictors(study.predictors).nbytes
+        len(zlib.compress(one.targets().tobytes(), 1)) + one.predictors(data.schema.predictors).nbytes
         for one in sample.chunks()
     )
     return sum(each) * len(region) / len(sample)
 
 
-def _is_cached(cache: Path, study: SplitData) -> bool:
+def _is_cached(cache: Path, data: SplitData) -> bool:
     """A guess: only reading all the data would tell whether the examples there are these."""
-    return sum(path.is_dir() for path in cache.glob("examples/[!.]*")) >= len(study.regions)
+    return sum(path.is_dir() for path in cache.glob("examples/[!.]*")) >= len(data.regions)
 
 
 def _check_disks(needs: dict[Path, Any], workdir: Workdir) -> list[str]:

@@ -1,149 +1,172 @@
-"""The stages of an experiment: train, sample and evaluate. Each leaves files, and skips what is already done.
-
-The files that a config names, or the synthetic ones that stand for them.
-"""
+"""The stages of an experiment: train, sample and evaluate. Each leaves files, and skips what is already done."""
 
 import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from ml_collections import ConfigDict
 
-from downscaling.config import Config, ablated
-from downscaling.data import splits, synthetic, synthetic_climate
+from downscaling import config as configs
+from downscaling.config import Config
 from downscaling.data.alignment import check_alignment, coarse_rain_among
-from downscaling.data.region import Region, fingerprint_values
-from downscaling.data.splits import SplitData, open_splits
-from downscaling.errors import InputError
-from downscaling.evaluation import cooper2023, scorecard, tables
-from downscaling.evaluation.climate_evaluation import ClimateEvaluation, Driven, evaluate_climate, write_climate
-from downscaling.evaluation.scoring import UNFINISHED, Forecast, RegionScoring, plan_scoring
-from downscaling.experiment import new_inputs
+from downscaling.data.paired import Data, Source, as_sources
+from downscaling.data.region import Region
+from downscaling.data.splits import SplitData, climate_periods
+from downscaling.errors import InputError, in_python_terms
+from downscaling.evaluation.climate_evaluation import Driven
+from downscaling.evaluation.results import Task, run_tasks
+from downscaling.evaluation.scoring import Forecast, RegionScoring, plan_scoring
+from downscaling.experiment import workdir as workdirs
+from downscaling.experiment.inputs import Gcm, open_data, open_gcms, parent_of
 from downscaling.experiment.workdir import Workdir
-from downscaling.forecasting import output
+from downscaling.family import Family
+from downscaling.forecasting import output, storage
 from downscaling.forecasting.domain import Domain
 from downscaling.forecasting.model import Model
-from downscaling.forecasting.storage import load_model, save_model
-from downscaling.forecasting.writing import forecast_fingerprint, is_current, write_forecast
-from downscaling.runtime import cluster, devices, files
-from downscaling.runtime.progress import log
-from downscaling.settings import Settings, comma_separated
+from downscaling.forecasting.writing import FINGERPRINT, forecast_fingerprint, is_current, write_forecast
+from downscaling.runtime import cluster, devices
+from downscaling.runtime.progress import log, quiet_libraries
+from downscaling.settings import Settings
 from downscaling.training import fine_tuning
 from downscaling.training.logs import read_log
 
 LEAK_WARNING = (
-    "The days were split at random, as Addison et al. did. Weather leaks between neighbouring days, so the scores "
-    "flatter the model."
+    "The days were split at random, as Addison et al. did. Neighbouring days have similar weather, so the scores are "
+    "too optimistic."
 )
+
+
+def train(
+    data: Data | None,
+    config: str | os.PathLike[str] | ConfigDict | Family = "own_region",
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    workdir: str | os.PathLike[str] | None = None,
+    family: Family | None = None,
+) -> Model:
+    """Trains a model, chooses its best checkpoint, calibrates it and returns it.
+
+    By default the first 70% of the times train it, the next 10% validate it, and the last 20% are left for testing.
+
+    Args:
+        data: A paired dataset: an `xarray.Dataset` (in memory or lazy), a NetCDF file, or a Zarr folder or URL. A list
+            of them may hold several regions or years. With None, the config names the data.
+        config: The name of a shipped config, such as "own_region" or "own_region_diffusion:gpu"; a config file; a
+            `ConfigDict`; or a family from `network_family`, to train with its defaults.
+        overrides: Fields of the config to change, such as `{"train.steps": 2000}`.
+        workdir: A folder for the checkpoints and logs. The same call then resumes an interrupted run, and the commands
+            can use the folder. Without one, nothing is left on the disk.
+        family: The family that `config` is for, if no installed package registers it.
+    """
+    with in_python_terms("workdir"), quiet_libraries(), contextlib.ExitStack() as stack:
+        chosen = configs.override(configs.read_config(config, family), overrides or {})
+        if (sources := None if data is None else as_sources(data)) is not None:
+            paths = sources if all(isinstance(source, Path | str) for source in sources) else []
+            chosen = configs.override(chosen, {"data.paths": paths})
+        workdirs.require_data(chosen, is_given=sources is not None)
+        chosen = workdirs.with_absolute_paths(chosen)
+        root = stack.enter_context(tempfile.TemporaryDirectory()) if workdir is None else workdir
+        with open_experiment(chosen, Workdir(Path(root).expanduser()), sources) as experiment:
+            experiment.check()
+            experiment.train(will_test=False)
+            return experiment.load()
+
+
+def run(config: Config, workdir: Workdir, mode: str, scores: bool = True) -> None:
+    """Runs the stages of a command's `mode`, for the model and any ablation. Without `scores` it ends with forecasts.
+
+    In a job of several processes, each of them runs this, and only the leader changes the work directory.
+    """
+    split = "validation" if mode == "train" else "test"
+    with open_experiment(config, workdir) as main, contextlib.ExitStack() as stack:
+        main = dataclasses.replace(main, gcms=open_gcms(main.data, config.settings, workdir) if split == "test" else [])
+        experiments = main.with_ablation()
+        main.check()
+        # A bad external forecast must be found before any time is spent on training.
+        scorings = main.plan_scoring(split, list(experiments)) if scores and mode != "sample" else []
+        if ablation := experiments.get("ablation"):
+            stack.enter_context(cluster.held_by_leader(lambda: ablation.workdir.claim(ablation.config)))
+            ablation.check(quietly=True)
+        for experiment in experiments.values():
+            if mode in ("all", "train") or not experiment.is_trained():
+                experiment.train(will_test=split == "test")
+            experiment.register()
+            experiment.sample(split, on_change=lambda: cluster.by_leader(lambda: workdir.discard_scores(split)))
+        if scorings:
+            _evaluate(experiments, split, scorings)
+
+
+@contextlib.contextmanager
+def open_experiment(
+    config: Config, workdir: Workdir, sources: Sequence[Source] | None = None
+) -> Iterator["Experiment"]:
+    """Claims the work directory, and opens the `sources` or else the data that the config names."""
+    with cluster.held_by_leader(lambda: workdir.claim(config)):
+        data = cluster.leader_first(lambda: open_data(config, workdir, sources))
+        with contextlib.closing(data):
+            yield Experiment(config, workdir, data)
 
 
 @dataclasses.dataclass(frozen=True)
 class Experiment:
+    """One model with its config, its work directory and its data."""
+
     config: Config
     workdir: Workdir
-    study: SplitData
-    gcms: Sequence[new_inputs.Gcm] = ()
+    data: SplitData
+    gcms: Sequence[Gcm] = ()
 
     @property
     def settings(self) -> Settings:
         return self.config.settings
 
-    def run(self, mode: str, scores: bool = True) -> None:
-        """With several processes, each of them runs this, and the leader alone changes the work directory."""
-        split, identity = "validation" if mode == "train" else "test", cluster.leader_first(lambda: self.study.identity)
-        self.describe()
-        is_scored = scores and mode != "sample"
-        trials = self.trials(split) if is_scored else []  # A bad outside forecast must waste no training.
+    @property
+    def warnings(self) -> list[str]:
+        """What a reader of its scores must know."""
+        return [LEAK_WARNING] if self.settings.data.split == "random_days" else []
 
-        with self.ablation.claim() if self.ablation else contextlib.nullcontext():
-            for experiment in self.models.values():
-                experiment.workdir.check_data(identity)
-            for experiment in self.models.values():
-                if mode in ("all", "train") or not experiment.is_trained():
-                    experiment.train(will_test=split == "test")
-                experiment.register()
-                experiment.sample(
-                    split, on_change=lambda: cluster.by_leader(lambda: self.workdir.discard_scores(split))
-                )
-            if is_scored:
-                self.evaluate(split, trials)
+    def with_ablation(self) -> dict[str, "Experiment"]:
+        """Returns this experiment and the ablation that its config may ask for, by their names in the results."""
+        experiments = {self.config.family.name: self}
+        if config := configs.ablated(self.config):
+            experiments["ablation"] = dataclasses.replace(self, config=config, workdir=self.workdir.ablation)
+        return experiments
+
+    def check(self, quietly: bool = False) -> None:
+        """Reads through the data, and raises `InputError` unless the work directory and any parent model suit it."""
+        record = cluster.leader_first(lambda: self.data.record)
+        self.check_settings()
+        if not quietly:
+            self.describe()
+        self.workdir.check_data(record)
+
+    def check_settings(self) -> None:
+        """Makes the checks that need no values."""
+        if parent := parent_of(self.config, self.workdir):
+            fine_tuning.require_suitable_parent(parent, self.config, self.data)
+        for region in self.data.split("train"):
+            climate_periods(region, self.settings.data.periods)
 
     def describe(self) -> None:
-        """After the checks that need no values."""
-        study = self.study
-        for experiment in self.models.values():
-            if parent := parent_of(experiment.settings, experiment.workdir):
-                fine_tuning.require_suitable_parent(parent, experiment.config, study)
-        for name, found in study.regions.items():
-            splits.climate_periods(found["train"], self.settings.data.periods)  # To refuse bad ones now.
+        for name, found in self.data.regions.items():
             log.info("%s: %s.", name, ", ".join(f"{len(times)} {split} times" for split, times in found.items()))
-        log.info("Predictors: %s. Static fields: %s.", ", ".join(study.predictors), ", ".join(study.static) or "none")
+        names = ", ".join(self.data.schema.predictors), ", ".join(self.data.schema.static) or "none"
+        log.info("Predictors: %s. Static fields: %s.", *names)
         for warning in self.warnings:
             log.warning("Warning: %s", warning)
 
-    def is_trained(self) -> bool:
-        """The leader looks, since NFS would remember for the others that it was not there."""
-        return cluster.by_leader(self.workdir.model.exists)
-
-    def claim(self) -> contextlib.AbstractContextManager[None]:
-        return cluster.held_by_leader(lambda: self.workdir.claim(self.config))
-
-    def register(self) -> None:
-        cluster.by_leader(lambda: self.workdir.register(self.config, self.study.identity))
-
-    @functools.cached_property
-    def ablation(self) -> "Experiment | None":
-        config = ablated(self.config)
-        return dataclasses.replace(self, config=config, workdir=self.workdir.ablation) if config else None
-
-    @property
-    def models(self) -> dict[str, "Experiment"]:
-        """By their names in the results."""
-        return {self.config.family.name: self} | ({"ablation": self.ablation} if self.ablation else {})
-
-    def train(self, will_test: bool) -> None:
-        """Trains or resumes, and writes the best checkpoint to `model/`. All its later inputs are checked first."""
-        earlier = self.load() if self.is_trained() else None
-        settings, length = self.settings, (self.settings.train.steps, self.settings.train.patience)
-        if earlier and (earlier.history["steps"], earlier.history.get("patience", 0)) == length:
-            log.info("%s is already trained.", self.workdir.model)
-            return
-        # TensorFlow Datasets, Grain and Orbax are slow to import, and forecasting needs none of them.
-        from downscaling.training.fitting import examples_for, fit, untrained_model
-        from downscaling.training.loop import Outputs
-
-        parent = parent_of(settings, self.workdir)
-        if parent:
-            for region in self.study.period("train"):
-                parent.check_fields(region, region.first.read_static(self.study.static))
-        if not cluster.by_leader(lambda: bool(self.workdir.saved_regions())):  # A run that has begun has passed.
-            self.check_alignment()
-        examples = cluster.leader_first(lambda: examples_for(self.config, self.study, parent))
-        model = untrained_model(self.config, self.study, examples)
-        model = fine_tuning.inherit(model, parent) if parent else model
-        model = dataclasses.replace(model, adjustments=earlier.adjustments if earlier else {})
-        validation = self._validation_sites(model)
-        model = self._ready_for_the_test(model) if will_test else model
-        self.register()  # Not sooner, or mended data would be refused.
-        if parent and not cluster.by_leader(self.workdir.parent.exists):
-            cluster.by_leader(lambda: save_model(parent, self.workdir.parent))
-        outputs = Outputs(self.workdir.checkpoints, self.workdir.metrics, self.workdir.tensorboard)
-        trained = fit(model, self.config, examples, self.study.period("train"), validation, outputs)
-        if earlier and earlier.digest != trained.digest:
-            cluster.by_leader(lambda: self.workdir.discard_results(self.study.regions))
-        cluster.by_leader(lambda: self.workdir.discard_scores("test"))  # The report tells of the training too.
-        cluster.by_leader(lambda: save_model(trained, self.workdir.model))
-        chosen = trained.history["chosen_step"], trained.history["validation_crps"], model.rain_units
-        log.info("Chose step %d, with a validation CRPS of %.4g %s.", *chosen)
-
     def check_alignment(self) -> None:
-        """Raises `InputError` if the target of a training period clearly fits the coarse rain of other times."""
-        if not (rain := coarse_rain_among(self.study.predictors)):
+        """Raises `InputError` if the target of a training split clearly fits the coarse rain of other times."""
+        if not (rain := coarse_rain_among(self.data.schema.predictors)):
             return
-        for region in self.study.period("train"):
+        for region in self.data.split("train"):
             if not (alignment := check_alignment(region, rain)).fault:
                 continue
             if self.settings.data.on_misalignment == "stop":
@@ -153,54 +176,104 @@ class Experiment:
                 )
             log.warning("Warning: in %s: %s", region.source, alignment)
 
-    def _validation_sites(self, model: Model) -> list[tuple[Region, Domain]]:
+    def is_trained(self) -> bool:
+        """Returns whether there is a model. Only the leader looks, because NFS would remember that it was absent."""
+        return cluster.by_leader(self.workdir.model.exists)
+
+    def register(self) -> None:
+        cluster.by_leader(lambda: self.workdir.register(self.config, self.data.record))
+
+    def load(self) -> Model:
+        """Returns the trained model, with the config's sampler and with its training log."""
+        model, sections = storage.load(self.workdir.root, family=self.config.family), self.config.sections
+        history = model.history | {"description": self.config.family.describe(**sections)}
+        training_log = read_log(self.workdir.metrics)
+        return dataclasses.replace(model, sampling=sections.get("sampler"), history=history, training_log=training_log)
+
+    def train(self, will_test: bool) -> None:
+        """Trains or resumes, and writes the best checkpoint to `model/`. All its later inputs are checked first."""
+        earlier = self.load() if self.is_trained() else None
+        data, workdir, train = self.data, self.workdir, self.settings.train
+        if earlier and (earlier.history["steps"], earlier.history["patience"]) == (train.steps, train.patience):
+            log.info("%s is already trained.", workdir.model)
+            return
+        # TensorFlow Datasets, Grain and Orbax are slow to import, and forecasting needs none of them.
+        from downscaling.training.examples import prepare_examples
+        from downscaling.training.fitting import fit, untrained_model
+        from downscaling.training.loop import Outputs
+
+        if parent := parent_of(self.config, workdir):
+            for region in data.split("train"):
+                parent.check_fields(region, region.read_static(data.schema.static))
+        if not cluster.by_leader(lambda: bool(workdir.saved_regions())):  # A run that has begun has passed this check.
+            self.check_alignment()
+        examples = cluster.leader_first(lambda: prepare_examples(data, self.config, parent))
+        model = untrained_model(self.config, data, examples)
+        model = fine_tuning.inherit(model, parent) if parent else model
+        model = dataclasses.replace(model, adjustments=earlier.adjustments if earlier else {})
+        validation = self._validation_domains(model)
+        model = self._ready_for_the_test(model) if will_test else model
+        self.register()  # If this came sooner, data that the user has corrected since an error would be refused.
+        if parent and not cluster.by_leader(workdir.parent.exists):
+            cluster.by_leader(lambda: storage.save_model(parent, workdir.parent))
+        outputs = Outputs(workdir.checkpoints, workdir.metrics, workdir.tensorboard)
+        trained = fit(model, self.config, examples, data.split("train"), validation, outputs)
+        if earlier and earlier.fingerprint != trained.fingerprint:
+            cluster.by_leader(lambda: workdir.discard_results(data.regions))
+        cluster.by_leader(lambda: workdir.discard_scores("test"))  # The report describes the training too.
+        cluster.by_leader(lambda: storage.save_model(trained, workdir.model))
+        chosen = trained.history["chosen_step"], trained.history["validation_crps"], data.schema.target.units
+        log.info("Chose step %d, with a validation CRPS (continuous ranked probability score) of %.4g %s.", *chosen)
+
+    def _validation_domains(self, model: Model) -> list[tuple[Region, Domain]]:
         regions = self.times("validation")
         if all(np.isnan(chunk.targets()).all() for region in regions for chunk in region.chunks()):
-            raise InputError(
-                f"Nothing is observed in the validation period of {self.study.first.source}. Choose another."
-            )
+            raise InputError(f"Nothing is observed in the validation split of {regions[0].source}. Choose other dates.")
         return [(region, model.check(region)) for region in regions]
 
     def _ready_for_the_test(self, model: Model) -> Model:
-        """With the adjustments of any GCMs, once their inputs and those of the test period are checked."""
+        """Checks the inputs of the test split and of any GCMs, and returns the model with their adjustments."""
         for region in self.times("test"):
-            cluster.leader_first(functools.partial(self.fingerprint, region))
+            cluster.leader_first(functools.partial(self.data.fingerprint, region))
             model.check(region)
         for gcm in self.gcms:
             model = gcm.prepare(model)
         return model
 
-    def sample(self, split: str, on_change: Callable[[], None]) -> None:
-        """Forecasts a period of each region, and the GCMs' times with the test period.
+    def times(self, split: str) -> list[Region]:
+        """Returns the times of each region that are forecast for the validation or the test split."""
+        most = self.settings.sample.times if split == "test" else self.settings.train.validation_times
+        return [region.at_most(most or len(region)) for region in self.data.split(split)]
 
-        A file from this very model, data and config is kept. `on_change` is called before any other is replaced.
+    def sample(self, split: str, on_change: Callable[[], None]) -> None:
+        """Forecasts a split of each region. With the test split it also forecasts the times of the GCMs.
+
+        A file that is current is kept. `on_change` is called before any other file is replaced.
         """
         model, members, seed = self.load(), self.settings.sample.members, self.settings.seed
-
         if (trained := model.history["steps"]) != (steps := self.settings.train.steps):
             log.warning("Warning: this is the model of %d steps. For that of %d, run --mode=train.", trained, steps)
         for region in self.times(split):
-            path = self.workdir.forecast(split, region.name)
-            wanted = self._request(model, region, members)
+            path, wanted = self.workdir.forecast(split, region.name), self._fingerprint(model, region, members)
             if not is_current(path, wanted):
                 on_change()
-                write_forecast(path, model, region, members, seed, region.rain_units, {"request": wanted})
+                write_forecast(path, model, region, members, seed, region.target.units, {FINGERPRINT: wanted})
         for gcm in self.gcms if split == "test" else []:
             model = gcm.prepare(model, self.workdir.model if cluster.is_leader() else None)
             gcm.sample(model, self.workdir, self.settings, on_change)
 
     def current_forecast(self, model: Model, region: Region, members: int) -> Path | None:
-        """The file with the test times of `region`, if it is from this model and data, and has that many members."""
+        """Returns the file with the test times of `region`, if it is current and has at least that many members."""
         path = self.workdir.forecast("test", region.name)
         found = output.read_members(path)
-        return path if is_current(path, self._request(model, region, found)) and found >= members else None
+        return path if is_current(path, self._fingerprint(model, region, found)) and found >= members else None
 
-    def _request(self, model: Model, region: Region, members: int) -> str:
-        return forecast_fingerprint(
-            model, region, self.fingerprint(region), members, self.settings.seed, region.rain_units
-        )
+    def _fingerprint(self, model: Model, region: Region, members: int) -> str:
+        inputs = self.data.fingerprint(region)
+        return forecast_fingerprint(model, region, inputs, members, self.settings.seed, region.target.units)
 
-    def trials(self, split: str) -> list[RegionScoring]:
+    def plan_scoring(self, split: str, models: Sequence[str]) -> list[RegionScoring]:
+        """Checks that each region's split can be scored, and opens any external forecasts."""
         settings, members = self.settings.evaluate, self.settings.sample.members
         for region in self.times(split):  # Each score holds a few copies of one time's members.
             size, what = 16 * members * math.prod(region.grid.shape), f"Scoring {members:,} members of {region.name}"
@@ -208,112 +281,24 @@ class Experiment:
         if split != "test":
             settings = dataclasses.replace(settings, forecasts="", figures="none")
         return [
-            plan_scoring(region, training, self.study.predictors, members, settings, list(self.models))
-            for region, training in zip(self.times(split), self.study.period("train"), strict=True)
+            plan_scoring(region, training, self.data.schema.predictors, members, settings, models)
+            for region, training in zip(self.times(split), self.data.split("train"), strict=True)
         ]
 
-    def evaluate(self, split: str, trials: Sequence[RegionScoring]) -> None:
-        """Scores a period's forecasts beside the baselines. For the test period it also writes the report."""
-        cards = []
-        for region, trial in zip(self.times(split), trials, strict=True):
-            paths = {name: one.workdir.forecast(split, region.name) for name, one in self.models.items()}
-            forecasts = {name: Forecast.in_file(path, region) for name, path in paths.items()}
-            cards.append(trial.score(forecasts, self.workdir.root / UNFINISHED))
-        cluster.by_leader(lambda: self._write_scores(split, [card for card in cards if card]))
 
-    def _write_scores(self, split: str, cards: Sequence[scorecard.Scorecard]) -> None:
-        self.workdir.discard_scores(split)
-        files.write_text(self.workdir.scores(split), tables.to_csv({card.region.name: card.scores for card in cards}))
-        print(tables.cards_to_text(split, cards))
-        if split == "test":
-            self._report(cards)
-        files.remove(self.workdir.root / UNFINISHED)
-
-    @property
-    def warnings(self) -> list[str]:
-        """What a reader of its scores must know."""
-        return [LEAK_WARNING] if self.settings.data.split == "random_days" else []
-
-    def _report(self, cards: Sequence[scorecard.Scorecard]) -> None:
-        from downscaling.evaluation.report import page  # Matplotlib is slow to import.
-
-        models, name = {key: one.load() for key, one in self.models.items()}, self.config.family.name
-        studies = [self._study_climate(models[name], region) for region in self.times("test")]
-        write_climate(studies, self.workdir.climate)
-        theirs = cooper2023.beside(cards, {name: cooper2023.model_name(models[name], ())})
-        sections = [
-            page.Section(card, tables.region_table(card, theirs, name), card.models, list(self.study.predictors), study)
-            for card, study in zip(cards, studies, strict=True)
-        ]
-        logs = {key: rows for key, one in self.models.items() if (rows := read_log(one.workdir.metrics))}
-        notes = [cooper2023.NOTE] if theirs else []
-        notes += [f"The ablation is the same model, with {self.settings.evaluate.ablation}."] if self.ablation else []
-        report = page.Report(models, logs, sections, warnings=self.warnings, notes=notes)
-        text, figures = page.render_report(report, self.settings.evaluate.figures)
-        files.replace_listed(self.workdir.figures, figures)
-        files.write_text(self.workdir.report, text)
-        log.info("Wrote %s.", self.workdir.report)
-
-    def _study_climate(self, model: Model, region: Region) -> ClimateEvaluation:
-        workdirs = {name: experiment.workdir for name, experiment in self.models.items()}
-        driven = [
-            Driven(
-                gcm.times,
-                model.site(gcm.times).grid,
-                {f"{name}_{kind}": list(gcm.files(workdirs[name], kind)) for name in workdirs for kind in gcm.kinds},
-            )
-            for gcm in self.gcms
-            if gcm.training.name == region.name
-        ]
-        forecasts = {name: [workdir.forecast("test", region.name)] for name, workdir in workdirs.items()}
-        return evaluate_climate(
-            region, forecasts, self.study.regions[region.name]["test"], driven, self.settings.data.periods
-        )
-
-    def fingerprint(self, region: Region) -> str:
-        return fingerprint_values(region, self.study.predictors, self.study.static, self.study.cache)
-
-    def load(self) -> Model:
-        model = load_model(self.workdir.root, self.config.family)
-        return dataclasses.replace(model, sampling=self.config.sections.get("sampler"))
-
-    def times(self, split: str) -> list[Region]:
-        """The times of each region that are forecast for the validation or the test period."""
-        most = self.settings.sample.times if split == "test" else self.settings.train.validation_times
-        return [region.at_most(most or len(region)) for region in self.study.period(split)]
-
-
-def run(config: Config, workdir: Workdir, mode: str, scores: bool = True) -> None:
-    """Runs the stages of `mode` in a work directory that has been claimed, with or without their `scores`."""
-    study = cluster.leader_first(lambda: open_data(config.settings, workdir))
-    with contextlib.closing(study):
-        gcms = [] if mode == "train" else new_inputs.open_gcms(study, config.settings, workdir)
-        Experiment(config, workdir, study, gcms).run(mode, scores)
-
-
-def open_data(settings: Settings, workdir: Workdir) -> SplitData:
-    """The paired datasets, split as they were when the experiment in `workdir` began."""
-    cache = Path(settings.data.cache) if settings.data.cache else workdir.root / "cache"
-    earlier = {name: saved["spans"] for name, saved in workdir.saved_regions().items()}
-    parent = parent_of(settings, workdir)
-    inherited = parent.transforms if parent else None
-    return open_splits(data_paths(settings, workdir)[0], settings.data, cache, earlier, inherited)
-
-
-def data_paths(settings: Settings, workdir: Workdir) -> tuple[list[Path], list[Path]]:
-    """Of the paired datasets, and of the GCMs' inputs."""
-    data, folder = settings.data, workdir.root / f"synthetic-{settings.data.synthetic_times}"
-    paired, gcms = ([Path(path) for path in comma_separated(text)] for text in (data.paths, settings.gcm.paths))
-    if not data.synthetic_times:
-        return paired, gcms
-    if data.synthetic_kind == "weather":
-        return synthetic.write_regions(folder, data.synthetic_times, comma_separated(data.synthetic_regions)), gcms
-    run, gcm = synthetic_climate.write_climate(folder, data.synthetic_times)
-    return [run], gcms or [gcm]
-
-
-def parent_of(settings: Settings, workdir: Workdir) -> Model | None:
-    """From the work directory's own copy once there is one, since the first may be moved or trained further."""
-    if not settings.train.start_from:
-        return None
-    return load_model(workdir.parent if workdir.parent.exists() else Path(settings.train.start_from))
+def _evaluate(experiments: Mapping[str, Experiment], split: str, scorings: Sequence[RegionScoring]) -> None:
+    """Scores a split's forecasts beside the baselines. For the test split it also writes the report."""
+    main, folders = next(iter(experiments.values())), {name: one.workdir for name, one in experiments.items()}
+    models, tasks = {name: one.load() for name, one in experiments.items()}, []
+    for region, whole, scoring in zip(main.times(split), main.data.split(split), scorings, strict=True):
+        paths = {name: folder.forecast(split, region.name) for name, folder in folders.items()}
+        forecasts = {name: Forecast.in_files({path: region}) for name, path in paths.items()}
+        gcms = (gcm for gcm in main.gcms if gcm.training.name == region.name)
+        driven = [Driven(gcm.times, gcm.forecasts(models[main.config.family.name], folders)) for gcm in gcms]
+        tasks.append(Task(scoring, forecasts, climate=(whole, driven, main.settings.data.periods)))
+    notes = [f"The ablation is the same model, with {main.settings.evaluate.ablation}."] * (len(experiments) > 1)
+    with run_tasks(tasks, main.workdir.root, models, notes, main.warnings) as evaluation:
+        if evaluation:
+            main.workdir.discard_scores(split)
+            print(f"Scores on the {split} split:\n\n{evaluation}")
+            evaluation.write(main.workdir.scores(split).parent, with_report=split == "test")

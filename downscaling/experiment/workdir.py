@@ -8,10 +8,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from downscaling.config import Config, flatten, from_dict
+from downscaling.config import Config, flatten, from_dict, override
 from downscaling.errors import InputError
 from downscaling.family import Family
 from downscaling.runtime import files
+from downscaling.runtime.files import expanded, is_url, user_path
+from downscaling.settings import comma_separated
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "xarray", "tensorflow-datasets", "grain")
 # What may differ when an experiment is taken up again. The data may move: it is recognised by its values.
@@ -187,3 +189,42 @@ class Workdir:
             f"{self.root} holds a different experiment: {reason}. Nothing there was overwritten. Choose another "
             "--workdir, or give --workdir with no --config to go on with the one that it holds."
         )
+
+
+def require_data(config: Config, is_given: bool = False) -> None:
+    """Raises `InputError` unless the config names data that exists, or the data `is_given` in another way."""
+    data, paths = config.settings.data, expanded(config.settings.data.paths)
+    if data.synthetic_times:
+        if paths or is_given:
+            raise InputError(
+                "This config is for synthetic weather, so it takes no data.paths. Use configs/own_region.py or "
+                "configs/own_region_diffusion.py."
+            )
+        return
+    missing = [path for path in paths if not (is_url(path) or user_path(path).exists())]
+    if missing or not (paths or is_given):
+        splits = "; ".join(f"{s} {getattr(data, s)}" for s in ("train", "validation", "test") if getattr(data, s))
+        raise InputError(
+            (f"Cannot find {', '.join(missing)}. " if missing else "This config names no data. ")
+            + "Make a paired dataset for each region, with 'python -m downscaling prepare' (docs/preparing.md) or as "
+            "NetCDF or Zarr (docs/data.md): the observed "
+            "precipitation(time, y, x), any static fields on (y, x), and the predictors "
+            + (f"{', '.join(comma_separated(data.predictors))} " if data.predictors else "")
+            + "on (time, y_coarse, x_coarse)"
+            + (f", for the splits {splits}" if splits else "")
+            + ". Give their paths as --config.data.paths=FILE[,FILE...]. To try the model on synthetic weather, "
+            f"use --config={config.family.demo}."
+        )
+
+
+def with_absolute_paths(config: Config) -> Config:
+    """Returns the config with its patterns expanded and its paths absolute, so that it works from any directory."""
+
+    def absolute(path: str) -> str:
+        return path if not path or is_url(path) else str(user_path(path).absolute())
+
+    values = flatten(config.to_dict())
+    lists = {name: [*map(absolute, expanded(values[name]))] for name in ("data.paths", "gcm.paths")}
+    external = (item.partition("=") for item in comma_separated(values["evaluate.forecasts"]))
+    lists["evaluate.forecasts"] = [f"{name}={absolute(path.strip())}" for name, _, path in external]
+    return override(config, lists | {name: absolute(values[name]) for name in ("data.cache", "train.start_from")})

@@ -9,9 +9,8 @@ import json
 import numpy as np
 
 from downscaling.cf.members import model_names, other_model
-from downscaling.data.paired import Fields
 from downscaling.data.region import Region
-from downscaling.data.schema import RAIN_FIELDS
+from downscaling.data.schema import RAIN_FIELDS, Fields
 from downscaling.errors import InputError
 from downscaling.runtime.resuming import fingerprint
 
@@ -34,10 +33,6 @@ class Adjustment:
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         return (self.gain * values + self.shift).astype(np.float32)
-
-    @property
-    def digest(self) -> str:
-        return fingerprint(self.gain.tolist(), self.shift.tolist())
 
     @property
     def description(self) -> str:
@@ -85,7 +80,7 @@ def fit_adjustment(gcm: Region, training: Region, fields: Fields) -> Adjustment:
         gain = np.where(is_rain, wanted_mean / mean, wanted_std / std)
     gain = np.where(np.isfinite(gain), gain, 1).clip(1 / LARGEST_GAIN, LARGEST_GAIN)
     shift = np.where(is_rain, 0, np.nan_to_num(wanted_mean - gain * mean))
-    names = json.dumps(model_names(gcm.first.dataset.attrs))
+    names = json.dumps(model_names(gcm.attributes))
     return Adjustment(gain, shift, training.name, months, _calendar(gcm), _cases(gcm), moments[0], names)
 
 
@@ -103,11 +98,11 @@ def _distance(moments: np.ndarray, reference: np.ndarray) -> np.ndarray:
 
 
 def _calendar(region: Region) -> str:
-    return region.first.dataset["time"].dt.calendar.replace("proleptic_gregorian", "standard")
+    return region.files[0].dataset["time"].dt.calendar.replace("proleptic_gregorian", "standard")
 
 
 def _cases(region: Region) -> str:
-    return fingerprint(region.stamps.tolist(), region.first.case_labels)
+    return fingerprint(region.stamps.tolist(), region.case_labels)
 
 
 def _moments(region: Region, fields: Fields) -> np.ndarray:

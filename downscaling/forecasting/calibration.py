@@ -9,12 +9,16 @@ import dataclasses
 import functools
 import itertools
 import math
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from downscaling.data.target_transforms import TargetTransform
+from downscaling.data.target_transforms import Range, TargetTransform
+
+if TYPE_CHECKING:
+    from downscaling.data.schema import Target
 
 BINS, FINEST = 2**16, 1e-15
 WET_SHARES = (0, 0.01, 0.03, *np.linspace(0.1, 0.9, 9), 0.95, 0.98, 0.99, 0.995, 0.998, 0.999, 0.9995, 0.9998)
@@ -45,18 +49,18 @@ class Histograms:
     They narrow towards no rain, where a softplus piles its outputs up.
     """
 
-    transform: TargetTransform
+    target: "Target"
 
     @property
     def _axis(self) -> tuple[float, float]:
         """The value of no rain, and a bin's width in the inverse hyperbolic sine of the distance from that."""
-        dry, top = self.transform.forward(np.array([0, self.transform.cap])).tolist()
+        dry, top = self.target.transform.forward(np.array(self.target.valid_range)).tolist()
         return dry, 2 * math.asinh((top - dry) / FINEST) / BINS
 
     def count(self, outputs: np.ndarray, obs: np.ndarray) -> np.ndarray:
         """`[2, BINS]`: of `[N, M, H, W]` outputs in the observed cells, and of the wet values of `[N, H, W]` obs."""
         (dry, width), in_observed = self._axis, outputs.swapaxes(0, 1)[:, ~np.isnan(obs)]
-        values = in_observed.ravel(), self.transform.forward(obs[obs > 0])
+        values = in_observed.ravel(), self.target.transform.forward(obs[obs > 0])
         bins = (np.clip(np.arcsinh((v - dry) / FINEST) / width + BINS // 2, 0, BINS - 1).astype(int) for v in values)
         return np.stack([np.bincount(numbers, minlength=BINS) for numbers in bins])
 
@@ -76,19 +80,20 @@ class Histograms:
         return tuple((dry + FINEST * np.sinh((places - BINS // 2) * width)).tolist())
 
 
-@functools.partial(jax.jit, static_argnames=("calibration", "transform"))
+@functools.partial(jax.jit, static_argnames=("calibration", "transform", "valid_range"))
 def finish(
     outputs: jax.Array,
     nearest: jax.Array | None = None,
     *,
     calibration: Calibration | None = None,
     transform: TargetTransform | None = None,
+    valid_range: Range = (0.0, math.inf),
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns `[..., H, W]` rain in mm/h, and whether all the outputs were finite. Steps that are None are left out.
+    """Returns `[..., H, W, C]` physical values, and whether all the outputs were finite. None skips a step.
 
     Args:
         nearest: `[2, H, W]`: the row and the column of the cell from which each cell takes its value.
     """
-    values = outputs if nearest is None else outputs[..., *nearest]
+    values = outputs if nearest is None else outputs[..., *nearest, :]
     values = calibration(values) if calibration else values
-    return transform.inverse(values) if transform else values, jnp.isfinite(outputs).all()
+    return transform.inverse(values, valid_range) if transform else values, jnp.isfinite(outputs).all()

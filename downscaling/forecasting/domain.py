@@ -17,9 +17,9 @@ from downscaling.cf import units
 from downscaling.cf.periods import same_period
 from downscaling.cf.times import HOUR, shortest_step, to_seconds
 from downscaling.data.grid import NestedGrid, nearest_cells
-from downscaling.data.paired import Fields, Paired
+from downscaling.data.paired import Paired
 from downscaling.data.region import Region
-from downscaling.data.schema import FINE, RAIN_FIELDS
+from downscaling.data.schema import FINE, RAIN_FIELDS, Fields
 from downscaling.data.transforms import YEAR, Channel, TrainingSummary, days_of_year, fields_of, magnitudes
 from downscaling.errors import InputError
 from downscaling.settings import Allowed
@@ -54,33 +54,33 @@ class Domain:
         return np.allclose(self.static, static, 1e-3, 1e-3, equal_nan=True) if matches is None else matches
 
 
-def find_domain(region: Region, sites: Mapping[str, Domain], static: Fields, is_tied: bool) -> Domain:
-    """What the inputs lack of the fine grid comes from the training site with the same coordinates.
+def find_domain(region: Region, domains: Mapping[str, Domain], static: Fields, is_tied: bool) -> Domain:
+    """What the inputs lack of the fine grid comes from the training domain with the same coordinates.
 
-    A model that `is_tied` to its `sites` refuses any other.
+    A model that `is_tied` to its `domains` refuses any other.
     """
-    file = region.first
-    known = next((site for site in sites.values() if site.grid.matches(file.grid)), None)
-    is_fine = file.grid.factor > 1 and any(site.grid.shape == file.grid.coarse_shape for site in sites.values())
+    file = region.files[0]
+    known = next((domain for domain in domains.values() if domain.grid.matches(file.grid)), None)
+    is_fine = file.grid.factor > 1 and any(domain.grid.shape == file.grid.coarse_shape for domain in domains.values())
     if is_fine and known is None and FINE[0] not in file.dataset.sizes:
         raise InputError(
             f"The one grid of {region.source} has the shape of the model's fine grid. Put the predictors on its coarse "
             "grid; or, if this is a larger region, add the fine grid's coordinates."
         )
-    if is_tied and all(site.grid.matches(file.grid) is False for site in sites.values()):
-        raise _elsewhere(region, sites)
+    if is_tied and all(domain.grid.matches(file.grid) is False for domain in domains.values()):
+        raise _elsewhere(region, domains)
     given = {name: static[name] for name in static if known is None or name in file.dataset}
     file.require({}, given)
     fields = np.empty((*file.grid.shape, len(static)), np.float32) if known is None else known.static.copy()
     fields[..., [name in given for name in static]] = file.read_static(given)
     if known:
         return dataclasses.replace(known, grid=_with_coordinates(file, known.grid), static=fields)
-    for site in sites.values():
-        if site.is_at(file.grid, fields):
-            return dataclasses.replace(site, grid=file.grid, static=fields)
+    for domain in domains.values():
+        if domain.is_at(file.grid, fields):
+            return dataclasses.replace(domain, grid=file.grid, static=fields)
     if is_tied:
-        raise _elsewhere(region, sites)
-    is_numbered = any(site.cells is not None for site in sites.values())
+        raise _elsewhere(region, domains)
+    is_numbered = any(domain.cells is not None for domain in domains.values())
     return Domain(file.grid, fields, np.zeros(file.grid.shape, np.int32) if is_numbered else None)
 
 
@@ -94,8 +94,8 @@ def _with_coordinates(file: Paired, trained: NestedGrid) -> NestedGrid:
     return dataclasses.replace(file.grid, coords=trained.coords.isel(turned, missing_dims="ignore"))
 
 
-def _elsewhere(region: Region, sites: Mapping[str, Domain]) -> InputError:
-    trained = "; ".join(f"{name}: {site.grid.describe()}" for name, site in sites.items())
+def _elsewhere(region: Region, domains: Mapping[str, Domain]) -> InputError:
+    trained = "; ".join(f"{name}: {domain.grid.describe()}" for name, domain in domains.items())
     return InputError(
         f"The grid of {region.source} ({region.grid.describe()}) is not one that the model learnt its location map on "
         f"({trained}). Regrid the inputs, or train a model with --config.model.location_channels=0, which takes any."
@@ -132,8 +132,8 @@ def _is_per_hour(unit: str) -> bool:
     return bool(re.search(r"\b(h|hrs?|hours?)\b", unit.lower()))
 
 
-def require_cell_size(region: Region, sites: Mapping[str, Domain], allowed: Allowed) -> None:
-    trained = [size for site in sites.values() if (size := site.grid.cell_size)]
+def require_cell_size(region: Region, domains: Mapping[str, Domain], allowed: Allowed) -> None:
+    trained = [size for domain in domains.values() if (size := domain.grid.cell_size)]
     size = region.grid.cell_size
     if size and trained and not min(trained) / LARGEST_CELL_RATIO <= size <= max(trained) * LARGEST_CELL_RATIO:
         allowed.require(
@@ -144,13 +144,13 @@ def require_cell_size(region: Region, sites: Mapping[str, Domain], allowed: Allo
 
 
 def require_static(
-    region: Region, site: Domain, trained: Sequence[Domain], static: Sequence[Channel], allowed: Allowed
+    region: Region, domain: Domain, trained: Sequence[Domain], static: Sequence[Channel], allowed: Allowed
 ) -> None:
-    """`trained` has the training sites on the same grid. Packing and rounding may change a field a little."""
+    """`trained` has the training domains on the same grid. Packing and rounding may change a field a little."""
     differences = []
     for known in trained:
         tolerance = [2e-3 * max(channel.high - channel.low, abs(channel.high)) for channel in static]
-        is_same = np.isclose(site.static, known.static, 1e-3, tolerance, equal_nan=True).all(axis=(0, 1))
+        is_same = np.isclose(domain.static, known.static, 1e-3, tolerance, equal_nan=True).all(axis=(0, 1))
         differences.append([channel.name for channel, same in zip(static, is_same, strict=True) if not same])
     if differences and all(differences):
         allowed.require(
@@ -173,10 +173,10 @@ def require_season(region: Region, summary: TrainingSummary, allowed: Allowed) -
         )
 
 
-def usual_gaps(site: Domain, sites: Mapping[str, Domain]) -> np.ndarray | None:
+def usual_gaps(domain: Domain, domains: Mapping[str, Domain]) -> np.ndarray | None:
     """Returns where training had gaps: `[h, w, P]` on one of its own grids, and `[P]` for anywhere on another."""
-    known = [one.ever_missing.any(axis=(0, 1)) for one in sites.values() if one.ever_missing is not None]
-    return np.any(known, axis=0) if site.ever_missing is None and known else site.ever_missing
+    known = [one.ever_missing.any(axis=(0, 1)) for one in domains.values() if one.ever_missing is not None]
+    return np.any(known, axis=0) if domain.ever_missing is None and known else domain.ever_missing
 
 
 def require_values(

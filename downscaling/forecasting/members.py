@@ -28,7 +28,7 @@ class Block(NamedTuple):
 
     first_case: int
     first_member: int
-    values: Any  # [case, member, H, W], as a NumPy or a JAX array
+    values: Any  # [case, member, H, W, C], as a NumPy or a JAX array
 
 
 def case_key(*identity: int | str) -> np.ndarray:
@@ -37,7 +37,7 @@ def case_key(*identity: int | str) -> np.ndarray:
 
 
 def whole_cases(blocks: Iterable[Block]) -> Iterator[Any]:
-    """`[case, member, H, W]`: all the members of some consecutive cases at a time."""
+    """Yields `[case, member, H, W, C]`: all the members of some consecutive cases at a time."""
     for _, same_cases in itertools.groupby(blocks, key=lambda block: block.first_case):
         parts = [block.values for block in same_cases]
         yield parts[0].__array_namespace__().concatenate(parts, axis=1)
@@ -46,8 +46,8 @@ def whole_cases(blocks: Iterable[Block]) -> Iterator[Any]:
 class MemberProgram:
     """A sampler's loop over members, compiled once for each grid, whatever the numbers of cases and members."""
 
-    def __init__(self, sampler: Sampler, devices: Sequence[jax.Device] | None = None) -> None:
-        self._sampler, self._is_cpu = sampler, on_cpu()
+    def __init__(self, sampler: Sampler, devices: Sequence[jax.Device] | None = None, channels: int = 1) -> None:
+        self._sampler, self._channels, self._is_cpu = sampler, channels, on_cpu()
         self._devices = devices or jax.local_devices()[: 1 if self._is_cpu else None]
         self._jitted = jax.jit(self._loop, compiler_options=cpu.compiler_options(target_platform()))
 
@@ -59,19 +59,21 @@ class MemberProgram:
         members: int,
         finish: Callable[[jax.Array], jax.Array] = lambda outputs: outputs,
         on_device: bool = False,
+        cells: np.ndarray | None = None,
     ) -> Iterator[Block]:
         """Yields the members in order.
 
         Args:
             static: `[H, W, S]`.
-            finish: Is applied to `[..., H, W]` fields on their device, while other blocks are being drawn.
+            finish: Is applied to `[..., H, W, C]` fields on their device, while other blocks are being drawn.
             on_device: Whether an accelerator's blocks stay there. All others hold NumPy arrays.
+            cells: The numbers of the cells, `[H, W]`, if the sampler takes them.
         """
         (batch_size, capacity), remaining = self._sizes(static.shape[:2]), iter(cases)
         batches = iter(lambda: list(itertools.islice(remaining, batch_size)), [])
         if (first_batch := next(batches, None)) is None:
             return
-        constants = [jax.device_put((weights, static[None]), device) for device in self._devices]
+        constants = [jax.device_put((weights, _fine_fields(static, cells)), device) for device in self._devices]
         workers, turns = self._workers(*constants[0], *_fill(first_batch, batch_size, 0, 1)), itertools.cycle(constants)
 
         def calls() -> Iterator[tuple[Any, list[Case], int, range]]:
@@ -97,11 +99,13 @@ class MemberProgram:
 
         yield from map_ahead(draw, calls(), workers)
 
-    def trace(self, weights: Any, predictors: np.ndarray, static: np.ndarray) -> tuple[jax.stages.Traced, int]:
+    def trace(
+        self, weights: Any, predictors: np.ndarray, static: np.ndarray, cells: np.ndarray | None = None
+    ) -> tuple[jax.stages.Traced, int]:
         """Returns the program for cases like this one, and how many members each turn of its loop draws."""
         size = self._sizes(static.shape[:2])[0]
         rows = _fill([(predictors, case_key())], size, 0, 1)
-        return self._jitted.trace(weights, static[None], *rows), size
+        return self._jitted.trace(weights, _fine_fields(static, cells), *rows), size
 
     def _workers(self, *arguments: Any) -> int:
         """How many calls are under way at once."""
@@ -117,19 +121,28 @@ class MemberProgram:
         return batch_size, min(max(1, BLOCK_VALUES // (batch_size * math.prod(shape))), 16)
 
     def _loop(
-        self, weights: Any, static: jax.Array, predictors: jax.Array, keys: jax.Array, firsts: jax.Array, count: int
+        self,
+        weights: Any,
+        fine: Sequence[jax.Array],
+        predictors: jax.Array,
+        keys: jax.Array,
+        firsts: jax.Array,
+        count: int,
     ) -> jax.Array:
-        condition = self._sampler.condition(weights, predictors, static)
+        condition = self._sampler.condition(weights, predictors, *fine)
         case_keys = jax.random.wrap_key_data(keys, impl="threefry2x32")
 
         def add_member(index: int, members: jax.Array) -> jax.Array:
             member_keys = jax.vmap(jax.random.fold_in)(case_keys, firsts + index)
-            return members.at[index].set(self._sampler.draw(weights, condition, member_keys))
+            return members.at[index].set(self._sampler.draw(weights, condition, member_keys).reshape(members.shape[1:]))
 
-        batch_size, capacity = self._sizes(static.shape[1:3])
-        return jax.lax.fori_loop(
-            0, count, add_member, jnp.zeros((capacity, batch_size, *static.shape[1:3]), jnp.float32)
-        )
+        batch_size, capacity = self._sizes(shape := fine[0].shape[1:3])
+        members = jnp.zeros((capacity, batch_size, *shape, self._channels), jnp.float32)
+        return jax.lax.fori_loop(0, count, add_member, members)
+
+
+def _fine_fields(static: np.ndarray, cells: np.ndarray | None) -> list[np.ndarray]:
+    return [static[None]] if cells is None else [static[None], cells[None, :, :, None].astype(np.int32)]
 
 
 @jax.jit

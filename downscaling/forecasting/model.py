@@ -1,11 +1,15 @@
 """A trained model: all that turns physical inputs into members of rain."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import math
 import numbers
-from collections.abc import Iterable, Iterator
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,77 +18,117 @@ import xarray as xr
 from flax.errors import FlaxError
 
 from downscaling.cf import units
-from downscaling.cf.declaration import Declaration, declare
+from downscaling.cf.declaration import FIELDS, Declaration, declare
 from downscaling.cf.periods import same_period
-from downscaling.data.paired import as_paired
-from downscaling.data.region import Region, join
-from downscaling.data.transforms import TrainingSummary, Transforms, fields_of
-from downscaling.errors import Diverged, InputError
+from downscaling.config import as_text
+from downscaling.data.grid import NestedGrid
+from downscaling.data.paired import Data, Source, as_sources, is_paired
+from downscaling.data.region import Region, open_regions
+from downscaling.data.schema import Schema
+from downscaling.data.splits import Span, spans_of
+from downscaling.data.transforms import TrainingSummary, Transforms
+from downscaling.errors import Diverged, InputError, in_python_terms
 from downscaling.family import Family, Layout, Sampler
-from downscaling.forecasting import domain, output
+from downscaling.forecasting import output
 from downscaling.forecasting.adjustment import Adjustment
 from downscaling.forecasting.calibration import Calibration, finish
-from downscaling.forecasting.domain import Domain, find_domain
+from downscaling.forecasting.domain import (
+    Domain,
+    find_domain,
+    require_cell_size,
+    require_period,
+    require_season,
+    require_static,
+    require_values,
+    usual_gaps,
+)
 from downscaling.forecasting.members import Block, MemberProgram, case_key
 from downscaling.forecasting.output import timeline_of
 from downscaling.forecasting.products import Products
 from downscaling.limits import LARGEST_SEED, MOST_MEMBERS
-from downscaling.runtime import devices
 from downscaling.runtime.resuming import fingerprint
-from downscaling.settings import Allowed, ProductSettings, build
+from downscaling.settings import INPUT_OVERRIDES, Allowed, ProductSettings, SampleSettings, build
 
 _program_of = functools.lru_cache(8)(MemberProgram)  # Models that differ only in weights or inputs compile once.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+def new_history(**known: Any) -> dict[str, Any]:
+    """Returns a `Model.history` with every entry that later runs rely on."""
+    training = {"seed": 0, "steps": 0, "patience": 0, "members": SampleSettings.members, "synthetic": False}
+    return training | {"description": "", "dates_seen": {}, "dates_inherited": [], "recipes": {}} | known
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Model:
+    """A trained model, as `train` and `load` return it.
+
+    Attributes:
+        family: The kind of model.
+        architecture: The family's `model` settings.
+        precision: The arithmetic that it was validated and calibrated in, and therefore computes in.
+        schema: The names and units of its inputs, its target, and the factor between its grids.
+        transforms: How its inputs are scaled.
+        domains: The regions that it was trained on, by name.
+        weights: A nested dict of arrays.
+        history: How it was trained, on which dates, and its validation scores.
+        patch: The shape of its training examples, in fine cells.
+        sampling: The family's `sampler` settings, if it has any.
+        calibration: The quantile mapping that is applied to the network's outputs, if one was fitted.
+        adjustments: The stored bias adjustments for the inputs of GCMs, by name.
+        summary: Statistics of the training inputs, to check new inputs against. Models before 0.7.0 lack them.
+        training_log: The losses and validation scores during training. They are not saved with the model.
+    """
+
     family: Family
-    architecture: Any  # The family's `model` settings.
-    precision: str  # The arithmetic that it was validated and calibrated in, and so computes in.
-    factor: int
+    architecture: Any
+    precision: str
+    schema: Schema
     transforms: Transforms
-    rain_units: str
-    period_hours: float | None
-    sites: dict[str, Domain] = dataclasses.field(repr=False)  # The regions that it was trained on.
-    weights: Any = dataclasses.field(repr=False)
-    history: dict[str, Any]  # How it was trained, and on which dates.
-    patch: tuple[int, int] = (0, 0)  # The shape of its training examples, in fine cells.
-    sampling: Any = None  # The family's `sampler` settings, if it has any.
+    domains: dict[str, Domain]
+    weights: Any
+    history: dict[str, Any]
+    patch: tuple[int, int] = (0, 0)
+    sampling: Any = None
     calibration: Calibration | None = None
-    adjustments: dict[str, Adjustment] = dataclasses.field(default_factory=dict, repr=False)  # Those stored,
-    adjust: str = ""  # and the name of the one in use.
-    summary: TrainingSummary | None = dataclasses.field(default=None, repr=False)  # Earlier models lack it.
-    allowed: Allowed = Allowed()  # For the forecast in hand. It is not stored.
+    adjustments: dict[str, Adjustment] = dataclasses.field(default_factory=dict)
+    summary: TrainingSummary | None = None
+    training_log: Sequence[dict[str, float]] = ()
+    adjust: str = ""  # The name of the adjustment that the present forecast uses.
+    allowed: Allowed = Allowed()  # What the present forecast accepts although it is unlike training.
+
+    def __repr__(self) -> str:
+        fields, target = ", ".join([*self.schema.predictors, *self.schema.static]), self.schema.target
+        return f"<{self.family.name} model of {target.name} ({target.units}) from {fields}>"
 
     def sample(
         self,
-        inputs: xr.Dataset,
+        inputs: Data,
         members: int,
         seed: int = 0,
         *,
         adjust: str = "",
         allow: str | Iterable[str] = (),
-        **declared: Any,
+        **reading: Any,
     ) -> xr.Dataset:
         """Returns an ensemble for each time of `inputs`, as `precipitation(time, member, y, x)`.
 
         Args:
-            inputs: A paired dataset, which needs no target. On a training grid it needs no static fields either.
-            members: How many to draw. Asking for more gives the same first ones.
-            seed: With the valid time, lead, input member and its number, it settles each member.
+            inputs: A paired dataset, or its paths or URL. It needs no target, and on a training grid no static fields.
+                If the training data came from `prepare`, these may also be paths of the provider's own files.
+            members: The number of members to draw. Asking for more gives the same first ones.
+            seed: Together with the valid time, the lead and the input member, it determines the members.
             adjust: For a GCM's own fields, the name of the stored adjustment to the training climate.
-            allow: What to accept though it is unlike training, such as "season". The error names it.
-            declared: `variable`, `product`, `period_hours` and `units` say what the coarse rain is, as they do for
-                `open_rainfall`.
+            allow: What to accept although it is unlike training, such as "season". An error names the word to give.
+            **reading: `variable`, `product`, `period_hours` and `units` say what the coarse rain is, as they do for
+                `open_rainfall`. For a provider's files, `leads` and `without_members` replace those of the recipe,
+                and `region` chooses the recipe if the model has several.
         """
-        frame, draw = self._begin(inputs, members, seed, adjust, allow, declare(**declared))
-        remedy = "Take fewer times or members, or use `products` or the command, which hold none of them."
-        devices.require_memory(4 * math.prod(frame.sizes.values()), "The forecast", remedy)
-        return output.to_dataset(frame, draw())
+        with self._forecasting(inputs, members, seed, adjust, allow, reading) as (frame, draw):
+            return output.to_dataset(frame, draw())
 
     def products(
         self,
-        inputs: xr.Dataset,
+        inputs: Data,
         members: int,
         seed: int = 0,
         *,
@@ -92,49 +136,103 @@ class Model:
         quantiles: Iterable[float] = ProductSettings.quantiles,
         adjust: str = "",
         allow: str | Iterable[str] = (),
-        **declared: Any,
+        **reading: Any,
     ) -> xr.Dataset:
         """Returns the mean, quantiles, class counts and exceedance probabilities of what `sample` would give.
 
+        Memory does not grow with the number of members. The other arguments are those of `sample`.
+
         Args:
-            thresholds: In mm over the period. If there are none, some that suit it.
-            quantiles: From 0 to 1. They are read off histograms, to about 2%.
+            thresholds: Depths in mm over the accumulation period. By default, some that suit that period.
+            quantiles: Levels from 0 to 1. They are read from histograms, and are accurate to about 2%.
         """
         levels = {"thresholds": [*map(float, thresholds)], "quantiles": [*map(float, quantiles)]}
         chosen = build(ProductSettings, levels, "products.")
-        frame, draw = self._begin(inputs, members, seed, adjust, allow, declare(**declared))
-        return Products(frame, chosen, self.transforms.rain).to_dataset(draw(on_device=True))
+        with self._forecasting(inputs, members, seed, adjust, allow, reading) as (frame, draw):
+            return Products(frame, chosen).to_dataset(draw(on_device=True))
 
-    def _begin(
-        self,
-        inputs: xr.Dataset,
-        members: int,
-        seed: int,
-        adjust: str,
-        allow: str | Iterable[str],
-        declared: Declaration,
-    ) -> tuple[output.Frame, functools.partial[Iterator[Block]]]:
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Writes the model as JSON and plain arrays, for `load` and for the commands' `--workdir`.
+
+        Args:
+            folder: A new or empty folder. One that holds any other files is always refused.
+            overwrite: Whether to replace a different model that is already there.
+        """
+        from downscaling.forecasting.storage import save_for_user  # That module imports this one.
+
+        save_for_user(self, Path(folder).expanduser().resolve(), overwrite)
+
+    @contextlib.contextmanager
+    def _forecasting(
+        self, inputs: Data, members: int, seed: int, adjust: str, allow: str | Iterable[str], reading: dict[str, Any]
+    ) -> Iterator[tuple[output.Frame, Callable[..., Iterator[Block]]]]:
+        """Checks the arguments of a forecast, and gives its frame and a function that draws its members."""
         for name, value, low, high in ("members", members, 1, MOST_MEMBERS), ("seed", seed, 0, LARGEST_SEED):
             if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
                 raise InputError(f"{name} is {value!r}. Give a whole number between {low} and {high:,}.")
-        if not isinstance(inputs, xr.Dataset):
-            raise InputError(f"inputs is a {type(inputs).__name__}. Give a Dataset, such as xr.open_dataset(path).")
+        recipe = reading.pop("region", None)
+        if unknown := [name for name in reading if f"inputs.{name}" not in INPUT_OVERRIDES]:
+            raise TypeError(f"There is no keyword argument {unknown[0]!r}. See help(downscaling.Model.sample).")
         model = dataclasses.replace(self.adjusted(adjust) if adjust else self, allowed=Allowed.of(allow))
         vars(model)["checksum"] = self.checksum  # It has the same weights, which are slow to hash.
-        region = join("inputs", [as_paired(inputs, "the input dataset", self.factor, declared)], by_start=True)
-        site = model.check_new(region)
-        request = region, site, members, seed
-        return model.frame(*request, self.rain_units), functools.partial(model.blocks, *request)
+        declared = declare(**{name: value for name, value in reading.items() if name in FIELDS})
+        overrides = {f"inputs.{name}": as_text(value) for name, value in reading.items() if value is not None}
+        with (
+            in_python_terms("inputs", "allow", "region"),
+            model.open_inputs(as_sources(inputs), declared, overrides, recipe) as region,
+        ):
+            request = region, model.check_new(region), members, seed
+            yield model.frame(*request), functools.partial(model.blocks, *request)
 
-    @property
-    def implied_period(self) -> float | None:
-        return units.implied_period(self.rain_units, self.period_hours)
+    @contextlib.contextmanager
+    def open_inputs(
+        self,
+        sources: Sequence[Source],
+        declared: Declaration,
+        overrides: Mapping[str, str],
+        recipe: str | None = None,
+        beside: Path | None = None,
+    ) -> Iterator[Region]:
+        """Opens the inputs of a forecast. A provider's own files are first prepared as the training data was.
+
+        Args:
+            declared: What the user says about a paired dataset.
+            overrides: The same for a provider's files, as the text of some `INPUT_OVERRIDES`.
+            recipe: The region whose recipe prepares those files.
+            beside: The forecast file. Prepared inputs are kept next to it, so that a stopped job can resume.
+        """
+        with contextlib.ExitStack() as stack:
+            if not self.are_paired(sources):
+                from downscaling.preparation.pipeline import prepared_inputs  # The readers are slow to import.
+
+                beside = beside or Path(stack.enter_context(tempfile.TemporaryDirectory()), "forecast.nc")
+                paths = [source for source in sources if isinstance(source, Path)]
+                options = list(self.schema.predictors), paths, beside, overrides, "missing-times" in self.allowed.names
+                sources = [stack.enter_context(prepared_inputs(self.history["recipes"], recipe, *options))]
+                declared = Declaration(prefix=declared.prefix)
+            elif idle := [name for name in overrides if name.removeprefix("inputs.") not in FIELDS]:
+                raise InputError(
+                    f"--config.{idle[0]} is for providers' files. Leave it out, and select in the dataset itself."
+                )
+            region, *others = open_regions(sources, self.schema.factor, declared, by_start=True)
+            stack.callback(region.close)
+            if others:
+                raise InputError(
+                    f"{region.source} and {others[0].source} are on different grids. Forecast them one at a time."
+                )
+            yield region
+
+    def are_paired(self, sources: Sequence[Source]) -> bool:
+        """Returns whether it takes these inputs as paired datasets, and not as a provider's own files."""
+        paths = [source for source in sources if isinstance(source, Path)]
+        return not self.history["recipes"] or len(paths) < len(sources) or all(map(is_paired, paths))
 
     @property
     def layout(self) -> Layout:
-        transforms, cells = self.transforms, sum(math.prod(site.grid.shape) for site in self.sites.values())
-        moments = (transforms.root.mean, transforms.root.std) if transforms.root else ()
-        return Layout(len(transforms.predictors), len(transforms.static), self.factor, self.patch, cells, *moments)
+        schema, transform = self.schema, self.schema.target.transform
+        cells = sum(math.prod(domain.grid.shape) for domain in self.domains.values())
+        sizes = len(schema.predictors), len(schema.static), schema.factor, self.patch, cells
+        return Layout(*sizes, transform.mean, transform.std)
 
     @property
     def sampler(self) -> Sampler:
@@ -142,15 +240,29 @@ class Model:
 
     @functools.cached_property
     def checksum(self) -> str:
-        """Of the weights."""
+        """A hash of the weights."""
         return hashlib.sha256(b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves(self.weights))).hexdigest()
 
     @property
-    def digest(self) -> str:
-        """Tells this model's forecasts from any other's."""
-        adjustment = self.adjust and self.adjustments[self.adjust].digest
-        parts = self.checksum, self.transforms, self.precision, self.sampling, adjustment
-        return fingerprint(*parts, *filter(None, [self.calibration, self.transforms.imported_parts]))
+    def fingerprint(self) -> str:
+        """A hash of all that its members depend on, apart from their inputs."""
+        network = self.checksum, self.architecture, self.precision, self.sampling
+        return fingerprint(network, self.transforms, self.schema, self.calibration, self.adjustments.get(self.adjust))
+
+    def dates_seen(self, grid: NestedGrid) -> dict[str, list[Span]]:
+        """Returns the dates of its splits on this grid, as "train" and "validation", and "any" that it may know there.
+
+        Those are the dates that it trained on anywhere, and those that it was validated on or inherited in an area that
+        overlaps. A checkpoint that was chosen on distant weather knows nothing of this region's.
+        """
+        found: dict[str, list[Span]] = {"train": [], "validation": [], "any": []}
+        for name, seen in self.history["dates_seen"].items():
+            own = self.domains[name].grid
+            found["any"] += spans_of(seen["train"] + seen["validation"] * own.may_overlap(grid.bounds))
+            for split in seen if own.matches(grid) is not False else ():
+                found[split] += spans_of(seen[split])
+        near = (seen["dates"] for seen in self.history["dates_inherited"] if grid.may_overlap(seen["bounds"]))
+        return found | {"any": found["any"] + [span for dates in near for ends in dates for span in spans_of(ends)]}
 
     def adjusted(self, name: str) -> "Model":
         """The same model, with the stored adjustment of that name applied to its inputs."""
@@ -161,26 +273,26 @@ class Model:
             )
         return dataclasses.replace(self, adjust=name)
 
-    def site(self, region: Region) -> Domain:
+    def domain(self, region: Region) -> Domain:
         is_tied = self.family.has_location_map(self.architecture)
-        return find_domain(region, self.sites, fields_of(self.transforms.static), is_tied)
+        return find_domain(region, self.domains, self.schema.static, is_tied)
 
     def check(self, region: Region) -> Domain:
-        """Reads through all the inputs, and raises `InputError` unless they suit the model. Gives their site."""
-        if not self.summary and units.counted_hours(self.rain_units) not in (None, 1):
+        """Reads through all the inputs, and raises `InputError` unless they suit the model. Gives their domain."""
+        if not self.summary and units.counted_hours(self.schema.target.units) not in (None, 1):
             raise InputError(
-                f"The model was trained by a release before 0.7.0, which misread the units {self.rain_units!r} of its "
-                "target, so its rain would be far too heavy. Train it again."
+                f"The model was trained by a release before 0.7.0, which misread the units of its target "
+                f"({self.schema.target.units!r}), so its rain would be far too heavy. Train it again."
             )
-        site = self.site(region)
+        domain = self.domain(region)
         if self.adjust:
             self.check_adjustment(region)
-        self.check_fields(region, site.static)
-        return site
+        self.check_fields(region, domain.static)
+        return domain
 
     def check_adjustment(self, region: Region) -> None:
         adjustment = self.adjustments[self.adjust]
-        if self.sites[adjustment.region].grid.matches(region.grid) is False:
+        if self.domains[adjustment.region].grid.matches(region.grid) is False:
             raise InputError(
                 f"The adjustment {self.adjust!r} is for the grid of {adjustment.region}, and {region.source} is on "
                 "another. Use one that was fitted on its own grid, or none."
@@ -189,32 +301,32 @@ class Model:
 
     def check_new(self, region: Region) -> Domain:
         """Does the same for the inputs of a user's forecast, which must also be like those of training."""
-        site, predictors = self.check(region), self.transforms.predictors
-        domain.require_period(region, self.implied_period, self.rain_units, predictors)
-        if trained := [known for known in self.sites.values() if known.grid.matches(region.grid)]:
-            domain.require_static(region, site, trained, self.transforms.static, self.allowed)
+        domain, predictors = self.check(region), self.transforms.predictors
+        require_period(region, self.schema.target.implied_period, self.schema.target.units, predictors)
+        if trained := [known for known in self.domains.values() if known.grid.matches(region.grid)]:
+            require_static(region, domain, trained, self.transforms.static, self.allowed)
         else:
-            domain.require_cell_size(region, self.sites, self.allowed)
+            require_cell_size(region, self.domains, self.allowed)
         if self.summary:
-            domain.require_season(region, self.summary, self.allowed)
-            gaps = domain.usual_gaps(site, self.sites)
-            domain.require_values(region, predictors, self.summary, gaps, self.allowed)
-        return site
+            require_season(region, self.summary, self.allowed)
+            gaps = usual_gaps(domain, self.domains)
+            require_values(region, predictors, self.summary, gaps, self.allowed)
+        return domain
 
     def check_fields(self, region: Region, static: np.ndarray) -> None:
         predictors = self.transforms.predictors
         for index, channel in enumerate(self.transforms.static):
             channel.check(static[..., index], region.source)
-        period = self.implied_period
+        period = self.schema.target.implied_period
         for file in region.files:
-            file.require(fields_of(predictors), {})
+            file.require(self.schema.predictors, {})
             if not same_period(file.period_hours, period):
                 raise InputError(
                     f"The rain of {file.source} has a period of {file.period_hours:g} hours, but the model was trained "
                     f"on {period:g}. Give it inputs of that period, or train a model on this one."
                 )
         for chunk in region.chunks():
-            values = chunk.predictors(fields_of(predictors))
+            values = chunk.predictors(self.schema.predictors)
             if len(missing := np.argwhere(np.isnan(values).all(axis=(2, 3)))):
                 time, _, index = missing[0].tolist()
                 raise InputError(
@@ -225,20 +337,20 @@ class Model:
                 channel.check(values[..., index], region.source)
 
     def blocks(
-        self, region: Region, site: Domain, members: int, seed: int, *, as_rain: bool = True, on_device: bool = False
+        self, region: Region, domain: Domain, members: int, seed: int, *, physical: bool = True, on_device: bool = False
     ) -> Iterator[Block]:
         """Yields the members for inputs that have passed `check`.
 
         Args:
-            as_rain: Whether they are calibrated and in mm/h, or else as the network gives them.
+            physical: Whether they are calibrated and in the target's internal units, or as the network gives them.
             on_device: Whether they stay on an accelerator, for further work there.
         """
-        transforms, nearest = self.transforms, jax.device_put(site.nearest_modelled)
-        steps: dict[str, Any] = {"calibration": self.calibration, "transform": transforms.target} if as_rain else {}
+        transforms, target, nearest = self.transforms, self.schema.target, jax.device_put(domain.nearest_modelled)
+        steps: Any = {"calibration": self.calibration, "transform": target.transform, "valid_range": target.valid_range}
 
         def cases() -> Iterator[tuple[np.ndarray, np.ndarray]]:
             for chunk in region.chunks():
-                values = chunk.predictors(fields_of(transforms.predictors))
+                values = chunk.predictors(self.schema.predictors)
                 values = self.adjustments[self.adjust](values) if self.adjust else values
                 times = transforms.forward(transforms.predictors, values)
                 for stamp, labels, time in zip(chunk.stamps.tolist(), chunk.labels(), times, strict=True):
@@ -246,34 +358,39 @@ class Model:
                         yield predictors, case_key(int(seed), stamp, *label)
 
         def finished(outputs: jax.Array) -> jax.Array:
-            values, is_finite = finish(outputs, nearest, **steps)
+            values, is_finite = finish(outputs, nearest, **(steps if physical else {}))
             if not is_finite:
                 raise Diverged(
-                    f"The model's output for {region.source} is not finite. Train it again, at a lower rate."
+                    f"The model's output for {region.source} is not finite. Train it again with a lower learning rate."
                 )
             return values
 
-        static = transforms.forward_static(site.static, site.cells)
+        program, static = _program_of(self.sampler), transforms.forward(transforms.static, domain.static)
         try:
-            yield from _program_of(self.sampler).blocks(self.weights, cases(), static, members, finished, on_device)
+            yield from program.blocks(self.weights, cases(), static, members, finished, on_device, domain.cells)
         except FlaxError as error:
-            raise InputError(f"The model's weights do not fit its architecture ({error}). Copy it again.") from error
+            raise InputError(
+                f"The model's weights do not fit its network ({error}). Copy it again, or undo any change to its code."
+            ) from error
 
-    def frame(self, region: Region, site: Domain, members: int, seed: int, rain_units: str) -> output.Frame:
-        """All of a forecast but its values."""
-        period = region.first.timing.known_hours if self.period_hours is None else self.period_hours
-        attributes = {"source": f"{self.family.name} model {self.digest}", "seed": int(seed)}
-        if self.sampling:
-            attributes["sampler"] = " ".join(f"{name}={value}" for name, value in vars(self.sampling).items())
-        if self.adjust:
-            attributes["input_adjustment"] = f"{self.adjust}, {self.adjustments[self.adjust].description}"
-        if self.history["synthetic"]:
-            attributes["warning"] = "The model was trained on synthetic weather."
-        scale = 1 / units.rain_scale(rain_units, period)
-        modelled, is_blank = site.modelled, False
-        if self.family.has_location_map(self.architecture):  # It has learnt nothing about the other cells.
-            modelled = modelled if site.ever_observed is None or site.ever_observed.all() else site.ever_observed
+    def frame(self, region: Region, domain: Domain, members: int, seed: int, in_units: str = "") -> output.Frame:
+        """Returns all of a forecast except its values. Those are in the model's own units, or else `in_units`."""
+        target = self.schema.target
+        period = region.files[0].timing.known_hours if target.period_hours is None else target.period_hours
+        target = dataclasses.replace(target, units=in_units or target.units, period_hours=period)
+        attributes = {
+            "source": f"{self.family.name} model {self.fingerprint}",
+            "seed": int(seed),
+            "model_description": self.history["description"],
+            "sampler": self.sampling and " ".join(f"{name}={value}" for name, value in vars(self.sampling).items()),
+            "input_adjustment": self.adjust and f"{self.adjust}, {self.adjustments[self.adjust].description}",
+            "warning": self.history["synthetic"] * output.SYNTHETIC,
+        }
+        for split, spans in self.dates_seen(domain.grid).items():
+            attributes[output.DATES_SEEN[split]] = ",".join(dict.fromkeys(map("/".join, spans)))
+        attributes = {name: value for name, value in attributes.items() if value not in ("", None)}
+        modelled, is_blank = domain.modelled, False
+        if self.family.has_location_map(self.architecture):  # It has learnt nothing about the unobserved cells.
+            modelled = modelled if domain.ever_observed is None or domain.ever_observed.all() else domain.ever_observed
             is_blank = modelled is not None and "unobserved-cells" not in self.allowed.names
-        return output.Frame(
-            timeline_of(region), members, site.grid, modelled, is_blank, rain_units, scale, period, attributes
-        )
+        return output.Frame(timeline_of(region), members, domain.grid, modelled, is_blank, target, attributes)

@@ -25,10 +25,10 @@ from downscaling.cf.axes import mapping_name
 from downscaling.cf.times import EPOCH, HOUR, START, cf_calendar, lead_seconds, to_dates, to_seconds
 from downscaling.data.grid import NestedGrid
 from downscaling.data.region import Region
-from downscaling.data.schema import FINE, TARGET
+from downscaling.data.schema import FINE, TARGET, Target
 from downscaling.errors import InputError
 from downscaling.forecasting.members import Block
-from downscaling.runtime import cpu, files
+from downscaling.runtime import cpu, devices, files
 from downscaling.runtime.cpu import map_ahead
 from downscaling.runtime.progress import progress
 
@@ -41,6 +41,9 @@ INDEPENDENCE = (
     "and sums over time have too little spread."
 )
 MODELLED = {"long_name": "1 where rain was observed in training; the model knows nothing of any other cell"}
+SYNTHETIC = "The model was trained on synthetic weather."
+# These global attributes hold `Model.dates_seen`, so that no score includes a date that the model has seen.
+DATES_SEEN = {"train": "training_dates", "validation": "validation_dates", "any": "dates_seen_by_model"}
 MEMBER = {"standard_name": "realization", "units": "1"}
 REVISION = 2  # Raise it when forecast files come to say more, so that an experiment draws its own again.
 CHECKSUM = "chunk_checksum"  # A global attribute: the sum of the CRC-32 of each stored field.
@@ -84,7 +87,7 @@ def timeline_of(region: Region) -> Timeline:
 
     It runs along `time`. Only where several starts share a valid time does it run along the starts and the leads.
     """
-    file, times, leads, bounds = region.first, region.times(), region.leads, region.bounds
+    file, times, leads, bounds = region.files[0], region.times(), region.leads, region.bounds
     calendar, stamps = file.timing.calendar, to_seconds(times)
     coords: dict[str, Any] = {dim: _case_labels(dim, labels) for dim, labels in file.cases.items()}
     sizes, places = {"time": len(region)}, np.arange(len(region))[:, None]
@@ -159,9 +162,7 @@ class Frame:
     grid: NestedGrid
     modelled: np.ndarray | None  # [H, W], unless the model knows every cell.
     is_blank: bool  # Whether the other cells are NaN.
-    units: str
-    scale: float  # From mm/h to `units`.
-    period_hours: float | None
+    target: Target  # It has the units of the forecast.
     attributes: dict[str, Any]
 
     @property
@@ -190,12 +191,12 @@ class Frame:
         attributes["history"] = "Drawn by rainfall-downscaling."
         return dataset.assign_attrs(attributes | {"format_version": files.FORMAT_VERSION} | self.attributes)
 
-    def rain_attributes(self) -> dict[str, Any]:
-        unit = units.cf_spelling(self.units)
-        attributes: dict[str, Any] = {"long_name": "precipitation", "units": unit}
+    def target_attributes(self) -> dict[str, Any]:
+        unit = units.cf_spelling(self.target.units)
+        attributes: dict[str, Any] = {"long_name": self.target.name, "units": unit}
         attributes |= {"standard_name": name for known, name in _STANDARD_NAMES.items() if units.converts(unit, known)}  # noqa: B035
-        if self.period_hours is not None:
-            attributes["period_hours"] = self.period_hours
+        if self.target.period_hours is not None:
+            attributes["period_hours"] = self.target.period_hours
         if BOUNDS in self.timeline.coords:
             attributes["cell_methods"] = "time: sum" if units.rain_kind(unit) == "depth" else "time: mean"
         return attributes | ({"grid_mapping": name} if (name := mapping_name(self._fine_coordinates)) else {})
@@ -211,15 +212,15 @@ class Frame:
     def each_field[Result](
         self, store: Callable[[int, int, np.ndarray], Result], blocks: Iterable[Block], times: int
     ) -> Iterator[Result]:
-        """Yields `store(time, number, values)` for each field in order, and runs it on all cores.
+        """Yields `store(time, number, values)` for each field of the blocks, and runs it on all cores.
 
         It is given the time among `times`, the field's number within it, and its values in the target's units and
         directions.
         """
-        each = self.fields_per_time
+        each, to_units = self.fields_per_time, np.float32(1 / self.target.scale)
 
         def of_block(block: Block) -> list[Result]:
-            cases = enumerate(self.finished(block.values) * np.float32(self.scale), block.first_case)
+            cases = enumerate(self.finished(block.values[..., 0]) * to_units, block.first_case)
             return [
                 store(*divmod(number, each), field)
                 for case, members in cases
@@ -232,11 +233,18 @@ class Frame:
                 bar.update(len(results))
 
     def compressed(self, blocks: Iterable[Block], times: int) -> Iterator[bytes]:
-        """Yields each field of the blocks as a NetCDF file stores it, so that writing the file only copies bytes."""
-        return self.each_field(lambda time, number, field: deflate(field), blocks, times)
+        """Yields each field in order as a NetCDF file stores it, so that writing the file only copies bytes."""
+        early, due = {}, 0  # On a small grid, a block has some members of several cases.
+        for place, data in self.each_field(lambda *field: (field[:2], deflate(field[2])), blocks, times):
+            early[place] = data
+            while (place := divmod(due, self.fields_per_time)) in early:
+                yield early.pop(place)
+                due += 1
 
 
 def to_dataset(frame: Frame, blocks: Iterable[Block]) -> xr.Dataset:
+    remedy = "Take fewer times or members, or use `products` or the command, which hold none of them."
+    devices.require_memory(4 * math.prod(frame.sizes.values()), "The forecast", remedy)
     rain = np.full(tuple(frame.sizes.values()), np.nan, np.float32)
 
     def store(time: int, number: int, field: np.ndarray) -> None:
@@ -244,16 +252,16 @@ def to_dataset(frame: Frame, blocks: Iterable[Block]) -> xr.Dataset:
 
     for _ in frame.each_field(store, blocks, len(frame.timeline.places)):
         pass
-    return frame.coordinates().assign({TARGET: (tuple(frame.sizes), rain, frame.rain_attributes())})
+    return frame.coordinates().assign({frame.target.name: (tuple(frame.sizes), rain, frame.target_attributes())})
 
 
 def to_file(path: Path, frame: Frame, fields: Iterable[bytes], before_replacing: Callable[[], None]) -> None:
     """Writes a forecast file from all its `Frame.compressed` fields, in order."""
     with files.atomically(path) as partial:
-        rain = Form(tuple(frame.sizes), np.float32, frame.rain_attributes())
-        create_file(partial, frame.coordinates(), frame.grid, {TARGET: rain})
+        rain = Form(tuple(frame.sizes), np.float32, frame.target_attributes())
+        create_file(partial, frame.coordinates(), frame.grid, {frame.target.name: rain})
         with h5py.File(partial, "r+") as file:
-            stored, checksum = file[TARGET].id, 0
+            stored, checksum = file[frame.target.name].id, 0
             for number, data in enumerate(fields):
                 stored.write_direct_chunk((*frame.place(*divmod(number, frame.fields_per_time)), 0, 0), data)
                 checksum += isal_zlib.crc32(data)

@@ -16,9 +16,7 @@ import netCDF4
 import numpy as np
 import xarray as xr
 
-from downscaling.cf import units
 from downscaling.data.schema import FINE
-from downscaling.data.target_transforms import LogTransform
 from downscaling.forecasting.members import Block
 from downscaling.forecasting.output import Form, Frame, create_file
 from downscaling.runtime import files
@@ -97,16 +95,18 @@ class Counter:
 class Products:
     """Those of one forecast. Each time and lead has its own, from the members of all its input members."""
 
-    def __init__(self, frame: Frame, settings: ProductSettings, rain: LogTransform) -> None:
+    def __init__(self, frame: Frame, settings: ProductSettings) -> None:
         self.frame, self.levels = frame, np.unique(settings.quantiles)
-        self.hours = units.nominal_hours(frame.units, frame.period_hours)
+        self.hours = frame.target.nominal_hours
         self.thresholds = np.unique(settings.thresholds or (SHORT_THRESHOLDS if self.hours < 6 else LONG_THRESHOLDS))
         self.inputs = frame.sizes.get("input_member", 1)
         self.members = self.inputs * frame.members
         self.leading = {dim: size for dim, size in frame.sizes.items() if dim not in ("input_member", "member", *FINE)}
         levels = tuple(self.thresholds.tolist()), tuple(self.levels.tolist())
         count_type = np.promote_types(np.uint16, np.min_scalar_type(self.members))
-        self._counter = Counter(math.prod(frame.grid.shape), count_type, self.hours, rain.cap, *levels)
+        self._counter = Counter(
+            math.prod(frame.grid.shape), count_type, self.hours, frame.target.valid_range[1], *levels
+        )
 
     def gather(self, blocks: Iterable[Block]) -> Iterator[tuple[tuple[int, ...], Fields]]:
         """Each time and lead's index with its fields, in the target's units and directions, once it is complete."""
@@ -124,7 +124,7 @@ class Products:
                         yield self.place(group), self._fields(counts)
 
     def _fields(self, counts: Counts) -> Fields:
-        to_units, reached = self.frame.scale / self.hours, np.asarray(counts.reached)
+        to_units, reached = 1 / self.frame.target.scale / self.hours, np.asarray(counts.reached)
         found = {
             MEAN: np.asarray(counts.total) * (to_units / self.members),
             CHANCES: reached / np.float32(self.members),
@@ -142,7 +142,7 @@ class Products:
         return self.frame.place(*divmod(group * self.members, self.frame.fields_per_time))[: len(self.leading)]
 
     def variables(self) -> dict[str, Form]:
-        rain = self.frame.rain_attributes()
+        rain = self.frame.target_attributes()
         plain = {"units": "1"} | {name: rain[name] for name in rain if name == "grid_mapping"}
         amount = {name: value for name, value in rain.items() if name != "standard_name"}
         found = {
@@ -155,7 +155,7 @@ class Products:
         return {name: Form((*self.leading, *found[name][0], *FINE), *found[name][1:]) for name in wanted}
 
     def coordinates(self) -> xr.Dataset:
-        period = units.implied_period(self.frame.units, self.frame.period_hours)
+        period = self.frame.target.implied_period
         depth = {"units": "mm" if period == self.hours else "mm h-1"}
         dataset = self.frame.coordinates().drop_vars(["member", "input_member"], errors="ignore")
         dataset = dataset.assign_coords(

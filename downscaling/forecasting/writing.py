@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from downscaling.data.region import Region, fingerprint_predictors
-from downscaling.data.transforms import fields_of
 from downscaling.errors import InputError
 from downscaling.forecasting import output
 from downscaling.forecasting.domain import Domain
@@ -18,6 +17,7 @@ from downscaling.runtime import cluster, devices, files
 from downscaling.runtime.progress import log
 from downscaling.runtime.resuming import Parts, fingerprint
 
+FINGERPRINT = "fingerprint"  # This global attribute tells whether a forecast file is current.
 MEMORY_ADVICE = "Forecast a smaller area, or use a device with more memory."
 
 
@@ -28,14 +28,14 @@ class Share(NamedTuple):
     of: int
 
 
-def forecast_fingerprint(model: Model, region: Region, data: Any, members: int, seed: int, rain_units: str) -> str:
+def forecast_fingerprint(model: Model, region: Region, data: Any, members: int, seed: int, units: str) -> str:
     """What a forecast file is marked with, to tell whether it is current. `data` stands for the inputs' values."""
     place = region.grid.reversed_dims, region.grid.describe()
-    return fingerprint(model.digest, data, members, seed, rain_units, place, output.REVISION)
+    return fingerprint(model.fingerprint, data, members, seed, units, place, output.REVISION)
 
 
-def is_current(path: Path, request: str) -> bool:
-    return cluster.by_leader(lambda: output.read_attribute(path, "request") == request and output.is_whole(path))
+def is_current(path: Path, wanted: str) -> bool:
+    return cluster.by_leader(lambda: output.read_attribute(path, FINGERPRINT) == wanted and output.is_whole(path))
 
 
 def write_forecast(
@@ -44,37 +44,37 @@ def write_forecast(
     region: Region,
     members: int,
     seed: int,
-    rain_units: str,
-    marks: dict[str, str],
+    units: str,
+    attributes: dict[str, str],
     share: Share | None = None,
-    site: Domain | None = None,
+    domain: Domain | None = None,
     require_own: Callable[[], None] = lambda: None,
 ) -> None:
-    """Goes on from where any jobs with the same model and inputs stopped. `marks` become global attributes.
+    """Goes on from where any jobs with the same model and inputs stopped. `attributes` become global attributes.
 
     A job with a `share` draws only that part of the times, and leaves the file to one with none.
 
     Args:
-        site: That of the inputs, if they have been checked already.
+        domain: That of the inputs, if they have been checked already.
         require_own: Raises if a file at `path` may not be replaced. It is called while no other job can write there.
     """
-    site = site or model.check(region)
-    frame = model.frame(region, site, members, seed, rain_units)
+    domain = domain or model.check(region)
+    frame = model.frame(region, domain, members, seed, units)
     inputs = (
-        fingerprint_predictors(region, fields_of(model.transforms.predictors)),
-        site.static,
-        frame.scale,
+        fingerprint_predictors(region, model.schema.predictors),
+        domain.static,
+        frame.target,
         frame.is_blank,
     )
-    parts = Parts.beside(path, forecast_fingerprint(model, region, inputs, members, seed, rain_units))
-    frame = dataclasses.replace(frame, attributes=frame.attributes | marks)
+    parts = Parts.beside(path, forecast_fingerprint(model, region, inputs, members, seed, units))
+    frame = dataclasses.replace(frame, attributes=frame.attributes | attributes)
 
     def draw(wanted: np.ndarray) -> None:
         missing = np.setdiff1d(wanted, cluster.by_leader(lambda: [int(time) for time in parts.finished()]))
         if len(missing) < len(wanted):
             log.info("Resuming after the %d times that were drawn before.", len(wanted) - len(missing))
         if len(times := cluster.my_share(missing)):
-            fields = frame.compressed(model.blocks(region[times], site, members, seed), len(times))
+            fields = frame.compressed(model.blocks(region[times], domain, members, seed), len(times))
             with devices.explaining_failures(MEMORY_ADVICE):
                 parts.save((str(time), itertools.islice(fields, frame.fields_per_time)) for time in times)
                 next(fields, None)  # This ends its threads and its progress bar.

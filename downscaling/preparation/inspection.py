@@ -56,7 +56,7 @@ def _inspect(paths: Sequence[Path], declared: Declaration, output: Path) -> None
 
 
 def _paired(region: Region) -> list[Map]:
-    file = region.first
+    file = region.files[0]
     with contextlib.closing(file.dataset):
         period = "not stated" if file.period_hours is None else f"{file.period_hours:g} hours"
         print(f"{region.source}: {region.grid.describe()}, a factor of {region.grid.factor}.")

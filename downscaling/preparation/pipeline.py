@@ -81,9 +81,9 @@ def prepare_and_check(recipe: Recipe, workers: Workers) -> None:
     print(run_recipe(recipe, workers))
     path = Path(recipe.output).expanduser()
     (region,) = open_regions([path])
-    with contextlib.closing(region.first.dataset):
+    with contextlib.closing(region):
         print(f"{path}: {region.grid.describe()}.")
-        if not {TARGET, COARSE_RAIN} <= set(region.first.dataset):
+        if not {TARGET, COARSE_RAIN} <= set(region.files[0].dataset):
             return
         alignment = check_alignment(region)
     if alignment.fault and recipe.on_misalignment == "stop":

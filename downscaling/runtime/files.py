@@ -18,7 +18,7 @@ from downscaling.errors import InputError
 from downscaling.limits import MOST_JSON_BYTES
 from downscaling.settings import comma_separated
 
-FORMAT_VERSION = 1  # Of all that users keep: work directories, checkpoints, models and forecasts.
+FORMAT_VERSION = 2  # Of all that users keep: work directories, checkpoints, models and forecasts.
 _FORMATS = {  # By the usual suffix, the name of each format and all the suffixes that promise it.
     ".nc": ("NetCDF", ".nc .nc4 .nc3 .cdf .netcdf .h5 .hdf5"),
     ".csv": ("CSV", ".csv .txt"),
@@ -107,12 +107,18 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def starts_with(path: Path, signature: str) -> bool:
+    """Returns whether the first few kilobytes of a file hold the text with which one of our commands signs it."""
+    with path.open("rb") as file:
+        return signature.encode() in file.read(2**12)
+
+
 def write_text(path: Path, text: str) -> None:
     with atomically(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
-def replace_listed(folder: Path, contents: Mapping[str, bytes]) -> None:
+def replace_listed(folder: Path, contents: Mapping[str, bytes | str]) -> None:
     """Writes files by their names, and deletes those that the last call wrote there. Any others are left alone."""
     listing = folder / ".written"
     for name in listing.read_text("utf-8").splitlines() if listing.exists() else []:
@@ -121,7 +127,7 @@ def replace_listed(folder: Path, contents: Mapping[str, bytes]) -> None:
         write_text(listing, "".join(f"{name}\n" for name in contents))
     for name, content in contents.items():
         with atomically(folder / name) as partial:
-            partial.write_bytes(content)
+            partial.write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -134,7 +140,7 @@ def read_json(path: Path, form: Any = dict) -> dict[str, Any]:
         if path.stat().st_size > MOST_JSON_BYTES:
             raise ValueError(f"it has over {MOST_JSON_BYTES:,} bytes")
         content = json.loads(path.read_bytes())
-        if not (is_newer := content.pop("format_version") > FORMAT_VERSION):
+        if not (is_newer := content["format_version"] > FORMAT_VERSION):
             msgspec.convert(content, form)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(
@@ -152,6 +158,11 @@ def safe_name(label: str) -> str:
 
 def user_path(text: str) -> Path:
     return Path(text).expanduser()  # A shell leaves a ~ alone after an equals sign.
+
+
+def user_location(text: str) -> Path | str:
+    """Returns a URL as it is, and any other text as a path."""
+    return text if is_url(text) else user_path(text)
 
 
 def expanded(paths: str) -> list[str]:

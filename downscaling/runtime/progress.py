@@ -1,8 +1,9 @@
-"""How commands tell the user what they are doing."""
+"""How the library tells its user what it is doing."""
 
+import contextlib
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tqdm import tqdm
@@ -12,7 +13,7 @@ LINE_SECONDS = 60
 
 
 class _Lines(tqdm):
-    """Whole lines, for a batch job's log."""
+    """Progress as whole lines in the log, for a batch job."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
         if msg is None:
@@ -21,10 +22,24 @@ class _Lines(tqdm):
 
 
 def progress(items: Iterable[Any] | None, description: str, **options: Any) -> tqdm:
-    """A bar with the time left. With no terminal it is a line a minute, and programs that use no logging get none."""
-    options["disable"] = not log.isEnabledFor(logging.INFO)
-    if sys.stderr.isatty():
-        return tqdm(items, description, delay=0.2, mininterval=0.2, **options)
+    """Returns a progress bar. It is drawn in a notebook or a terminal, and is otherwise logged once a minute."""
+    is_notebook = hasattr(sys.stdout, "pub_thread")  # A Jupyter kernel publishes its output from a thread.
+    if is_notebook or sys.stderr.isatty():
+        return tqdm(items, description, file=sys.stdout if is_notebook else None, delay=0.2, mininterval=0.2, **options)
     line = "{desc}: {n_fmt} of {total_fmt} in {elapsed}, {remaining} left, {rate_fmt}{postfix}"
-    timing = {"delay": LINE_SECONDS, "mininterval": LINE_SECONDS, "miniters": 1}
-    return _Lines(items, description, bar_format=line, leave=False, **timing, **options)
+    options |= {"delay": LINE_SECONDS, "mininterval": LINE_SECONDS, "miniters": 1}
+    return _Lines(
+        items, description, bar_format=line, leave=False, disable=not log.isEnabledFor(logging.INFO), **options
+    )
+
+
+@contextlib.contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Hides Orbax's notes on how it restores arrays, and keeps its logging library from configuring the root logger."""
+    with contextlib.ExitStack() as stack:
+        stack.callback((absl := logging.getLogger("absl")).setLevel, absl.level)
+        absl.setLevel(logging.ERROR)
+        if not logging.root.handlers and logging.lastResort:  # Abseil would add a handler of its own, and leave it.
+            logging.root.addHandler(logging.lastResort)
+            stack.callback(logging.root.removeHandler, logging.lastResort)
+        yield

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh
+from jaxlib import xla_client
 
-from downscaling.family import Batch
+from downscaling.family import Batch, Layout
 from downscaling.runtime import cpu
 from verification.platforms import on_cpu, target_platform
 
@@ -28,6 +30,24 @@ def make_mesh(devices: Sequence[jax.Device] | None = None) -> Mesh:
     return Mesh(
         np.array(sorted(devices or jax.devices(), key=lambda device: device.process_index)), (AXIS,), _AUTOMATIC
     )
+
+
+@functools.cache
+def core_devices() -> Sequence[jax.Device]:
+    """Returns one CPU device for each core, unless the user has chosen their number.
+
+    JAX has one CPU device by default. The others then come from a client of our own, which leaves `jax.devices()` as
+    it is, so that training from Python is as fast as the command and gives the same weights.
+    """
+    if cpu.cores() == 1 or has_chosen_cpu_devices():
+        return jax.devices()
+    return xla_client.make_cpu_client(num_devices=cpu.cores()).devices()  # type: ignore[attr-defined]
+
+
+def has_chosen_cpu_devices() -> bool:
+    """Returns whether the number of JAX's CPU devices has been set."""
+    in_flags = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    return in_flags or jax.config.jax_num_cpu_devices >= 0  # type: ignore[attr-defined]
 
 
 def abstract_mesh(size: int) -> AbstractMesh:
@@ -161,12 +181,12 @@ def compile_step(step: Callable[[Any, Any], Any], feed: Feed) -> Any:
     )
 
 
-def trace_step(
-    step: Callable[[Any, Any], Any], feed: Feed, state: Any, shapes: Sequence[Sequence[int]]
-) -> jax.stages.Traced:
-    """Traces `compile_step` for a state of that form, and for examples whose three arrays have these `shapes`."""
-    arrays: Any = (jax.ShapeDtypeStruct((*feed.slots.shape, *shape), np.float32) for shape in shapes)
-    return compile_step(step, feed).trace(state, Batch(*arrays))
+def abstract_batch(layout: Layout, leading: Sequence[int], with_cells: bool) -> Any:
+    """Returns a `Batch` of the shapes and types of training examples, with these leading axes."""
+    coarse, fine = (*leading, *(side // layout.factor for side in layout.patch)), (*leading, *layout.patch)
+    shapes = (*coarse, layout.predictors), (*fine, layout.static), (*fine, layout.targets)
+    arrays = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    return Batch._make([*arrays, jax.ShapeDtypeStruct((*fine, 1), np.int32) if with_cells else None])
 
 
 def _on_every_device(tree: Any, mesh: Mesh) -> Any:

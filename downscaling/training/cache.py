@@ -14,24 +14,22 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import filelock
 import numpy as np
 import tensorflow_datasets as tfds
-from tensorflow_datasets.core.utils import gcs_utils
+from tensorflow_datasets.core.utils import gcs_utils, tqdm_utils
 from tensorflow_datasets.proto import tf_example_pb2
 
-from downscaling.data.paired import Fields
 from downscaling.data.region import Region
+from downscaling.data.schema import Fields
 from downscaling.data.target_transforms import LogTransform
 from downscaling.data.transforms import Moments, magnitudes
 from downscaling.errors import InputError
 from downscaling.runtime import files
 from downscaling.runtime.progress import progress
 from downscaling.runtime.resuming import fingerprint
-
-gcs_utils._is_gcs_disabled = True  # Or building a dataset looks for it in a public cloud bucket.
-tfds.disable_progress_bar()
 
 BLOCK_SIDE = 128  # At most, in fine cells. With larger blocks, most of what a patch reads lies outside it.
 SEAL = "seal"  # A file with the status of all the others. A cache that differs from it is built again.
@@ -83,6 +81,14 @@ class BlockCache:
         return {name: np.frombuffer(data[name], np.float32).reshape(shape) for name, shape in self.shapes.items()}
 
 
+@contextlib.contextmanager
+def _offline_and_quiet() -> Iterator[None]:
+    """Keeps TensorFlow Datasets from looking for the cache in a public cloud bucket, and from drawing its own bars."""
+    with mock.patch.object(gcs_utils, "_is_gcs_disabled", True), mock.patch.object(tqdm_utils, "_active", False):
+        yield
+
+
+@_offline_and_quiet()
 def open_cache(region: Region, predictors: Fields, folder: Path) -> BlockCache:
     """Opens the cache in `folder`, whose name must stand for the content. It is built if it is missing or damaged."""
     grid = region.grid
@@ -144,7 +150,7 @@ class _Blocks(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type:
         super().__init__(**options)
 
     def _info(self) -> tfds.core.DatasetInfo:
-        file = self._region.first
+        file = self._region.files[0]
         shapes = {
             "predictors": (len(file.case_labels) // file.runs, *self._block, len(self._predictors)),
             "target": tuple(side * self._region.grid.factor for side in self._block),
@@ -159,7 +165,7 @@ class _Blocks(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type:
         return {"train": self._generate_examples()}
 
     def _generate_examples(self) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
-        grid, runs, numbers = self._region.grid, self._region.first.runs, itertools.count()
+        grid, runs, numbers = self._region.grid, self._region.runs, itertools.count()
         sides = list(zip(grid.coarse_shape, self._block, strict=True))
         spare = np.array([(0, -side % block) for side, block in sides])  # No patch reaches into it.
         corners = list(itertools.product(*(range(0, side, block) for side, block in sides)))
@@ -199,7 +205,7 @@ def region_statistics(
 def _compute_statistics(
     region: Region, predictors: Fields, rain: LogTransform, patch: tuple[int, int]
 ) -> RegionStatistics:
-    grid, images = region.grid, len(region) * region.first.runs
+    grid, images = region.grid, len(region) * region.runs
     positions = tuple(side - size + 1 for side, size in zip(grid.coarse_shape, patch, strict=True))
     # As many as would cover an image once, like the paper's 22, or more if there are few images.
     wanted = max(math.prod(grid.coarse_shape) // math.prod(patch), math.ceil(FEWEST_PATCHES / images))

@@ -19,6 +19,7 @@ import orbax.checkpoint as ocp
 from downscaling.errors import InputError
 from downscaling.runtime import cluster, costs, files
 from downscaling.runtime.progress import log
+from downscaling.runtime.upgrades import upgrade
 
 CRPS, RALSD = "validation_crps", "validation_ralsd"
 STATE, SCORES, RECORD = "default", "metrics/metrics", "checkpoint.json"  # The first two as Orbax's manager has them.
@@ -119,7 +120,8 @@ class Checkpoints:
         folder = self._folder / str(step)
         like = jax.tree.map(lambda a: np.broadcast_to(np.zeros((), a.dtype), a.shape), self._like)
         state = _checkpointer().restore(folder / STATE, args=ocp.args.StandardRestore(like))
-        if (folder / RECORD).exists() and files.read_json(folder / RECORD)["checksum"] != _checksum(state):
+        record = upgrade("checkpoint", files.read_json(folder / RECORD) if (folder / RECORD).exists() else {})
+        if record["checksum"] not in (None, _checksum(state)):
             raise ValueError("Its values have changed.")
         return state
 

@@ -18,18 +18,20 @@ import numpy as np
 from jax.sharding import Mesh
 
 from downscaling.cf.opening import trace_of
+from downscaling.config import Config
 from downscaling.data.region import Region
-from downscaling.data.schema import TARGET
+from downscaling.data.schema import TARGET, Target
 from downscaling.data.splits import SplitData
+from downscaling.data.target_transforms import LogTransform, RootTransform
 from downscaling.data.transforms import Moments, Transforms, fit_channels, fit_root
 from downscaling.errors import InputError
-from downscaling.family import Batch, Family
+from downscaling.family import Batch
+from downscaling.forecasting.model import Model
 from downscaling.runtime import cluster, cpu
 from downscaling.runtime.cpu import map_ahead
 from downscaling.runtime.progress import log, progress
 from downscaling.runtime.resuming import fingerprint
 from downscaling.runtime.sharding import Feed, from_host, replicated
-from downscaling.settings import DataSettings
 from downscaling.training.cache import BlockCache, RegionStatistics, open_cache, region_statistics
 from verification.platforms import on_cpu
 
@@ -50,26 +52,26 @@ class Patches(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
+    target: Target
     transforms: Transforms
     patch: tuple[int, int]  # In coarse cells.
-    records: Sequence[BlockCache]  # By region, like `static`.
+    caches: Sequence[BlockCache]  # By region, like `static`.
     static: Sequence[np.ndarray]
-    cells: Sequence[np.ndarray | None]  # Their numbers, if the family takes them.
+    cells: Sequence[np.ndarray]  # The numbers of the cells, `[H, W]`. It is empty unless the family takes them.
     classes: Sequence[np.ndarray]  # The region, image and corner of each rain class's patches.
     weights: Sequence[float]
-    surveys: Sequence[RegionStatistics]
+    statistics: Sequence[RegionStatistics]
 
     @property
     def size(self) -> int:
         """The bytes of all the training periods, as `whole_images` gives them."""
-        each = (sum(part.nbytes for part in self.whole_images(n, range(1))) for n in range(len(self.records)))
-        return sum(size * records.images for size, records in zip(each, self.records, strict=True))
+        each = (sum(part.nbytes for part in self.whole_images(n, range(1))) for n in range(len(self.caches)))
+        return sum(size * cache.images for size, cache in zip(each, self.caches, strict=True))
 
     @property
-    def shapes(self) -> tuple[tuple[int, ...], ...]:
-        """Of one example's predictors, static fields and target."""
-        fine = tuple(side * self.records[0].factor for side in self.patch)
-        return (*self.patch, len(self.transforms.predictors)), (*fine, self.static[0].shape[-1]), (*fine, 1)
+    def fine_fields(self) -> tuple[Sequence[np.ndarray], Sequence[np.ndarray]]:
+        """The static fields of each region, and any numbers of its cells, each with a channel axis."""
+        return self.static, [cells[..., None] for cells in self.cells]
 
     def draws(self, slots: np.ndarray, per_step: int, seed: int, first_step: int) -> grain.MapDataset:
         """For each step from that one, `[*slots.shape, 5]`: where each example is from, as in `Patches`.
@@ -79,7 +81,7 @@ class Examples:
         """
         shuffled = [grain.MapDataset.source(c).shuffle(seed + n).repeat() for n, c in enumerate(self.classes)]
         shares = np.cumsum(np.array(self.weights) / sum(self.weights))
-        cases = [records.shapes["predictors"][0] for records in self.records]
+        cases = [cache.shapes["predictors"][0] for cache in self.caches]
 
         def draw(step: int) -> np.ndarray:
             found = np.full((*slots.shape, 5), -1, np.int32)
@@ -97,7 +99,7 @@ class Examples:
     ) -> grain.IterDataset:
         """The patches of those `draws`, read ahead by two threads in this process, or in each of so many `workers`."""
         steps = self.draws(slots, per_step, seed, first_step).map(
-            dataclasses.replace(self, static=(), cells=(), surveys=()).cut
+            dataclasses.replace(self, static=(), cells=(), statistics=()).cut
         )
         read = steps.to_iter_dataset(grain.ReadOptions(num_threads=2, prefetch_buffer_size=2 if workers else 4))
         return read.mp_prefetch(grain.MultiprocessingOptions(workers), lambda *_: cluster.leave_to_parent())
@@ -106,68 +108,65 @@ class Examples:
         """Reads the patches of `[..., 5]` draws."""
         leading, channels = draws.shape[:-1], self.transforms.predictors
         predictors = np.zeros((*leading, *self.patch, len(channels)), np.float32)
-        rain = np.zeros((*leading, *(side * self.records[0].factor for side in self.patch)), np.float32)
+        rain = np.zeros((*leading, *(side * self.caches[0].factor for side in self.patch)), np.float32)
         for place in map(tuple, np.argwhere(draws[..., 0] >= 0)):
             region, image, y, x, case = draws[place].tolist()
-            cases, rain[place] = self.records[region].patch(image, (y, x), self.patch)
+            cases, rain[place] = self.caches[region].patch(image, (y, x), self.patch)
             predictors[place] = cases[case]
         return Patches(self.transforms.forward(channels, predictors), rain, draws)
 
     def whole_images(self, region: int, images: range) -> tuple[np.ndarray, np.ndarray]:
         """Returns a region's transformed predictors, `[image, case, h, w, P]`, and its rain, `[image, H, W]`."""
-        records = self.records[region]
-        shape = [side // records.factor for side in self.static[region].shape[:2]]
-        predictors, rain = map(np.stack, zip(*(records.patch(image, (0, 0), shape) for image in images), strict=True))
+        cache = self.caches[region]
+        shape = [side // cache.factor for side in self.static[region].shape[:2]]
+        predictors, rain = map(np.stack, zip(*(cache.patch(image, (0, 0), shape) for image in images), strict=True))
         return self.transforms.forward(self.transforms.predictors, predictors), rain
 
 
-def prepare_examples(
-    study: SplitData, settings: DataSettings, family: Family, has_map: bool = False, inherited: Transforms | None = None
-) -> Examples:
-    """Builds what the cache lacks, and fits one set of transforms to the training periods of all regions.
+def prepare_examples(data: SplitData, config: Config, parent: Model | None = None) -> Examples:
+    """Builds what the cache lacks, and fits one set of transforms to the training splits of all regions.
 
-    To fine-tune a model they must scale as its own did, and those are `inherited`.
+    To fine-tune a `parent`, its own transforms are used.
     """
-    regions = study.period("train")
-    height, width = study.patch_shape(settings.patch)
-    folders = [study.cache / "examples" / _content_of(region, study) for region in regions]
-    records = [open_cache(region, study.predictors, folder) for region, folder in zip(regions, folders, strict=True)]
-    surveys = [
-        region_statistics(r, study.predictors, study.rain, (height, width), f)
-        for r, f in zip(regions, folders, strict=True)
-    ]
-    static = [region.first.read_static(study.static) for region in regions]
+    regions, schema, settings, family = data.split("train"), data.schema, config.settings.data, config.family
+    patch, rain = data.patch_shape(settings.patch), LogTransform(schema.target.nominal_hours)
+    folders = {region: data.cache / "examples" / _cache_name(region, data) for region in regions}
+    caches = [open_cache(region, schema.predictors, folder) for region, folder in folders.items()]
+    statistics = [region_statistics(r, schema.predictors, rain, patch, folder) for r, folder in folders.items()]
+    static = [region.read_static(schema.static) for region in regions]
 
     source = ", ".join(region.source for region in regions)
-    moments = functools.reduce(Moments.merge, (found.moments for found in surveys))
+    moments = functools.reduce(Moments.merge, (found.moments for found in statistics))
     static_moments = functools.reduce(Moments.merge, map(Moments.of, static))
     transforms = Transforms(
-        study.rain,
-        predictors=fit_channels(study.predictors, moments, settings.scaling, source),
-        static=fit_channels(study.static, static_moments, settings.scaling, source),
+        rain,
+        predictors=fit_channels(schema.predictors, moments, settings.scaling, source),
+        static=fit_channels(schema.static, static_moments, settings.scaling, source),
     )
-    usable = [found.patches[found.patches["observed"] >= np.float32(settings.min_observed)] for found in surveys]
+    usable = [found.patches[found.patches["observed"] >= np.float32(settings.min_observed)] for found in statistics]
     for region, patches in zip(regions, usable, strict=True):
         if not len(patches):
             raise InputError(
-                f"No patch of the training period of {region.source} is observed in {settings.min_observed:.0%} of its "
+                f"No patch of the training split of {region.source} is observed in {settings.min_observed:.0%} of its "
                 "cells, or at all. Check its target, or lower --config.data.min_observed or --config.data.patch."
             )
     classes, weights = _rain_classes(usable, settings.class_weights)
-    if family.learns_root:
-        root = fit_root(np.array([found.roots for found in surveys]), settings.scaling, study.rain.cap, source)
-        transforms = dataclasses.replace(transforms, root=root)
-    transforms = transforms.scaled_as(inherited) if inherited else transforms
-    drawn = [found.ever_observed | (not family.numbers_cells) for found in surveys]
-    cells = _numbered(drawn) if family.numbers_cells or has_map else [None] * len(regions)
-    static = [transforms.forward_static(*fields) for fields in zip(static, cells, strict=True)]
-    return Examples(transforms, (height, width), records, static, cells, classes, weights, surveys)
+    target = schema.target
+    if parent:
+        transforms, theirs = transforms.scaled_as(parent.transforms), parent.schema.target
+        target = dataclasses.replace(target, transform=theirs.transform, valid_range=theirs.valid_range)
+    elif family.target_transform == RootTransform.kind:
+        root = fit_root(np.array([found.roots for found in statistics]), settings.scaling, source)
+        target = dataclasses.replace(target, transform=root)
+    drawn = [found.ever_observed | (not family.skips_unobserved) for found in statistics]
+    cells = _numbered(drawn) if family.takes_cells(config.sections["model"]) else []
+    static = [transforms.forward(transforms.static, fields) for fields in static]
+    return Examples(target, transforms, patch, caches, static, cells, classes, weights, statistics)
 
 
-def _content_of(region: Region, study: SplitData) -> str:
-    """The fingerprint is of the values as they are recorded, so any traces that are taken for no rain count too."""
-    traces = [trace_of(file.dataset[TARGET]) for file in region.files]
-    return study.fingerprints[region.name]["train"] + f"-{fingerprint(traces)}" * any(traces)
+def _cache_name(region: Region, data: SplitData) -> str:
+    """Returns a fingerprint of the values as they are stored, and of any traces of rain that are read as zero."""
+    return fingerprint(data.fingerprints[region.name]["train"], [trace_of(f.dataset[TARGET]) for f in region.files])
 
 
 def _numbered(masks: Sequence[np.ndarray]) -> list[Any]:
@@ -213,7 +212,7 @@ def feed_batches(examples: Examples, feed: Feed, seed: int, first_step: int, ste
 
 def from_disk(examples: Examples, feed: Feed, stream: Stream, workers: int) -> Generator[Batch]:
     """Reads them in so many processes, or in threads if that is 0."""
-    static = from_host(examples.static, feed.mesh)
+    static = from_host(examples.fine_fields, feed.mesh)
     complete = _for_each_example(functools.partial(_complete, examples), feed)
     with contextlib.closing(iter(examples.batches(*stream, workers))) as batches:
         for patches in batches:
@@ -227,11 +226,11 @@ def from_devices(examples: Examples, feed: Feed, stream: Stream) -> Generator[Ba
         static, predictors, rain = regions
         region, image, y, x, case = draw
         coarse = _window(predictors, region, (image, case), (y, x), examples.patch, 1)
-        fine = _window(rain, region, (image,), (y, x), examples.patch, examples.records[0].factor)
+        fine = _window(rain, region, (image,), (y, x), examples.patch, examples.caches[0].factor)
         return _complete(examples, static, (coarse, fine, draw))
 
-    copies = [_copy_region(examples, number, feed.mesh) for number in range(len(examples.records))]
-    regions = from_host(examples.static, feed.mesh), *zip(*copies, strict=True)
+    copies = [_copy_region(examples, number, feed.mesh) for number in range(len(examples.caches))]
+    regions = from_host(examples.fine_fields, feed.mesh), *zip(*copies, strict=True)
     cut_each, draws = _for_each_example(cut, feed), examples.draws(*stream)
     return (cut_each(regions, feed.put(draws[step])) for step in itertools.count())
 
@@ -242,11 +241,12 @@ def _for_each_example(function: Callable[[Any, Any], Batch], feed: Feed) -> Call
     return jax.jit(jax.shard_map(each, mesh=feed.mesh, in_specs=(jax.P(), rows), out_specs=rows, check_vma=False))
 
 
-def _complete(examples: Examples, static: Sequence[jax.Array], patch: Sequence[jax.Array]) -> Batch:
-    """Returns the example of one of the `Patches`."""
+def _complete(examples: Examples, fine_fields: Any, patch: Sequence[jax.Array]) -> Batch:
+    """Returns the example of one of the `Patches`, given the `Examples.fine_fields` on its device."""
     predictors, rain, (region, _, y, x, _) = patch
-    fields = _window(static, region, (), (y, x), examples.patch, examples.records[0].factor)
-    return Batch(predictors, fields, examples.transforms.target.forward(rain)[..., None])
+    place = region, (), (y, x), examples.patch, examples.caches[0].factor
+    static, cells = (_window(fields, *place) if fields else None for fields in fine_fields)
+    return Batch(predictors, static, examples.target.transform.forward(rain)[..., None], cells)  # type: ignore[arg-type]
 
 
 def _window(
@@ -268,7 +268,7 @@ def _window(
 
 def _copy_region(examples: Examples, region: int, mesh: Mesh) -> tuple[jax.Array, ...]:
     """Returns all its `Examples.whole_images`, on every device."""
-    images, first = examples.records[region].images, examples.whole_images(region, range(1))
+    images, first = examples.caches[region].images, examples.whole_images(region, range(1))
     at_once = min(images, max(1, COPIED_AT_ONCE // sum(part.nbytes for part in first)))
     starts = np.minimum(np.arange(0, images, at_once), images - at_once).tolist()  # The last part overlaps another.
     wholes = tuple(jnp.zeros((images, *part.shape[1:]), part.dtype, device=replicated(mesh)) for part in first)

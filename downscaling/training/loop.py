@@ -16,9 +16,18 @@ from jax.sharding import Mesh
 
 from downscaling.errors import Stopped
 from downscaling.family import Batch, Trainer
+from downscaling.forecasting.model import Model
 from downscaling.runtime import cluster, costs, cpu, devices
 from downscaling.runtime.progress import log, progress
-from downscaling.runtime.sharding import AXIS, Feed, compile_initializer, from_host, replicated, trace_step
+from downscaling.runtime.sharding import (
+    AXIS,
+    Feed,
+    abstract_batch,
+    compile_initializer,
+    compile_step,
+    from_host,
+    replicated,
+)
 from downscaling.settings import Settings, TrainSettings
 from downscaling.training import checkpoints
 from downscaling.training.examples import Examples, feed_batches
@@ -152,7 +161,7 @@ def train(
         done, state, scores = store.latest()
         kind, processes = mesh.devices.flat[0].device_kind, cluster.process_count()
         log.info("Training from step %d to %d. Devices: %d %s. Processes: %d.", done, steps, mesh.size, kind, processes)
-        take_step, step_flops, step_bytes = _compile(trainer, feed, like, examples)
+        take_step, step_flops, step_bytes = _compile(trainer, feed, like, validation.model)
         if done:
             state = checkpoints.with_keys(from_host(state, mesh), like)
         else:
@@ -179,9 +188,10 @@ def _first_state(trainer: Trainer, seed: jax.Array, weights: Any) -> Any:
     return state if weights is None else trainer.with_weights(state, weights)
 
 
-def _compile(trainer: Trainer, feed: Feed, like: Any, examples: Examples) -> tuple[Any, float, int]:
+def _compile(trainer: Trainer, feed: Feed, like: Any, model: Model) -> tuple[Any, float, int]:
     """Returns the step, and its operations and its bytes of memory on one device."""
-    traced = trace_step(trainer.step, feed, like, examples.shapes)
+    batch = abstract_batch(model.layout, feed.slots.shape, model.family.takes_cells(model.architecture))
+    traced = compile_step(trainer.step, feed).trace(like, batch)
     compiled = traced.lower().compile()
     cpu.release_memory()
     size = costs.compiled_bytes(compiled)

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 import verification
-from downscaling.cf import units
 from downscaling.data.region import Region
 from downscaling.errors import Stopped
 from downscaling.forecasting.calibration import BINS, Calibration, Histograms
@@ -46,10 +45,10 @@ class Validation:
         """
         sums, distances = np.zeros(2), []
         is_fair = self.settings.validation_score == "fair_crps" and self.settings.validation_members > 1
-        for region, site in self.regions:
+        for region, domain in self.regions:
             times, spectra = cluster.my_share(region), np.zeros((2, math.ceil(max(region.grid.shape) / 2)))
             for obs, ensemble in zip(
-                times.observations(), self._draw(times, site, self.settings.validation_members, weights), strict=True
+                times.observations(), self._draw(times, domain, self.settings.validation_members, weights), strict=True
             ):
                 if cluster.stop_is_requested():
                     break
@@ -62,32 +61,32 @@ class Validation:
         total, cells, stops = np.sum(cluster.gather([*sums.tolist(), cluster.stop_is_requested()]), axis=0)
         if stops:
             raise Stopped
-        found = {CRPS: float(total / cells) / units.rain_scale(self.model.rain_units, self.model.period_hours)}
+        found = {CRPS: float(total / cells) / self.model.schema.target.scale}
         return found | ({RALSD: float(np.nan_to_num(distances).clip(max=WORST_RALSD).mean())} if distances else {})
 
     def examples(self, weights: Any) -> dict[str, np.ndarray]:
         """For each region, a wet observation and then some members for it, `[N, H, W]`."""
         found = {}
-        for region, site in self.regions:
+        for region, domain in self.regions:
             choice = region.at_most(EXAMPLE_CHOICE)
             targets = choice.targets()[:, 0]
             time = int(np.nansum(targets, axis=(1, 2)).argmax())
-            members = next(self._draw(choice[time : time + 1], site, EXAMPLE_MEMBERS, weights))
+            members = next(self._draw(choice[time : time + 1], domain, EXAMPLE_MEMBERS, weights))
             found[region.name] = np.concatenate([targets[time, None], members])
         return found
 
-    def _draw(self, times: Region, site: Domain, members: int, weights: Any) -> Iterator[Any]:
+    def _draw(self, times: Region, domain: Domain, members: int, weights: Any) -> Iterator[Any]:
         blocks = dataclasses.replace(self.model, weights=weights).blocks(
-            times, site, members, self.seed, on_device=True
+            times, domain, members, self.seed, on_device=True
         )
         with devices.explaining_failures(MEMORY_ADVICE):
-            yield from itertools.chain.from_iterable(whole_cases(blocks))
+            yield from (ensemble for cases in whole_cases(blocks) for ensemble in cases[..., 0])
 
 
 def fit_calibration(model: Model, regions: Sequence[Region], fields: int, seed: int) -> Calibration | None:
     """From about so many `fields`. Each region has the share of them that it has of the training cases."""
-    cases = sum(len(region) * len(region.first.case_labels) for region in regions)
-    members, histograms = min(math.ceil(fields / cases), CALIBRATION_MEMBERS), Histograms(model.transforms.target)
+    cases = sum(len(region) * len(region.case_labels) for region in regions)
+    members, histograms = min(math.ceil(fields / cases), CALIBRATION_MEMBERS), Histograms(model.schema.target)
     counts = np.zeros((2, BINS), int)
 
     def count(pair: tuple[np.ndarray, np.ndarray]) -> tuple[int, np.ndarray]:
@@ -96,8 +95,8 @@ def fit_calibration(model: Model, regions: Sequence[Region], fields: int, seed: 
     for region in regions:
         times = cluster.my_share(region.at_most(math.ceil(len(region) * fields / cases)))
         observations = times.observations()
-        drawn = whole_cases(model.blocks(times, model.site(region), members, seed, as_rain=False))
-        pairs = ((outputs, np.stack(list(itertools.islice(observations, len(outputs))))) for outputs in drawn)
+        drawn = whole_cases(model.blocks(times, model.domain(region), members, seed, physical=False))
+        pairs = ((outputs[..., 0], np.stack(list(itertools.islice(observations, len(outputs))))) for outputs in drawn)
         with devices.explaining_failures(MEMORY_ADVICE), progress(None, "Calibrating", unit="field") as bar:
             for size, found in map_ahead(count, pairs, cpu.cores()):
                 counts += found

@@ -218,7 +218,7 @@ def test_a_killed_job_goes_on_where_it_stopped(emulated, gcm, tmp_path, monkeypa
 
 
 def test_the_papers_config_has_the_papers_settings():
-    values = config.flatten(config.read_config_file(DIFFUSION, f"{ROOT}/configs/ukcp18.py").to_dict())
+    values = config.flatten(config.read_config(f"{ROOT}/configs/ukcp18.py", DIFFUSION).to_dict())
     published = {"train.steps": 100_000, "train.batch_size": 16, "optimizer.rate": 2e-4, "optimizer.warmup_steps": 5000}
     published |= {"model.features": 128, "model.location_channels": 8, "model.preconditioning": "sub_vp"}
     assert published.items() <= values.items()

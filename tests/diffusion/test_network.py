@@ -19,7 +19,7 @@ from tests.helpers import assert_close, normal
 
 LAYOUT = Layout(2, 0, 1, patch=(4, 6), cells=24, target_mean=0.3, target_std=0.5)
 TINY = ModelSettings(features=4, multipliers=(1,), blocks=1, location_channels=2, head_convolutions=1)
-CELLS = np.arange(24, dtype=np.float32).reshape(1, 4, 6, 1)
+CELLS = np.arange(24, dtype=np.int32).reshape(1, 4, 6, 1)
 
 
 def trainer(layout=LAYOUT, model=TINY, precision="float32", **optimizer):
@@ -40,7 +40,9 @@ def random_weights(layout, model):
 
 
 def batch(count):
-    return Batch(normal(count, 4, 6, 2), CELLS.repeat(count, 0), 0.3 + 0.5 * normal(count, 4, 6, 1))
+    return Batch(
+        normal(count, 4, 6, 2), normal(count, 4, 6, 0), 0.3 + 0.5 * normal(count, 4, 6, 1), CELLS.repeat(count, 0)
+    )
 
 
 @pytest.mark.parametrize(
@@ -56,10 +58,12 @@ def test_the_network_equals_the_plain_one(levels):
     layout, sizes = Layout(2, 0, 1, cells=8 * 12), {"blocks": 1, "attention_level": levels // 2}
     model = ModelSettings(features=8, multipliers=(1, 2, 2)[:levels], location_channels=3, **sizes)
     x, tau, predictors = normal(2, 8, 12), np.array([3.0, 70.0], np.float32), normal(2, 8, 12, 2)
-    network, cells = NCSNpp(layout, model), np.arange(96, dtype=np.float32).reshape(1, 8, 12, 1)
+    network, cells = NCSNpp(layout, model), np.arange(96).reshape(1, 8, 12, 1)
 
     def ours(weights):
-        return network.apply(weights, x, tau, network.apply(weights, predictors, cells, method="condition"))
+        return network.apply(
+            weights, x, tau, network.apply(weights, predictors, normal(1, 8, 12, 0), cells, method="condition")
+        )
 
     def plain(weights):
         return plain_diffusion.ncsnpp(weights["params"], x, tau, predictors, levels=levels, **sizes)
@@ -148,10 +152,15 @@ def test_a_step_warms_up_clips_and_averages_as_published():
 
 def test_cells_that_were_never_observed_are_hidden_from_the_others(monkeypatch):
     sampler, weights = Sampler(LAYOUT, "float32", TINY, SamplerSettings(steps=3)), random_weights(LAYOUT, TINY)
-    condition, keys = (normal(1, 4, 6, 2), np.where(CELLS % 6 > 3, -1, CELLS)), jax.random.split(jax.random.key(0), 1)
+    condition, keys = (
+        (normal(1, 4, 6, 2), normal(1, 4, 6, 0), np.where(CELLS % 6 > 3, -1, CELLS)),
+        jax.random.split(jax.random.key(0), 1),
+    )
     first, draw = jax.jit(lambda: sampler.draw(weights, condition, keys))(), jax.random.normal
     monkeypatch.setattr(jax.random, "normal", lambda *arguments: draw(*arguments).at[:, 4:].multiply(-3))
-    np.testing.assert_allclose(jax.jit(lambda: sampler.draw(weights, condition, keys))()[..., :4], first[..., :4], 1e-4)
+    np.testing.assert_allclose(
+        jax.jit(lambda: sampler.draw(weights, condition, keys))()[:, :, :4], first[:, :, :4], 1e-4
+    )
 
 
 def test_the_step_lowers_for_a_gpu_in_bfloat16(monkeypatch):

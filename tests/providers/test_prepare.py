@@ -105,9 +105,9 @@ def test_cooper_from_the_providers_files_to_a_paired_dataset(here, capsys):
     expected = [storm(n, data["lon"].values, data["lat"].values[:, None]) for n in range(48)]
     np.testing.assert_allclose(data["precipitation"], expected, atol=0.1)
     (region,) = open_regions([here / "uk.nc"])
-    with contextlib.closing(region.first.dataset):
-        assert len(region.first.predictors) == 9 and set(region.first.static) == {"elevation", "land_fraction"}
-        assert region.first.period_hours == 1 and region.grid.factor == 2
+    with contextlib.closing(region):
+        assert len(region.predictor_units) == 9 and set(region.static_units) == {"elevation", "land_fraction"}
+        assert region.period_hours == 1 and region.grid.factor == 2
 
 
 def test_addison_from_the_providers_files_to_a_report_and_todays_forecast(tmp_path, monkeypatch):

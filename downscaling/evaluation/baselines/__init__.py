@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from downscaling.data.paired import Fields
 from downscaling.data.region import Region
+from downscaling.data.schema import Fields
 from downscaling.evaluation.baselines import rainfarm
 from downscaling.evaluation.baselines.analogues import Patterns, fit_analogues, fit_patterns
 from downscaling.evaluation.baselines.climatology import (
@@ -49,7 +49,7 @@ class Baselines:
         for chunk in region.chunks():
             rain = coarse_rain(chunk) if has_coarse_rain(region) else None
             patterns = self.patterns.of(chunk) if self.patterns else None
-            for place in np.ndindex(len(chunk), len(region.first.case_labels)):
+            for place in np.ndindex(len(chunk), len(region.case_labels)):
                 coarse, pattern = (None if values is None else values[place] for values in (rain, patterns))
                 interpolated = None if coarse is None else bilinear(coarse, region.grid.factor)
                 yield Case(coarse, interpolated, pattern, members, case_key(0, str(chunk.stamps[place[0]])))

@@ -8,9 +8,8 @@ import math
 
 import numpy as np
 
-from downscaling.data.paired import Fields
 from downscaling.data.region import Region
-from downscaling.data.schema import RAIN_FIELDS
+from downscaling.data.schema import RAIN_FIELDS, Fields
 from downscaling.evaluation.baselines.climatology import Climatology, one_case_each, read_observed
 
 LONGEST = 1024  # A larger grid is averaged over blocks until its pattern is about this long.
@@ -50,7 +49,7 @@ def fit_patterns(training: Region, predictors: Fields) -> Patterns:
 
 def _block_means(region: Region, predictors: Fields) -> np.ndarray:
     values, is_rain = region.predictors(predictors), [name in RAIN_FIELDS for name in predictors]
-    hours = region.first.nominal_hours
+    hours = region.target.nominal_hours
     values[..., is_rain] = np.log1p(values[..., is_rain] * hours)
     side = math.ceil(math.sqrt(math.prod(values.shape[2:]) / LONGEST))
     sums = np.stack([np.nan_to_num(values), ~np.isnan(values)])

@@ -86,7 +86,7 @@ def fit_quantile_map(training: Region) -> QuantileMap:
 def one_case_each(region: Region, cases: np.ndarray) -> np.ndarray:
     """One entry of `[time, case or run, ...]` for each time, chosen by its date and not by where it is stored."""
     lots = np.array([zlib.crc32(stamp.encode()) for stamp in region.stamps])
-    return cases[np.arange(len(region)), lots % len(region.first.case_labels) % cases.shape[1]]
+    return cases[np.arange(len(region)), lots % len(region.case_labels) % cases.shape[1]]
 
 
 def observed_in_turn(region: Region) -> Iterator[np.ndarray]:

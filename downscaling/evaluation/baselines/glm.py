@@ -59,7 +59,7 @@ class Glm:
 
 def fit_glm(patterns: Patterns) -> Glm:
     """A large grid is fitted on a lattice of its cells, and a long period on some of its times."""
-    shape, hours = patterns.times.grid.shape, patterns.times.first.nominal_hours
+    shape, hours = patterns.times.grid.shape, patterns.times.target.nominal_hours
     step = math.ceil(math.sqrt(math.prod(shape) / MOST_CELLS))
     is_fitted = np.zeros(shape, bool)
     is_fitted[::step, ::step] = True

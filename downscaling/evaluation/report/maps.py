@@ -4,6 +4,7 @@ A picture of a file of forecast products.
 """
 
 import dataclasses
+import io
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -29,6 +30,14 @@ LEFT, GAP, TITLE, TICKS, BAR = 0.55, 0.12, 0.17, 0.22, 0.62
 MOST_ROWS = 8
 
 
+class NotebookFigure(Figure):
+    """A figure that a notebook shows even though pyplot, whose state is global, does not know of it."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(image := io.BytesIO(), format="png", dpi=110)
+        return image.getvalue()
+
+
 class Scale(NamedTuple):
     """All colour maps here are ordered by lightness, or diverge in hues that colour-blind readers tell apart."""
 
@@ -44,7 +53,7 @@ class Ticks(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class MapLayout:
+class MapAxes:
     """How a region is drawn. Cells keep their rows and columns, and the ticks give the coordinates at the edges."""
 
     shape: tuple[int, int]
@@ -53,7 +62,7 @@ class MapLayout:
     coast: list[np.ndarray]
 
     @classmethod
-    def of(cls, region: Region, grid: NestedGrid | None = None) -> "MapLayout":
+    def of(cls, region: Region, grid: NestedGrid | None = None) -> "MapAxes":
         """`grid` replaces the region's own, which may lack the coordinates of its fine cells."""
         grid, aspect = grid or region.grid, 1.0
         ticks = [_ticks(np.arange(side), "{:g}".format) for side in grid.shape]
@@ -73,7 +82,7 @@ class Panel(NamedTuple):
     title: str
     field: np.ndarray  # Of the place's shape, or of blocks that cover it.
     scale: Scale
-    place: MapLayout
+    place: MapAxes
     block: int = 1
 
 
@@ -97,7 +106,7 @@ def high(fields: Iterable[np.ndarray], level: float) -> float:
     return (float(np.quantile(values, level)) or float(values.max()) if len(values) else 0) or 1
 
 
-def on_one_scale(fields: Mapping[str, np.ndarray], columns: int, scale: Scale, place: MapLayout) -> Figure:
+def on_one_scale(fields: Mapping[str, np.ndarray], columns: int, scale: Scale, place: MapAxes) -> Figure:
     panels = [Panel(title, field, scale, place) for title, field in fields.items()]
     return draw([panels[start : start + columns] for start in range(0, len(panels), columns)])
 
@@ -111,7 +120,7 @@ def draw(rows: Sequence[Sequence[Panel]]) -> Figure:
     down = across * min(max(max(p.place.aspect * p.place.shape[0] / p.place.shape[1] for p in panels), 0.2), 1.5)
     step = down + TITLE * (1.6 + max(panel.title.count("\n") for panel in panels)) + (0 if is_shared else TICKS)
     width = LEFT + columns * (across + gap) - gap + 0.25
-    figure = Figure(figsize=(width, len(rows) * step + TICKS + BAR))
+    figure = NotebookFigure(figsize=(width, len(rows) * step + TICKS + BAR))
     inches, images = np.tile(figure.get_size_inches(), 2), {}
     for number, row in enumerate(rows):
         for column, panel in enumerate(row):
@@ -197,9 +206,9 @@ def _degrees(sides: str) -> Any:
 
 
 def _coast(region: Region) -> list[np.ndarray]:
-    if "land_fraction" not in region.first.static or min(region.grid.shape) < 2:
+    if "land_fraction" not in region.static_units or min(region.grid.shape) < 2:
         return []
-    land = region.first.read_static({"land_fraction": region.first.static["land_fraction"]})[..., 0]
+    land = region.read_static({"land_fraction": region.static_units["land_fraction"]})[..., 0]
     if not np.nanmax(land, initial=0) > 2 * np.nanmin(land, initial=np.inf):
         return []
     (lines,) = Figure().add_subplot().contour(land, [np.nanmax(land) / 2]).allsegs
@@ -209,7 +218,7 @@ def _coast(region: Region) -> list[np.ndarray]:
 def draw_products(source: Path, region: Region, products_of: Products, path: Path, mark: str) -> None:
     """Draws a row for each of the first times and leads: the mean, the highest quantile, and two chances."""
     frame, leading = products_of.frame, products_of.leading
-    place, restore = MapLayout.of(region, frame.grid), frame.grid.restore
+    place, restore = MapAxes.of(region, frame.grid), frame.grid.restore
     with xr.open_dataset(source, decode_timedelta=False) as products:
         groups = range(len(region) * frame.fields_per_time // products_of.members)[:MOST_ROWS]
         indices = [dict(zip(leading, products_of.place(group), strict=True)) for group in groups]
