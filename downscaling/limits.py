@@ -9,6 +9,7 @@ from downscaling.errors import InputError
 MOST_CELLS = 2 * 10**8  # This is for one map. MRMS has 24.5 million.
 LONGEST_AXIS = 2 * 10**7  # The IFS's reduced grid is one row of 6.6 million.
 MOST_TIMES = 5 * 10**6  # That is five centuries of hours.
+LONGEST_PERIOD = 10**6  # This is for an accumulation period, in hours.
 
 # A paired dataset.
 MOST_FINE_CELLS = 10**8

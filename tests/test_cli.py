@@ -62,7 +62,7 @@ def with_value(dataset, name, value):
         (lambda d: d.assign_coords(lon_coarse=d["lon_coarse"] + 0.02), "same area"),
         (lambda d: d.assign(cape=d["cape"].drop_attrs()), "has no units"),
         (lambda d: d.assign(u700=d["u700"].expand_dims(level=[500, 700])), "level"),
-        (lambda d: d.assign(precipitation=d["precipitation"].assign_attrs(units="K")), "no unit of rain"),
+        (lambda d: d.assign(precipitation=d["precipitation"].assign_attrs(units="K")), "not a unit of rain"),
         (lambda d: d.drop_attrs(deep=False).assign(cp=d["cp"].assign_attrs(units="mm")), "no accumulation period"),
         (lambda d: d.assign(cp=d["cp"].assign_attrs(period_hours=6)), "one period"),
         (lambda d: with_value(d, "precipitation", -999), "cannot be rain"),

@@ -1,4 +1,4 @@
-"""A dataset whose rain is the amount of each period, for those that use its arrays as they are laid out."""
+"""Converts a dataset's running totals to the amount in each accumulation period, and keeps its dimensions."""
 
 import dataclasses
 from collections.abc import Hashable, Sequence
@@ -23,14 +23,13 @@ class Amounts:
     periods: Periods
 
     def common_hours(self, source: str) -> float | None:
-        """Returns the one length of the periods, which is 0 for snapshots and None if it is not known."""
+        """Returns the length that all periods share: 0 for snapshots, and None if it is not known."""
         if not self.periods.basis:
             return None
         shortest, longest = float(self.periods.hours.min()), float(self.periods.hours.max())
         if not same_period(shortest, longest):
-            raise InputError(
-                f"The periods of {source} are {shortest:g} to {longest:g} hours long. Keep the times of one length."
-            )
+            cause = f"The periods of {source} are {shortest:g} to {longest:g} hours long"
+            raise InputError(f"{cause}. Select times whose periods have the same length.")
         return self.periods.stated_hours or longest
 
 
@@ -49,11 +48,11 @@ def as_amounts(
 ) -> Amounts:
     """Finds the periods that the variables `rains` share, and replaces any running totals by their differences.
 
-    Periods that are merely unknown are left to the caller, since a rate can often be used without one.
+    Unknown periods are not an error here, since a rate can often be used without one.
     """
     depths = [name for name in rains if units.rain_kind(rain_units(dataset[name], Declaration())) == "depth"]
     names = list(dict.fromkeys([*depths, *rains]))
-    # Only the first rain has the declared units, and they settle what its own would dispute.
+    # The declared units apply only to the first of `rains`, where they override the units in the file.
     plain = declared if names[:1] == list(rains[:1]) else dataclasses.replace(declared, units="")
     periods = find_periods(dataset, names, times, plain, source, is_rain=True)
     if periods.is_disputed:
@@ -64,25 +63,23 @@ def as_amounts(
         return Amounts(dataset, times, periods)
     others = [name for name, field in dataset.items() if name not in rains and set(times.dims) < set(field.dims)]
     kinds = {name: find_periods(dataset, [name], times, plain, source, is_rain=False).kind for name in others}
-    return _differenced(
-        Amounts(dataset, times, periods), depths, [n for n in others if kinds[n] == periods.kind], source
-    )
+    running = [name for name in others if kinds[name] == periods.kind]
+    return _differenced(Amounts(dataset, times, periods), depths, running, source)
 
 
 def _differenced(found: Amounts, rains: Sequence[Hashable], others: Sequence[Hashable], source: str) -> Amounts:
     dataset, times, periods = found.dataset, found.times, found.periods
     ends, dim = xr.Variable(times.dims, periods.ends), times.run_dim
     starts = xr.Variable(times.dims, periods.starts)
-    if periods.kind == "counter":  # Its first total only starts the series. A second earlier, it is subtracted too.
+    if periods.kind == "counter":  # The first total is only a baseline. It gets a period of 1 s, and is dropped below.
         starts = (ends if dim is None else ends.min([dim]) - 1).set_dims(ends.sizes)
     earlier = totals.earlier_steps(starts, ends, dim, source)
     if dim is not None:
         for name in (*rains, *others):
             field = dataset.variables[name]
             millimetre = 1 / units.rain_scale(field.attrs["units"], 1) if name in rains else 0.0
-            dataset = dataset.assign(
-                {name: totals.differenced(field, dim, earlier, millimetre, f"{name!r} in {source}")}
-            )
+            amounts = totals.differenced(field, dim, earlier, millimetre, f"{name!r} in {source}")
+            dataset = dataset.assign({name: amounts})
         before = ends.isel({dim: np.maximum(earlier, 0)})
         starts = before.where(xr.Variable([dim], earlier >= 0), starts).transpose(*times.dims)
     is_whole = (ends - starts >= HOUR // 60).all([other for other in times.dims if other != dim])

@@ -1,7 +1,4 @@
-"""Which coordinates of a dataset are its latitudes, longitudes and projected axes, and the grid that they make.
-
-Coordinates and a grid mapping that CF tools and GDAL both understand.
-"""
+"""Finds the grid that a dataset's coordinates describe, and writes coordinates that CF tools and GDAL understand."""
 
 import re
 import warnings
@@ -15,21 +12,11 @@ from cf_xarray.criteria import coordinate_criteria
 
 from downscaling.cf import units
 from downscaling.errors import InputError
-from downscaling.geometry.grids import (
-    BRITISH_NATIONAL_GRID,
-    GEOGRAPHIC,
-    Curvilinear,
-    Grid,
-    Rectilinear,
-    Reduced,
-    is_angular,
-    rotated_pole,
-    transform,
-    wrap,
-)
+from downscaling.geometry import grids
+from downscaling.geometry.grids import GEOGRAPHIC, Curvilinear, Grid, Rectilinear, Reduced, is_angular, transform, wrap
 from downscaling.limits import require_shape
 
-# For files that lack CF's attributes. Any word of a name will do: "lat_2", "coarse_lat", "south_north".
+# These identify axes that lack CF's attributes. Any word of a name may match, as in "lat_2" or "south_north".
 AXIS_WORDS = {
     "y": {"y", "lat", "latitude", "rlat", "north", "northing", "j", "nj", "ny", "yc", "row"},
     "x": {"x", "lon", "longitude", "rlon", "east", "easting", "i", "ni", "nx", "xc", "col", "column"},
@@ -40,9 +27,9 @@ ANGLE_WORDS = {
 }
 _ROTATED_WORDS = {"grid", "rlat", "rlon"}
 WKT_KEYS = ("crs_wkt", "spatial_ref")
-LARGEST_FALSE_ORIGIN = 2e7  # In m.
-AGREEING_CELLS = 0.25  # How far a grid mapping may put cells from their latitudes and longitudes.
-DATUM_SHIFT = 300.0  # In m. Latitudes are often given on another datum than WGS 84.
+LARGEST_FALSE_ORIGIN = 2e7  # The unit is m.
+AGREEING_CELLS = 0.25  # A grid mapping may put cells this many cell widths from their latitudes and longitudes.
+DATUM_SHIFT = 300.0  # The unit is m. Latitudes are often given on a datum other than WGS 84.
 
 DIMS = ("y", "x")
 MAPPING = "crs"
@@ -51,7 +38,7 @@ _DEGREES = "degrees_north", "degrees_east"
 
 
 def angle_of(dataset: xr.Dataset, name: Hashable) -> str | None:
-    """Returns "lat" or "lon" for a coordinate that is truly one. Those of a rotated grid are not."""
+    """Returns "lat" or "lon" for a geographic coordinate, and None for any other, including a rotated one."""
     found = dataset.variables[name]
     if found.dtype.kind not in "iuf" or _ROTATED_WORDS & words(name, found.attrs.get("standard_name")):
         return None
@@ -67,7 +54,7 @@ def angle_of(dataset: xr.Dataset, name: Hashable) -> str | None:
 
 
 def axes_of(dataset: xr.Dataset, dim: Hashable) -> set[str]:
-    """Returns which of y and x a dimension may be, by its name, or else by the attributes of what runs along it."""
+    """Returns which of "y" and "x" a dimension may be, from its name or else from its coordinates' attributes."""
     if by_name := {axis for axis in AXIS_WORDS if AXIS_WORDS[axis] & words(dim)}:
         return by_name
     along = [name for name, found in dataset.variables.items() if found.dims == (dim,)]
@@ -76,12 +63,10 @@ def axes_of(dataset: xr.Dataset, dim: Hashable) -> set[str]:
 
 
 def find_places(dataset: xr.Dataset, field: xr.DataArray) -> dict[str, Hashable]:
-    """Returns the names of a field's "lat" and "lon", of as many as it has."""
-    fitting = (name for name, v in dataset.variables.items() if 0 < v.ndim < 3 and set(v.dims) <= set(field.dims))
-    names = sorted(
-        fitting, key=lambda name: (-dataset.variables[name].ndim, name in ("lat", "lon"), name in field.coords)
-    )
-    return {kind: name for name in names if (kind := angle_of(dataset, name))}  # The last of each kind prevails.
+    """Returns the names of a field's latitude and longitude under the keys "lat" and "lon", if it has them."""
+    fitting = {name: v for name, v in dataset.variables.items() if 0 < v.ndim < 3 and set(v.dims) <= set(field.dims)}
+    names = sorted(fitting, key=lambda name: (-fitting[name].ndim, name in ("lat", "lon"), name in field.coords))
+    return {kind: name for name in names if (kind := angle_of(dataset, name))}  # The last of each kind is kept.
 
 
 def is_mapping(variable: xr.Variable | xr.DataArray) -> bool:
@@ -98,7 +83,7 @@ def find_mapping(dataset: xr.Dataset, field: xr.DataArray) -> Hashable | None:
 
 
 def find_grid(dataset: xr.Dataset, field: xr.DataArray, source: str) -> tuple[Grid, tuple[Hashable, ...]] | None:
-    """Returns the grid of a field and its dimensions, or None if the field is no map."""
+    """Returns the grid of a field and its dimensions, or None if the field is not on a grid."""
     places = [dataset.variables[name] for _, name in sorted(find_places(dataset, field).items())]
     places = places if len(places) == 2 and places[0].ndim == places[1].ndim else []
     if places:
@@ -126,6 +111,7 @@ def spacing_in_degrees(dataset: xr.Dataset) -> float:
 
 
 def words(*texts: object) -> set[str]:
+    """Returns the words of some names, in lower case."""
     return {word for text in texts for word in re.findall("[a-z]+", str(text).lower())}
 
 
@@ -141,17 +127,16 @@ def crs_of(mapping: Mapping[Hashable, Any], metres: float, source: str) -> str:
             return GEOGRAPHIC if found.is_geographic else found.to_wkt()
         if kind == "latitude_longitude":
             return GEOGRAPHIC
-        if kind == "rotated_latitude_longitude":  # Whatever its radius, a model's sphere has the Earth's latitudes.
+        if kind == "rotated_latitude_longitude":  # The radius of a model's sphere does not change its latitudes.
             pole = (float(mapping[f"grid_north_pole_{part}"]) for part in ("latitude", "longitude"))
-            return rotated_pole(*pole, float(mapping.get("north_pole_grid_longitude", 0)))  # type: ignore[call-arg]
-        # CF gives the false origin in the unit of the axes, but some files give it in metres all the same.
-        origin: dict[str, Any] = {
-            key: metres * float(plain[key]) for key in ("false_easting", "false_northing") if key in plain
-        }
+            turn = float(mapping.get("north_pole_grid_longitude", 0))
+            return grids.rotated_pole(*pole, turn)  # type: ignore[call-arg]
+        # CF gives the false origin in the unit of the axes, but some files give it in metres anyway.
+        origin = {key: metres * float(plain[key]) for key in plain if key in ("false_easting", "false_northing")}
         plain |= origin if max(map(abs, origin.values()), default=0) < LARGEST_FALSE_ORIGIN else {}
         place = [plain.get(key) for key in ("longitude_of_central_meridian", "false_easting", "false_northing")]
         if kind == "transverse_mercator" and place == [-2, 400_000, -100_000]:
-            return BRITISH_NATIONAL_GRID
+            return grids.BRITISH_NATIONAL_GRID
         return pyproj.CRS.from_cf(plain).to_wkt()
     except (KeyError, TypeError, ValueError, pyproj.exceptions.CRSError) as error:
         raise InputError(f"The grid mapping of {source} is incomplete ({error}). Give it CF's attributes.") from error
@@ -162,7 +147,7 @@ def _meets(variable: xr.Variable, role: str, keys: tuple[str, ...] = ("standard_
 
 
 def _is_plain(dataset: xr.Dataset, name: Hashable) -> bool:
-    """Returns whether a variable is on two dimensions of a grid. Bounds are in degrees too, but are not."""
+    """Returns whether a variable is on the two dimensions of a grid. That excludes bounds, also in degrees."""
     dims = dataset.variables[name].dims
     return len(dims) == 2 and all(words(dim) & (AXIS_WORDS["y"] | AXIS_WORDS["x"]) for dim in dims)
 
@@ -200,7 +185,7 @@ def _is_axis(name: Hashable, variable: xr.Variable, axis: str) -> bool:
 
 
 def _agrees(grid: Rectilinear, lat: xr.Variable, lon: xr.Variable) -> bool:
-    """Returns whether some cells of a grid lie at their latitudes and longitudes."""
+    """Returns whether a sample of a grid's cells lie at the given latitudes and longitudes."""
     rows, columns = (np.unique(np.linspace(0, side - 1, 5).astype(int)) for side in grid.shape)
     x, y = (place[rows, columns].values.astype(float) for place in (lon, lat))
     x, y = transform(x, y, GEOGRAPHIC, grid.crs)
@@ -213,19 +198,20 @@ def _agrees(grid: Rectilinear, lat: xr.Variable, lon: xr.Variable) -> bool:
 
 
 def _values(axis: xr.Variable) -> np.ndarray:
-    """float32 holds 0.1 as 0.100000001, so it is read as the decimal that was meant."""
+    """Returns an axis in float64. A float32 value such as 0.100000001 becomes the decimal that was meant, 0.1."""
     values = axis.values
     return (values.astype(str) if values.dtype == np.float32 else values).astype(float)
 
 
 def _rectilinear(crs: str, y: np.ndarray, x: np.ndarray, source: str) -> Rectilinear:
-    x = np.unwrap(x, period=360) if is_angular(crs) else x  # A cut across a seam reads 359, 0, 1.
+    x = np.unwrap(x, period=360) if is_angular(crs) else x  # A region that crosses Greenwich may have 359, 0, 1.
     if not all(len(axis) and ((np.diff(axis) > 0).all() or (np.diff(axis) < 0).all()) for axis in (y, x)):
         raise InputError(f"The coordinates of {source} are empty or out of order. Sort them.")
     return Rectilinear(crs, y, x)
 
 
 def mapping_attributes(crs: str) -> dict[str, Any]:
+    """Returns the attributes of the CF grid mapping for a coordinate system."""
     with warnings.catch_warnings(action="ignore"):  # What CF's attributes cannot say is in crs_wkt.
         found = pyproj.CRS("EPSG:4326" if crs == GEOGRAPHIC else crs).to_cf()
     if found.get("grid_mapping_name") == "polar_stereographic":  # CF requires it, and PROJ leaves it out.
@@ -266,7 +252,7 @@ def georeferenced(coords: xr.Dataset, shape: tuple[int, int]) -> xr.Dataset:
     if name is not None:
         coords[name].attrs = MAPPING_NAME | coords[name].attrs
     is_regular = isinstance(grid, Rectilinear) and grid.crs == GEOGRAPHIC
-    usual = "latitude_longitude" if is_regular else ""  # For a mapping that has only a WKT.
+    usual = "latitude_longitude" if is_regular else ""  # This is the default for a mapping that has only a WKT.
     is_mapped = name is not None and coords[name].attrs.get("grid_mapping_name", usual) != "latitude_longitude"
     if isinstance(grid, Curvilinear) and name is not None and set(DIMS) <= set(coords.coords):
         return coords.drop_vars([name])  # It contradicts the latitudes and longitudes, and GDAL would believe it.
@@ -276,7 +262,7 @@ def georeferenced(coords: xr.Dataset, shape: tuple[int, int]) -> xr.Dataset:
     if name is not None:
         own, complete = coords[name].attrs, found.pop(MAPPING).attrs
         coords[name].attrs = _with_wkt(own, grid.crs, coords["x"]) if is_mapped else complete | own
-    for dim in DIMS if is_mapped else ():  # The user's own units go with the user's own mapping.
+    for dim in DIMS if is_mapped else ():  # The user's grid mapping needs the user's units.
         if dim in coords and not is_angular(grid.crs):
             found[dim] = xr.Variable(dim, coords[dim].values, found[dim].attrs | _only_units(coords[dim]))
     if grid.crs == GEOGRAPHIC:  # A CF checker wants only one variable of each standard name, and that is the axis.
@@ -293,7 +279,7 @@ def mapping_name(coords: xr.Dataset) -> Hashable | None:
 
 
 def _with_wkt(mapping: dict[Any, Any], crs: str, axis: xr.DataArray) -> dict[Any, Any]:
-    """GDAL needs a WKT for a rotated pole with no radius. Where axes are in km, writers leave theirs in m."""
+    """Adds a WKT, which GDAL needs for a rotated pole with no radius. It replaces a WKT in m if axes are in km."""
     wkt = _wkt_in_units(crs, str(axis.attrs.get("units", "m")))
     stale = () if wkt == _wkt_in_units(crs, "m") else WKT_KEYS
     return {"crs_wkt": wkt} | {key: value for key, value in mapping.items() if key not in stale}
@@ -303,7 +289,7 @@ def _wkt_in_units(crs: str, axis_units: str) -> str:
     """Returns a coordinate system whose axes are in the same units as those of the file."""
     found = pyproj.CRS(crs).to_json_dict()
     if not is_angular(crs) and (metres := float(units.convert(np.ones(1), axis_units, "m", "The axes")[0])) != 1:
-        projected = found.get("source_crs", found)  # A shift of datum wraps it.
+        projected = found.get("source_crs", found)  # A datum shift wraps the projected system in another.
         projected.pop("id", None)
         for axis in projected["coordinate_system"]["axis"]:
             axis["unit"] = {"type": "LinearUnit", "name": axis_units, "conversion_factor": metres}
@@ -318,7 +304,7 @@ def _grid_of(coords: xr.Dataset, shape: tuple[int, int]) -> Grid | None:
     field = xr.DataArray(np.broadcast_to(np.int8(0), shape), dims=DIMS)
     try:
         grid, dims = find_grid(coords, field, "the grid") or (None, ())
-    except InputError:  # Networks need no coordinates, so those of a forecast's inputs may be of no use.
+    except InputError:  # Networks need no coordinates, so a forecast's inputs may have unusable ones.
         return None
     if isinstance(grid, Curvilinear):  # A regular grid may have 2-D coordinates too.
         lat, lon = (part if dims == DIMS else part.T for part in (grid.lat, grid.lon))

@@ -1,4 +1,4 @@
-"""What a user says that a file holds, and how the options for saying so are written where that user is."""
+"""The user's declaration of what a file holds, and the messages that ask for one."""
 
 import dataclasses
 import math
@@ -8,12 +8,13 @@ import shlex
 from typing import Any
 
 from downscaling.errors import InputError
+from downscaling.limits import LONGEST_PERIOD
 
 PRODUCTS = {  # Each completes the sentence "Add this option if the values are ...".
-    "hourly": "of the hour that ends at each time stamp",
-    "daily": "of the calendar day that holds each time stamp",
-    "monthly": "of the calendar month that holds each time stamp",
-    "start-stamped": "of periods that start at each time stamp",
+    "hourly": "for the hour that ends at each time stamp",
+    "daily": "for the calendar day that holds each time stamp",
+    "monthly": "for the calendar month that holds each time stamp",
+    "start-stamped": "for periods that start at each time stamp",
     "running-total": "totals that grow from the start of a run",
     "snapshots": "rates at an instant",
     "era5": "single hours of ERA5",
@@ -22,18 +23,17 @@ PRODUCTS = {  # Each completes the sentence "Add this option if the values are .
     "era-interim": "ERA-Interim's totals since 00 and 12 UTC",
 }
 FIELDS = ("variable", "product", "period_hours", "units")
-LONGEST_PERIOD = 10**6  # In hours.
 
 
 @dataclasses.dataclass(frozen=True)
 class Declaration:
-    """What the user says about the rain of some files. It fills in what they do not state themselves."""
+    """What the user says about the rain in some files. It supplies what the files do not state."""
 
     variable: str = ""
     product: str = ""
     period_hours: float | None = None
-    units: str = ""  # These replace the file's own.
-    prefix: str = ""  # Of the options in a command, such as "--config.target.". It is empty in Python.
+    units: str = ""  # These replace the units in the file.
+    prefix: str = ""  # A command's options start with this, such as "--config.target.". It is empty in Python.
 
     @property
     def hours(self) -> float | None:
@@ -49,7 +49,7 @@ class Declaration:
         return f"{self.prefix}{name}={shlex.quote(text)}"
 
     def question(self, cause: str, *products: str, hours: float | None = None) -> str:
-        """Returns a message that gives the cause, and the option to add for each thing that the values may be.
+        """Returns a message that gives the cause, and the option to add for each possible product.
 
         `hours` is a likely length of the period. It is only an example, and is never used without being declared.
         """
@@ -57,7 +57,7 @@ class Declaration:
         choices = {
             product: f"{self.option('product', product)} if they are {PRODUCTS[product]}" for product in PRODUCTS
         }
-        choices["period"] = f"{period} if they are of the {length} hours that end at each time stamp"
+        choices["period"] = f"{period} if they are for the {length} hours that end at each time stamp"
         choices["start-stamped"] = f"{period} with {choices['start-stamped']}"
         return f"{cause}. Say what the values are: add {'; or '.join(choices[product] for product in products)}."
 
@@ -74,12 +74,9 @@ def declare(
     name = re.sub(r"[\s_]+", "-", (product or "").strip().lower())
     found = Declaration((variable or "").strip(), name, period_hours, (units or "").strip(), prefix)
     if name and name not in PRODUCTS:
-        raise InputError(
-            f"There is no product {product!r}. Most files need none. For the others: {', '.join(PRODUCTS)}."
-        )
-    if period_hours is not None and not (
-        isinstance(period_hours, numbers.Real) and 0 <= period_hours <= LONGEST_PERIOD
-    ):
+        raise InputError(f"There is no product {product!r}. Most files need none. The choices: {', '.join(PRODUCTS)}.")
+    is_valid = isinstance(period_hours, numbers.Real) and 0 <= period_hours <= LONGEST_PERIOD
+    if period_hours is not None and not is_valid:
         raise InputError(f"The period cannot be {period_hours!r}. Give hours, as in {found.option('period_hours', 6)}.")
     if name == "start-stamped" and not period_hours:
         raise InputError(f"Start-stamped periods need their length. Add {found.option('period_hours', 'N')}.")

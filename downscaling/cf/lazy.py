@@ -1,9 +1,7 @@
-"""Arrays that are computed only as far as they are read.
+"""Lazy arrays, which compute or read only the values that are selected.
 
-Reads a variable a few times at once, however it is cut into chunks.
-
-A library decompresses a whole chunk to give any part of it, and NetCDF's default chunks hold years. So each chunk is
-decompressed once, when it is first needed, and is kept in a temporary file.
+A library decompresses a whole chunk to return any part of it, and NetCDF's default chunks hold years. So
+`quick_to_read` decompresses each chunk once, when it is first needed, and keeps it in a temporary file.
 """
 
 import functools
@@ -21,15 +19,13 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-Key = tuple[slice | np.ndarray, ...]  # For each dimension, a slice or some indices.
-
-
+Key = tuple[slice | np.ndarray, ...]  # It has a slice or an array of indices for each dimension.
 BLOCK_VALUES = 2**22  # Small chunks are read and kept together, in blocks of up to about this size.
 SPARE_BYTES = 2**31  # This much of the temporary folder's disk is left free.
 
 
 def lazy(shape: tuple[int, ...], dtype: Any, read: Callable[[Key], np.ndarray]) -> Any:
-    """Returns the data of a variable. `read` gives the values at a key, and keeps every dimension."""
+    """Returns lazy data for a variable. `read` returns the values at a key, without dropping any dimension."""
     return indexing.LazilyIndexedArray(_Array(shape, np.dtype(dtype), read))
 
 
@@ -71,11 +67,11 @@ class _Array(BackendArray):
         return self._read(tuple(whole)).squeeze(tuple(np.flatnonzero(is_single)))
 
     def __deepcopy__(self, memo: Any) -> "_Array":
-        return self  # It cannot change.
+        return self  # The array is immutable.
 
 
 def quick_to_read(variable: xr.Variable, time_dims: Collection[Hashable]) -> xr.Variable:
-    """Returns the same values. If they are on disk, any selection of times is read with little waste."""
+    """Returns an equal variable. If it is on disk, any selection of its times is read efficiently."""
     chunks = variable.encoding.get("preferred_chunks") or {}
     axes = [axis for axis, dim in enumerate(variable.dims) if dim in time_dims]
     if variable._in_memory or variable.chunks is not None or variable.ndim < 3 or not (axes and variable.size):
@@ -90,7 +86,7 @@ def quick_to_read(variable: xr.Variable, time_dims: Collection[Hashable]) -> xr.
 
 
 def _read_runs(variable: xr.Variable, axis: int, key: Key) -> np.ndarray:
-    """Reads each run of consecutive times in one call. Once they have a gap, netCDF4 would make one for each."""
+    """Reads each run of consecutive times in one call. If the times have a gap, netCDF4 makes a call per time."""
     rows = key[axis]
     runs = [] if isinstance(rows, slice) else np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
     if not 1 < len(runs) <= sum(map(len, runs)) // 4:
@@ -99,6 +95,8 @@ def _read_runs(variable: xr.Variable, axis: int, key: Key) -> np.ndarray:
 
 
 class _Blocks:
+    """A cache of a variable's decompressed blocks, in a temporary file."""
+
     def __init__(self, variable: xr.Variable, block: list[int]) -> None:
         self._variable, self._block, self._lock = variable, block, threading.Lock()
         self._file: IO[bytes] | None = None
@@ -146,6 +144,6 @@ def _by_block(wanted: np.ndarray, side: int) -> list[tuple[int, np.ndarray, np.n
 
 
 def _outer(parts: tuple[np.ndarray, ...]) -> tuple[slice | np.ndarray, ...]:
-    """Returns an index of every combination of these. Slices are much quicker than arrays, where they will do."""
+    """Returns an index that selects every combination of `parts`. It uses slices, which are faster, if it can."""
     key = [slice(part[0], part[-1] + 1) if (np.diff(part) == 1).all() else part for part in parts]
     return tuple(key) if sum(isinstance(part, np.ndarray) for part in key) < 2 else np.ix_(*parts)

@@ -11,9 +11,9 @@ from downscaling.cf import units
 
 MEMBER_DIMS = ("ensemble_member", "number", "realization", "member")
 MEMBER_ATTRIBUTES = ("variant_label", "driving_variant_label", "driving_model_ensemble_member")
-MODEL_ATTRIBUTES = ("driving_source_id", "driving_model_id", "source_id", "model_id")  # Of CORDEX and CMIP.
+MODEL_ATTRIBUTES = ("driving_source_id", "driving_model_id", "source_id", "model_id")  # CORDEX and CMIP use these.
 
-Places = dict[str, dict[Hashable, int]]  # By its label, the index of each entry along its dimension, if it has one.
+Places = dict[str, dict[Hashable, int]]  # Maps each label to its index along its dimension, if there is one.
 
 
 def member_names(dataset: xr.Dataset | xr.DataArray) -> list[Hashable]:
@@ -25,7 +25,7 @@ def member_names(dataset: xr.Dataset | xr.DataArray) -> list[Hashable]:
 
 
 def find_members(dataset: xr.Dataset, field: xr.DataArray | xr.Dataset) -> Places:
-    """Returns the members of a field. A lone one that has no label is called ""."""
+    """Returns the index of each member of a field, by label. A single member with no label gets the label ""."""
     if not (names := member_names(field)):
         return {next((str(dataset.attrs[key]) for key in MEMBER_ATTRIBUTES if key in dataset.attrs), ""): {}}
     # ECMWF's converters leave `number` at 0 in files whose members are under another name.
@@ -34,11 +34,12 @@ def find_members(dataset: xr.Dataset, field: xr.DataArray | xr.Dataset) -> Place
 
 
 def labels_of(values: Any) -> list[str]:
-    """Returns labels as text, in which member 3 and member 3.0 are the same."""
+    """Returns labels as text, in which member 3 and member 3.0 are equal."""
     return [f"{label:g}" if isinstance(label, float) else str(label) for label in np.atleast_1d(values).tolist()]
 
 
 def member_order(member: str) -> tuple[int, str]:
+    """Returns a sort key that puts member "2" before member "10"."""
     return len(member), member
 
 
@@ -47,7 +48,7 @@ def member_coordinate(members: Sequence[str]) -> np.ndarray:
 
 
 def find_levels(field: xr.DataArray) -> Places:
-    """Returns the pressure levels of a field, in hPa. A field that has none has one level, called ""."""
+    """Returns the index of each pressure level, by its value in hPa. A field without levels has one, labelled ""."""
     for key, coord in field.coords.items():
         given = str(coord.attrs.get("units", "hPa" if key == "level" and coord.max() > 137 else ""))
         if coord.ndim <= 1 and coord.dtype.kind in "iuf" and given and units.converts(given, "hPa"):
@@ -57,7 +58,7 @@ def find_levels(field: xr.DataArray) -> Places:
 
 
 def model_names(attributes: Mapping[Hashable, Any]) -> dict[str, str]:
-    """Returns those of a file's attributes that say which model made it."""
+    """Returns the attributes of a file that say which climate model made it."""
     return {key: str(attributes[key]) for key in (*MODEL_ATTRIBUTES, "source") if attributes.get(key) is not None}
 
 
@@ -76,6 +77,6 @@ def other_model(names: Mapping[str, str], others: Mapping[str, str]) -> tuple[st
 
 
 def _model_words(text: str) -> str:
-    """Scenarios, years and members differ between the files of one model."""
+    """Returns a model's name without scenarios, years and members, which differ between the files of one model."""
     varying = r"\b(historical|hist|future|(rcp|ssp)[\s\d.-]*|r\d+i\d+p\d+(f\d+)?|(1[89]|2[0-3])\d\d)\b"
     return re.sub(r"[\W_]", "", re.sub(varying, "", text.lower().replace("_", " ")))

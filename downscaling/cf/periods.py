@@ -1,4 +1,4 @@
-"""The accumulation period that each time of a variable stands for. It is never taken from the spacing of the times."""
+"""Finds the accumulation period of each time of a variable. It is never taken from the spacing of the times."""
 
 import dataclasses
 import re
@@ -10,29 +10,30 @@ import pandas as pd
 import xarray as xr
 
 from downscaling.cf import providers, totals, units
-from downscaling.cf.declaration import LONGEST_PERIOD, Declaration
+from downscaling.cf.declaration import Declaration
 from downscaling.cf.times import DAY, HOUR, Times, months_of, shortest_step, stamp
 from downscaling.cf.units import rain_units
 from downscaling.errors import InputError
+from downscaling.limits import LONGEST_PERIOD
 
-# A running total is since its start, like the others of its run. A counter is one whose start is not known.
+# A "running" total accumulates from the start of its run. A "counter" is a running total whose start is not known.
 Kind = Literal["mean", "total", "running", "counter"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Periods:
-    """The periods of a variable. The arrays are in seconds, and have the shape of its `Times.stamps`."""
+    """The accumulation periods of a variable. The arrays are in seconds, and have the shape of `Times.stamps`."""
 
     starts: np.ndarray
     ends: np.ndarray
     units: str
     kind: Kind
-    # What says so. With "attribute" only their length is stated, and the time stamps are taken for their ends.
+    # The basis is the source of the periods. An "attribute" states only their length, so they end at the time stamps.
     basis: Literal["bounds", "attribute", "declared", "provider", ""] = ""
-    doubt: str = ""  # The error to raise if they are needed, since they are not known.
-    is_disputed: bool = False  # Whether the doubt is that the file's statements cannot all be true.
+    doubt: str = ""  # If the periods are not known, this is the message for a caller that needs them.
+    is_disputed: bool = False  # Whether the doubt is that the file contradicts itself or the declaration.
     stated_hours: float | None = None  # The attribute `period_hours`, which is not rounded to seconds.
-    is_analysis: bool = False  # Whether they are a reanalysis, even if they are coded as forecasts.
+    is_analysis: bool = False  # Whether the values are a reanalysis, even if they are coded as forecasts.
 
     @property
     def hours(self) -> np.ndarray:
@@ -46,14 +47,14 @@ class Periods:
 
 
 def same_period(a: float | None, b: float | None) -> bool:
-    """Returns whether two lengths in hours agree. One that is not known contradicts none."""
+    """Returns whether two lengths in hours agree. An unknown length (None) agrees with any other."""
     return a is None or b is None or bool(np.isclose(a, b, rtol=1e-3))
 
 
 def find_periods(
     dataset: xr.Dataset, names: Sequence[Hashable], times: Times, declared: Declaration, source: str, *, is_rain: bool
 ) -> Periods:
-    """Returns the periods of the variables `names`, which share them. The first of those speaks for all.
+    """Returns the periods of the variables `names`, which share them. They are found from the first variable.
 
     What the file states comes first, then what the user declares, and last what the provider's conventions imply.
     """
@@ -79,6 +80,8 @@ def find_periods(
 
 @dataclasses.dataclass(frozen=True)
 class _Case:
+    """A variable, with all that is needed to find its periods."""
+
     dataset: xr.Dataset
     field: xr.DataArray
     times: Times
@@ -116,7 +119,7 @@ class _Case:
         return dataclasses.replace(found, basis=basis, **more)  # type: ignore[arg-type]
 
     def ending(self, hours: float | np.ndarray, basis: str, bounds: xr.Variable | None = None) -> Periods:
-        """Returns periods of that length. Bounds that span at least half of it give a better end than the stamps."""
+        """Returns periods of `hours`. They end at the stamps, or at the `bounds` if those span at least half of it."""
         lengths, ends = np.multiply(hours, HOUR), self.stamps
         if bounds is not None:
             ends = np.where(2 * (bounds.values[1] - bounds.values[0]) >= lengths, bounds.values[1], ends)
@@ -159,7 +162,7 @@ def _stated(case: _Case, hours: float | np.ndarray | None) -> Periods | None:
         cause = f"has time bounds {shortest:g} hours apart, but its attribute period_hours is {np.min(hours):g}"
         cause += ". Tools keep that attribute when they sum over time"
         return case.asking(cause, "period", hours=float(shortest), is_disputed=True)
-    if not longest and (case.is_mean or case.is_total):  # CDO gives the mean of one field its stamp as both bounds.
+    if not longest and (case.is_mean or case.is_total):  # For one field, CDO sets both bounds to its stamp.
         return None
     if case.is_total and len(np.unique(starts)) < len(np.unique(ends)):
         return dataclasses.replace(found, kind="running")
@@ -174,7 +177,7 @@ def _stated(case: _Case, hours: float | np.ndarray | None) -> Periods | None:
 
 
 def _may_be_stamps(case: _Case, starts: np.ndarray, ends: np.ndarray) -> bool:
-    """From a file with no bounds, CDO gives a sum its first and last stamps as bounds, so that no two periods meet."""
+    """Returns whether the bounds may be the first and last stamps of a sum, as CDO writes if its input has none."""
     if not case.was_reduced("sum|mean|avg") or (starts.ravel()[1:] == ends.ravel()[:-1]).any():
         return False
     first, last = months_of(starts, case.times.calendar)
@@ -183,7 +186,7 @@ def _may_be_stamps(case: _Case, starts: np.ndarray, ends: np.ndarray) -> bool:
 
 def _attribute(case: _Case, fields: Sequence[xr.DataArray]) -> float | np.ndarray | None:
     if (each := case.field.coords.get("period_hours")) is not None and set(each.dims) <= set(case.times.dims):
-        return each.variable.set_dims(case.times.stamps.sizes).values  # As `open_rainfall` gives periods that differ.
+        return each.variable.set_dims(case.times.stamps.sizes).values  # `open_rainfall` writes this if periods differ.
     owners = {"the file": case.dataset} | {str(field.name): field for field in fields}
     stated = {name: owner.attrs["period_hours"] for name, owner in owners.items() if "period_hours" in owner.attrs}
     try:
@@ -213,14 +216,14 @@ def _declared(case: _Case) -> Periods | None:
 def _of_calendar(case: _Case, product: str, basis: str) -> Periods:
     if product == "monthly":
         return case.periods(*months_of(case.stamps, case.times.calendar), basis)  # type: ignore[call-arg]
-    # The Climate Data Store's daily statistics are stamped in a time zone that is so far ahead of UTC.
+    # The Climate Data Store stamps its daily statistics in a time zone that is `time_shift` ahead of UTC.
     shift = round(pd.Timedelta(str(case.times.valid.attrs.get("time_shift", 0))).total_seconds())
     starts = case.stamps // DAY * DAY - shift
     return case.periods(starts, starts + DAY, basis)
 
 
 def _implied(case: _Case) -> Periods:
-    """Returns what the conventions of the file's provider imply, or else asks the user."""
+    """Returns the periods that the provider's conventions imply, or else periods whose `doubt` asks the user."""
     declared, step_type = case.declared, str(case.field.attrs.get("GRIB_stepType", ""))
     if "time_shift" in case.times.valid.attrs:
         cause = "holds daily statistics, and does not say whether they are sums or means"
@@ -233,7 +236,8 @@ def _implied(case: _Case) -> Periods:
             return case.periods(case.stamps, case.stamps + HOUR // 2, "provider")
         return _of_calendar(case, product, "provider")
     is_declared_ecmwf = declared.product.startswith("era")
-    is_accumulated = step_type == "accum" or (step_type == "instant" and case.is_total)  # GRIB1 calls the IFS's so.
+    # In GRIB1, the IFS's totals have the step type "instant".
+    is_accumulated = step_type == "accum" or (step_type == "instant" and case.is_total)
     is_forecast = case.times.leads is not None and is_accumulated and not is_declared_ecmwf
     if is_forecast and totals.grows_along_runs(case.field, case.times, case.source):
         return dataclasses.replace(case.running(), basis="provider")
@@ -261,9 +265,8 @@ def _of_ecmwf(case: _Case) -> Periods:
         return doubtful if found.choices else dataclasses.replace(doubtful, doubt=f"{case.source} {found.cause}")
     if found.product == "era5-monthly":
         periods = _of_calendar(case, "monthly", "provider")
-        return (
-            dataclasses.replace(periods, kind="mean", units=providers.per_day(case.units)) if case.is_total else periods
-        )
+        daily_units = providers.per_day(case.units)
+        return dataclasses.replace(periods, kind="mean", units=daily_units) if case.is_total else periods
     is_analysis = bool(case.declared.product) or len(np.unique(case.stamps)) == case.stamps.size
     if case.is_total and (hours := providers.RESTART_HOURS.get(found.product)):
         starts = (case.stamps - 1) // (hours * HOUR) * hours * HOUR
@@ -275,7 +278,7 @@ def _of_ecmwf(case: _Case) -> Periods:
 
 
 def _with_monthly_units(found: Periods) -> Periods:
-    """Over a month, "mm/month" is that month's own total."""
+    """Treats "mm/month" as a total in mm if the periods are months."""
     depth = units.without_month(found.units)
     return dataclasses.replace(found, units=depth, kind="total") if depth and _are_months(found).all() else found
 
@@ -285,7 +288,7 @@ def _are_months(found: Periods) -> np.ndarray:
 
 
 def _against_declaration(found: Periods, case: _Case) -> str:
-    """Returns the error for a file that states other periods than the user has declared, or else nothing."""
+    """Returns an error message if the file states other periods than the user has declared, and otherwise ""."""
     hours, is_monthly = case.declared.hours, case.declared.product == "monthly"
     if found.kind == "running" or not found.basis or (hours is None and not is_monthly):
         return ""
@@ -299,7 +302,7 @@ def _against_declaration(found: Periods, case: _Case) -> str:
 
 
 def _partial_sum(found: Periods, case: _Case) -> str:
-    """Returns the error for a sum that has fewer terms than the others, as CDO's first and last often do."""
+    """Returns an error message if a sum has fewer terms than the others, as CDO's first and last often do."""
     if found.basis != "declared" or case.times.bounds is None or not case.was_reduced("sum"):
         return ""
     lacking = (found.ends - found.starts - np.ptp(case.times.bounds.values, axis=0)).ravel()
@@ -310,19 +313,15 @@ def _partial_sum(found: Periods, case: _Case) -> str:
 
 
 def _against_units(found: Periods, case: _Case) -> str:
-    """Returns the error for units that do not fit the periods, or else nothing. Sums and means keep their old units."""
+    """Returns an error message if the units do not fit the periods. Tools keep old units when they sum or average."""
     if case.declared.units or not found.hours.any() or not (kind := units.rain_kind(found.units)):
         return ""
     counted, longest = units.counted_hours(found.units), found.hours.max()
     rates, depth = [found.units], found.units if kind == "depth" else "mm"
+    is_summed_rate = kind == "rate" and "time: sum" in case.methods and found.units == case.units
     if counted and not np.allclose(found.hours, counted):
-        cause = f"its periods are of {longest:g} hours"
-    elif (
-        kind == "rate"
-        and "time: sum" in case.methods
-        and found.units == case.units
-        and not units.is_per(found.units, longest)
-    ):
+        cause = f"its periods are {longest:g} hours long"
+    elif is_summed_rate and not units.is_per(found.units, longest):
         cause = f"it is a sum over {longest:g} hours"
     elif kind == "depth" and "time: mean" in case.methods and (longest > 24 or case.was_reduced("mean|avg")):
         cause, rates = f"it is a mean over {longest:g} hours", [f"{depth}/h", f"{depth}/day"]

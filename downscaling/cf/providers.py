@@ -1,7 +1,4 @@
-"""What some providers write in place of CF's conventions.
-
-What ECMWF's products mean. Their NetCDF has no time bounds, and seldom says which product it is.
-"""
+"""The conventions that IMERG, WRF, ECMWF and other providers use in place of CF's."""
 
 import re
 from collections.abc import Callable
@@ -20,9 +17,9 @@ from downscaling.errors import InputError
 
 IMERG_GROUP = "Grid"
 VALID = {"standard_name": "time"}
-IS_RUNNING = "is_running_total"  # In the encoding of a variable that its format defines as one.
+IS_RUNNING = "is_running_total"  # This key is set in a variable's encoding if its format makes it a running total.
 
-NAMES = {  # Short names, and the long ones of the ARCO store.
+NAMES = {  # The keys are ECMWF's short names, and the long names of the ARCO store.
     "tp": RAIN,
     "total_precipitation": RAIN,
     "convective_precipitation": "cp",
@@ -42,11 +39,11 @@ NAMES = {  # Short names, and the long ones of the ARCO store.
     "land_sea_mask": "lsm",
 }
 ACCUMULATED = (RAIN, "cp", "lsp", "sf", "csf", "lsf", "e", "pev", "ro", "sro", "ssro", "smlt", "es")
-RESTART_HOURS = {"era5-land": 24, "era-interim": 12}  # Their running totals start again so often, from 00 UTC.
-DAILY_CYCLE = "holds monthly means by hour of the day, which are no real hours. Use hourly data."
+RESTART_HOURS = {"era5-land": 24, "era-interim": 12}  # The running totals restart at this interval, from 00 UTC.
+DAILY_CYCLE = "holds monthly means by hour of the day, which are not real hours. Use hourly data."
 FORECAST_DOUBT = "holds a forecast, and does not show whether it has totals since the start or of each step"
 LAND_SPACING = 0.1
-PACKING_NOISE = 2e-5  # In m: above the step of 16 bits over a range of 1 m.
+PACKING_NOISE = 2e-5  # The unit is m. It exceeds the step of 16-bit packing over a range of 1 m.
 
 Kind = Literal["total", "mean", "snapshot"]
 
@@ -57,7 +54,7 @@ def data_group(file: Any) -> str | None:
 
 
 def with_calendars(dataset: xr.Dataset) -> xr.Dataset:
-    """IMERG and GPCP say "julian", and mean ordinary dates. Only ordinary dates can have an ISO 8601 coverage."""
+    """Corrects IMERG's and GPCP's "julian" calendar in place. An ISO 8601 time coverage implies standard dates."""
     if _is_imerg(dataset) or "time_coverage_start" in dataset.attrs:
         for variable in dataset.variables.values():
             if str(variable.attrs.get("calendar")).lower() == "julian":
@@ -66,21 +63,19 @@ def with_calendars(dataset: xr.Dataset) -> xr.Dataset:
 
 
 def in_cf_form(dataset: xr.Dataset, source: str) -> xr.Dataset:
+    """Returns WRF output with CF's times and rain, and any other dataset unchanged."""
     return _from_wrf(dataset, source) if "Times" in dataset.variables and "RAINNC" in dataset else dataset
 
 
 def stated_product(dataset: xr.Dataset, field: xr.DataArray, stamps: np.ndarray) -> str:
-    """Returns the product that a file's own attributes name, or "half-hourly" for IMERG's periods, or nothing.
+    """Returns the product that a file's own attributes name, or "half-hourly" for IMERG's periods, or "".
 
     Tools keep such attributes when they sum over time, so they count only where the time stamps agree with them.
     """
     attributes, step = dataset.attrs | field.attrs, shortest_step(stamps)
-    frequency = str(attributes.get("frequency", attributes.get("time_step")))  # CMIP's and CHIRPS's.
-    is_imerg_day = (
-        _is_imerg(dataset)
-        and str(attributes.get("BeginTime")).startswith("00:00")
-        and (str(attributes.get("BeginDate")) == str(attributes.get("EndDate", "")))
-    )
+    frequency = str(attributes.get("frequency", attributes.get("time_step")))  # CMIP and CHIRPS use these.
+    is_one_day = str(attributes.get("BeginDate")) == str(attributes.get("EndDate", ""))
+    is_imerg_day = _is_imerg(dataset) and is_one_day and str(attributes.get("BeginTime")).startswith("00:00")
     if (frequency == "day" and step == DAY) or (is_imerg_day and step in (None, DAY)):
         return "daily"
     if frequency in ("mon", "month") and 28 * DAY <= (step or 0) <= 31 * DAY:
@@ -108,7 +103,7 @@ def _is_half_hourly(dataset: xr.Dataset, field: xr.DataArray, stamps: np.ndarray
 
 
 def _from_wrf(dataset: xr.Dataset, source: str) -> xr.Dataset:
-    """WRF gives its times as text, and its rain as several running totals."""
+    """Converts WRF's times, which are text, and adds up its several running totals of rain."""
     texts = [*dataset["Times"].values.astype(str).ravel(), str(dataset.attrs.get("SIMULATION_START_DATE", "NaT"))]
     *times, start = np.array([text.strip().replace("_", "T") for text in texts], "M8[s]")
     coords: dict[Any, Any] = {"time": (dataset["Times"].dims, np.reshape(times, dataset["Times"].shape), VALID)}
@@ -116,26 +111,24 @@ def _from_wrf(dataset: xr.Dataset, source: str) -> xr.Dataset:
     for name in dataset.variables.keys() & {"XLAT", "XLONG"}:
         first, last = (dataset.variables[name].isel({"Time": n}, missing_dims="ignore") for n in (0, -1))
         if not first.equals(last):
-            raise InputError(f"{source} is of a nest that moves. Give a domain that stays in place.")
+            raise InputError(f"{source} comes from a moving nest. Give the output of a nest that stays in place.")
         coords[name] = first
-    weights = dict.fromkeys(["RAINNC", "RAINC", "RAINSH"], 1.0)
-    weights |= dict.fromkeys(["I_RAINNC", "I_RAINC"], max(float(dataset.attrs.get("BUCKET_MM", 0)), 0))  # Full buckets.
+    weights = dict.fromkeys(["RAINNC", "RAINC", "RAINSH"], 1.0)  # I_RAINNC and I_RAINC count full buckets.
+    weights |= dict.fromkeys(["I_RAINNC", "I_RAINC"], max(float(dataset.attrs.get("BUCKET_MM", 0)), 0))
     parts = [(dataset.variables[name], weight) for name, weight in weights.items() if name in dataset and weight]
 
     def read(key: Key) -> np.ndarray:
         return np.sum([weight * part[key].values.astype(float) for part, weight in parts], axis=0)
 
     rain = computed(parts[0][0], read, float)
-    rain.attrs, rain.encoding = (
-        {"units": "mm", "standard_name": "lwe_thickness_of_precipitation_amount"},
-        {IS_RUNNING: True},
-    )
+    rain.attrs = {"units": "mm", "standard_name": "lwe_thickness_of_precipitation_amount"}
+    rain.encoding = {IS_RUNNING: True}
     dataset = dataset.drop_vars(["Times", "XTIME"], errors="ignore").assign_coords(coords)
     return dataset if RAIN in dataset else dataset.assign({RAIN: rain})
 
 
 class Finding(NamedTuple):
-    """The product that a file holds; or the cause of a doubt, and the products to choose among."""
+    """The product that a file holds or, if that is unclear, the cause and the products that it may be."""
 
     product: str = ""
     cause: str = ""
@@ -147,15 +140,15 @@ def is_accumulated(name: str, units: str) -> bool:
 
 
 def per_day(units: str) -> str:
-    """Returns the units of a monthly mean of a total, which is that of one day."""
+    """Returns the units of ECMWF's monthly mean of a total, which is an amount per day."""
     return f"{units.removesuffix(' of water equivalent')} day-1"
 
 
 def is_from_ecmwf(dataset: xr.Dataset, field: xr.DataArray) -> bool:
-    """ECMWF's converters are used on other centres' files too, and then they name that centre."""
+    """Returns whether a field is ECMWF's. Their converters also handle other centres' files, and name the centre."""
     has_keys = {name: any(str(key).startswith("GRIB_") for key in one.attrs) for name, one in dataset.items()}
     if field.name not in (*NAMES, *ACCUMULATED) and not has_keys.get(field.name) and any(has_keys.values()):
-        return False  # It was merged with ECMWF's fields.
+        return False  # This field comes from elsewhere, and was merged with ECMWF's.
     if "GRIB_centre" in dataset.attrs:
         return str(dataset.attrs["GRIB_centre"]) == "ecmf"
     is_in_own_units = str(field.attrs.get("units")) != "kg m**-2" or NAMES.get(str(field.name)) != RAIN
@@ -164,7 +157,7 @@ def is_from_ecmwf(dataset: xr.Dataset, field: xr.DataArray) -> bool:
 
 
 def hours_of_a_step(field: xr.DataArray) -> int:
-    """Returns the period of ERA5's totals, which is longer in its ensemble."""
+    """Returns the accumulation period of ERA5's totals, which is longer in its ensemble."""
     members = find_members(xr.Dataset(), field)
     return 3 if members.keys() - {"", "0"} or str(field.attrs.get("GRIB_dataType")) in ("em", "es") else 1
 
@@ -172,28 +165,28 @@ def hours_of_a_step(field: xr.DataArray) -> int:
 def find_product(
     dataset: xr.Dataset, field: xr.DataArray, times: Times, declared: Declaration, kind: Kind, source: str
 ) -> Finding:
-    """Tells the product by the times, the grid and the rain of a file. A declared one settles any doubt."""
+    """Identifies ECMWF's product from the times, grid and rain, since their NetCDF has no bounds and seldom says."""
     step_type, product = str(field.attrs.get("GRIB_stepType", "")), declared.product
     if step_type in ("avgad", "avgua", "avgid"):
         return Finding("era5-monthly")
     if step_type.startswith("avg") and step_type != "avg":
         return Finding(cause=DAILY_CYCLE)
-    found = _judged(dataset, field, times, kind, source)
+    found = _inferred(dataset, field, times, kind, source)
     if not product.startswith("era"):
         return found
     if kind == "total" and found.product not in ("", product):
-        remedy = f"Leave the product out, or add {declared.option('product', 'hourly')} if each value is of one hour."
+        remedy = f"Leave the product out, or add {declared.option('product', 'hourly')} if each value is for one hour."
         return Finding(cause=f"is declared as {product}, but its content is that of {found.product}. {remedy}")
     return Finding(product)
 
 
-def _judged(dataset: xr.Dataset, field: xr.DataArray, times: Times, kind: Kind, source: str) -> Finding:
+def _inferred(dataset: xr.Dataset, field: xr.DataArray, times: Times, kind: Kind, source: str) -> Finding:
     stamps, step_type = times.stamps.values.ravel(), str(field.attrs.get("GRIB_stepType", ""))
     if not step_type and all(stamp - month_of(stamp)[0] < DAY for stamp in stamps.tolist()):
         cause = "has only the first day of each month, as monthly means do"
         if len(set(stamps % DAY)) == 1:
             return Finding("", cause, ("era5-monthly", "era5", "era5-land"))
-        return Finding("", f"{cause} by hour of the day, which are of no use", ("era5", "era5-land"))
+        return Finding("", f"{cause} by hour of the day, which cannot be used", ("era5", "era5-land"))
     if kind == "snapshot":
         return Finding("era5")
     is_total = kind == "total"
@@ -212,7 +205,7 @@ def _judged(dataset: xr.Dataset, field: xr.DataArray, times: Times, kind: Kind, 
     if not is_coarser and (behaviour == "grows daily" or (is_consecutive and has_sea)):
         return Finding("era5-land")
     if is_consecutive or behaviour.startswith("grows"):
-        cause = "does not show whether its totals are of one hour, since 00 UTC or since a forecast's start"
+        cause = "does not show whether its totals are for one hour, since 00 UTC or since a forecast's start"
         return Finding("", cause, ("hourly", "era5-land", "running-total", "era-interim"))
     cause = "does not show whether it holds sampled hours or sums, since no two of its times are an hour apart"
     is_daily = (shortest_step(stamps) or DAY) >= DAY
@@ -220,18 +213,15 @@ def _judged(dataset: xr.Dataset, field: xr.DataArray, times: Times, kind: Kind, 
 
 
 def _behaviour(stamps: np.ndarray, rain: Callable[[int], np.ndarray]) -> str:
-    """Returns whether rain ever "falls" back within a day, only "grows", or "grows daily" and then starts again.
-
-    It is "unknown" if there is too little rain to tell.
-    """
+    """Returns "falls" if rain decreases within a day, "grows daily" if it restarts each day, "grows" or "unknown"."""
     order = np.argsort(stamps)
     is_same_day = np.diff((stamps[order] - 1) // DAY) == 0
     pairs = np.c_[order[:-1], order[1:]]
 
     def judge(candidates: np.ndarray) -> tuple[bool, float]:
-        """Returns whether any pair falls, and the evidence that none does, of which 1 is enough."""
+        """Returns whether any pair falls, and the strength of the evidence that none does. 1 is enough."""
         evidence = 0.0
-        for first, second in np.random.default_rng(0).permutation(candidates)[: totals.PAIRS_TO_JUDGE_BY]:
+        for first, second in np.random.default_rng(0).permutation(candidates)[: totals.SAMPLED_PAIRS]:
             earlier, later = rain(first), rain(second)
             if (later < earlier - PACKING_NOISE).any():
                 return True, evidence

@@ -1,7 +1,4 @@
-"""Dates in any CF calendar: as whole seconds since 1970, as ISO 8601 text, and as xarray holds them.
-
-Which variables of a dataset hold its valid times, the starts and leads of its forecasts, and its time bounds.
-"""
+"""Converts dates in any CF calendar, and finds a dataset's valid times, forecast starts, leads and time bounds."""
 
 import dataclasses
 import datetime
@@ -21,13 +18,13 @@ from downscaling.errors import InputError
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
 EPOCH = "seconds since 1970-01-01"
-EARLIEST, LATEST = -63 * 10**9, 256 * 10**9  # In seconds: beyond the years 1 and 9999 of every calendar.
+EARLIEST, LATEST = -63 * 10**9, 256 * 10**9  # These seconds lie outside the years 1 to 9999 in every calendar.
 _SYNONYMS = {"gregorian": "standard", "proleptic_gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
 
 START = "forecast_reference_time"
 LEAD_NAMES = ("step", "lead", "lead_time", "leadtime", "forecast_period", "prediction_timedelta")
 START_WORDS = {"reference", "reftime", "init", "initial", "initialization", "initialisation", "start", "issue", "base"}
-LONGEST_LEAD = 400 * DAY  # A climate run has a start too, but it is no forecast.
+LONGEST_LEAD = 400 * DAY  # A climate run also has a start, but it is not a forecast.
 BAD_BOUNDS = "The time bounds of {} need a start and an end for each time. Correct them."
 
 
@@ -48,7 +45,7 @@ def cf_calendar(calendar: str) -> str:
 
 
 def to_seconds(dates: xr.Variable) -> xr.Variable:
-    """Returns the dates to the nearest minute, since days in floating point are no more exact."""
+    """Returns dates as seconds since 1970, rounded to the minute because floating-point days are no more exact."""
     values = dates.values
     if dates.dtype.kind == "M":
         found = np.where(np.isnat(values), np.nan, values.astype("M8[s]").astype(np.int64))
@@ -60,7 +57,7 @@ def to_seconds(dates: xr.Variable) -> xr.Variable:
 
 
 def to_dates(times: Any, calendar: str) -> np.ndarray:
-    """Returns seconds as xarray would decode them: `datetime64` where that type can hold them, and else cftime's."""
+    """Converts seconds since 1970 as xarray would: to `datetime64` if they fit in it, and else to cftime dates."""
     times = np.asarray(times, np.int64)
     if calendar == "standard" and np.abs(times).max(initial=0) < 2**63 / 1e9:
         return times.astype("M8[s]").astype("M8[ns]")
@@ -68,18 +65,19 @@ def to_dates(times: Any, calendar: str) -> np.ndarray:
 
 
 def dates(times: Any, calendar: str) -> Any:
+    """Converts seconds since 1970 to cftime dates."""
     return cftime.num2date(times, EPOCH, cf_calendar(calendar))
 
 
 def seconds(*fields: Any, calendar: Any = "standard") -> int:
     """Returns the seconds since 1970 of a year, month, day and so on."""
-    if calendar == "standard":  # Many times as quick.
+    if calendar == "standard":  # This is many times faster than cftime.
         return int(datetime.datetime(*fields).replace(tzinfo=datetime.UTC).timestamp())
     return int(cftime.date2num(functools.partial(cftime.datetime, calendar=calendar)(*fields), EPOCH))
 
 
 def stamp(time: int, calendar: str) -> str:
-    """Returns a time to the minute, for messages."""
+    """Formats seconds since 1970 to the minute, for messages."""
     return str(dates(time, calendar).isoformat()[:16])
 
 
@@ -111,14 +109,14 @@ def shortest_step(times: np.ndarray) -> int | None:
 
 @dataclasses.dataclass(frozen=True)
 class Times:
-    """The times of some fields. `stamps` and `leads` are in seconds, and have the same dimensions."""
+    """The times of some fields. Except for `valid`, they are in seconds. `stamps` and `leads` share dimensions."""
 
-    valid: xr.Variable  # As dates.
-    stamps: xr.Variable
-    leads: xr.Variable | None  # From the start of each forecast to its valid time, if they are forecasts.
-    bounds: xr.Variable | None  # In seconds, with the start and the end along a further first dimension.
-    names: tuple[Hashable, ...]  # Of the variables that state all this. The first has the valid times, if any has.
-    has_linked_bounds: bool = False  # Whether the attribute `bounds` names them, as CF requires.
+    valid: xr.Variable  # The valid times as dates.
+    stamps: xr.Variable  # The valid times as seconds since 1970.
+    leads: xr.Variable | None  # The time since the start of each forecast. It is None if they are not forecasts.
+    bounds: xr.Variable | None  # An extra first dimension holds the start and the end.
+    names: tuple[Hashable, ...]  # The variables that state the times. Any that holds the valid times comes first.
+    has_linked_bounds: bool = False  # Whether the attribute `bounds` names the bounds, as CF requires.
 
     @functools.cached_property
     def calendar(self) -> str:
@@ -152,9 +150,8 @@ def find_times(
 ) -> Times | None:
     """Returns the times of the fields on `dims`, or of the whole dataset, or None if it has no dates.
 
-    Args:
-        trusts: What shows that `time` is the valid time and not a forecast's start, besides its standard name:
-            "observations" if there are some along it, and "lead_time" if that is so beside a lead of this name.
+    A plain `time` may be a valid time or a forecast's start. It counts as the valid time if `trusts` has
+    "observations", since observations lie along it, or has "lead_time" and the lead has that name.
     """
     usable = {
         name: variable
@@ -165,7 +162,7 @@ def find_times(
     dates = {name: v for name, v in usable.items() if name not in every_bound and v.ndim < 3 and is_dates(v)}
     period_start = next((name for name, variable in dates.items() if _starts_a_period(variable)), None)
     dates.pop(period_start, None)
-    # A file may have several series, and then the field's own dimensions say which is its own.
+    # If a file has several time axes, the field's dimensions show which one applies.
     if dims is not None and any(set(v.dims) & set(dims) for v in dates.values()):
         dates = {name: v for name, v in dates.items() if set(v.dims) <= set(dims)}
     lead_name = next((name for name, variable in usable.items() if _is_lead(name, variable)), None)
@@ -185,7 +182,7 @@ def find_times(
         if leads is None and not _is_analysis(dataset):
             raise InputError(
                 f"{start_name!r} in {source} is when a forecast starts, and nothing says when it is valid. Add the "
-                "coordinate 'valid_time'; or, if this is the valid time, call it so."
+                "coordinate 'valid_time'; or, if this is the valid time, give it that name."
             )
         stamps = start if leads is None else start + leads
         valid = xr.Variable(stamps.dims, to_dates(stamps.values, calendar_of(dates[start_name])))
@@ -212,7 +209,7 @@ def bounds_names(name: Hashable, variable: xr.Variable) -> list[str]:
 
 
 def duration_names(array: xr.DataArray) -> list[Hashable]:
-    """Returns the coordinates that hold a lead, or any other duration."""
+    """Returns the coordinates that hold a lead or any other duration."""
     return [
         name
         for name, coord in array.coords.items()
@@ -221,7 +218,7 @@ def duration_names(array: xr.DataArray) -> list[Hashable]:
 
 
 def _choose(dates: dict[Hashable, xr.Variable], is_observed: bool) -> tuple[Hashable | None, Hashable | None]:
-    """Returns the names of the valid times and of the forecasts' starts."""
+    """Returns the names of the variables that hold the valid times and the forecast starts."""
     starts = [name for name, variable in dates.items() if _is_start(name, variable)]
     if "valid_time" in dates and "time" in dates and "time" not in starts:
         valid, time = dates["valid_time"], dates["time"]
@@ -255,7 +252,7 @@ def _is_lead(name: Hashable, variable: xr.Variable) -> bool:
 
 
 def _is_analysis(dataset: xr.Dataset) -> bool:
-    """cfgrib calls the time of an analysis a reference time too."""
+    """Returns whether all GRIB fields are analyses, whose valid time cfgrib also calls a reference time."""
     return {str(field.attrs["GRIB_dataType"]) for field in dataset.values() if "GRIB_dataType" in field.attrs} == {"an"}
 
 
@@ -275,19 +272,14 @@ def lead_seconds(lead: xr.Variable, what: str) -> xr.Variable:
 
 
 def _lead_seconds(lead: xr.Variable, name: Hashable, valid_name: Hashable | None, source: str) -> xr.Variable:
-    if (
-        valid_name is None
-        and name != "lead_time"
-        and lead.dtype.kind != "m"
-        and "units" not in lead.attrs
-        and lead.any()
-    ):
-        raise InputError(f"{name!r} in {source} has no units, so the valid times are not known. Give it 'hours'.")
+    has_units = lead.dtype.kind == "m" or "units" in lead.attrs or name == "lead_time"
+    if valid_name is None and not has_units and lead.any():
+        raise InputError(f"{name!r} in {source} has no units, so the valid times are unknown. Add units, such as 'h'.")
     return lead_seconds(lead, f"{name!r} in {source}")
 
 
 def _require_valid(name: Hashable, time: xr.Variable, lead_name: Hashable, leads: xr.Variable, source: str) -> None:
-    """Beside a lead, programs use a plain `time` for either the start or the valid time."""
+    """Raises `InputError` if `time` may be a forecast's start. Files with a lead use that name in both senses."""
     is_series = bool(leads.dims) and set(leads.dims) <= set(time.dims)
     if not (name == "valid_time" or time.attrs.get("standard_name") == "time" or is_series):
         raise InputError(
@@ -315,13 +307,13 @@ def _find_bounds(
     bounds = dataset.variables[key]
     *repeats, side = [dim for dim in bounds.dims if dim not in time.dims] or [None]
     bounds = bounds.isel(dict.fromkeys(repeats, 0))  # xarray repeats every variable along a new dimension.
-    is_sound = bounds.sizes.get(side) == 2 and bounds.size == 2 * time.size and is_dates(bounds)
-    if not is_sound and _linked_bounds(time):
+    is_usable = bounds.sizes.get(side) == 2 and bounds.size == 2 * time.size and is_dates(bounds)
+    if not is_usable and _linked_bounds(time):
         raise InputError(BAD_BOUNDS.format(source))
-    if not is_sound:
+    if not is_usable:
         return None, None
     ends = np.sort(to_seconds(bounds).set_dims((side, *time.dims)).values, axis=0)
     stamps = to_seconds(time).values
     if not _linked_bounds(time) and not ((ends[0] <= stamps) & (stamps <= ends[1])).all():
-        return None, None  # They were left over from other times.
+        return None, None  # These bounds were left over from other times.
     return xr.Variable(("side", *time.dims), ends), key

@@ -1,4 +1,4 @@
-"""Running totals: how they are recognised, and the amounts that fell between them."""
+"""Recognises running totals, and computes the amounts between them."""
 
 from collections.abc import Callable, Hashable
 
@@ -11,13 +11,13 @@ from downscaling.cf.members import member_names
 from downscaling.cf.times import Times
 from downscaling.errors import InputError
 
-PAIRS_TO_JUDGE_BY = 60
-FEWEST_WET_CELLS = 16  # In all those pairs together, to show that values never fall.
+SAMPLED_PAIRS = 60  # At most this many pairs of consecutive times are read to recognise a running total.
+FEWEST_WET_CELLS = 16  # The pairs together need this many wet cells to show that values never fall.
 NOISE = 0.01  # Packing moves a total by at most this share of the largest one.
 
 
 def map_reader(field: xr.DataArray, times: Times, source: str) -> Callable[[int], np.ndarray]:
-    """Returns a function that reads the first member of a field at one of its times, which it counts through."""
+    """Returns a function that reads the first member of a field at one time, given the flat index of that time."""
     first_member = {name: 0 for name in member_names(field) if name in field.dims}
 
     def read(number: int) -> np.ndarray:
@@ -38,7 +38,7 @@ def grows_along_runs(field: xr.DataArray, times: Times, source: str) -> bool:
     runs = np.take_along_axis(runs, np.argsort(times.stamps.values.ravel()[runs]), -1)
     pairs = np.c_[runs[..., :-1].ravel(), runs[..., 1:].ravel()]
     wet_cells, rises, is_dry = 0, list[bool](), True
-    for first, second in np.random.default_rng(0).permutation(pairs)[:PAIRS_TO_JUDGE_BY].tolist():
+    for first, second in np.random.default_rng(0).permutation(pairs)[:SAMPLED_PAIRS].tolist():
         earlier, later = read(first), read(second)
         noise = NOISE * np.fmax.reduce(later, axis=None, initial=0)
         if (later < earlier - noise).any():
@@ -46,32 +46,31 @@ def grows_along_runs(field: xr.DataArray, times: Times, source: str) -> bool:
         is_dry &= not noise
         if wet := int((earlier > 3 * noise).sum()):
             wet_cells, rises = wet_cells + wet, [*rises, bool((later > earlier).any())]
-    is_all_dry = is_dry and 0 < len(pairs) <= PAIRS_TO_JUDGE_BY  # Then every reading gives the same amounts.
+    is_all_dry = is_dry and 0 < len(pairs) <= SAMPLED_PAIRS  # Then every interpretation gives the same amounts.
     return is_all_dry or (wet_cells >= FEWEST_WET_CELLS and 2 * sum(rises) > len(rises))
 
 
 def amount_between(earlier: np.ndarray, later: np.ndarray, millimetre: float, what: str) -> np.ndarray:
-    """Returns the difference of two running totals that nothing but the user or their values say to be such.
+    """Returns the difference of two running totals. Raises `InputError` if a total of rain falls by more than noise.
 
-    `millimetre` is 1 mm in their units if they are rain, and else 0, since other totals may fall.
+    For rain, `millimetre` is 1 mm in the units of the totals. For other totals, which may fall, it is 0.
     """
     amount = later - earlier
     noise = 5 * NOISE * np.fmax.reduce(earlier, axis=None, initial=0) + 0.1 * millimetre
     if millimetre and (amount < -noise).any():
         raise InputError(
-            f"{what} is taken for a running total, but it falls by up to {-np.nanmin(amount) / millimetre:.3g} mm. If "
-            "it starts again, give each run in a file of its own with its forecast_reference_time, or give the "
-            "original GRIB file. If it is no running total, say what else it is."
+            f"{what} is read as a running total, but it falls by up to {-np.nanmin(amount) / millimetre:.3g} mm. If "
+            "it restarts, give each run in a file of its own with its forecast_reference_time, or give the original "
+            "GRIB file. If it is not a running total, declare its product."
         )
     return np.maximum(amount, 0) if millimetre else amount
 
 
 def earlier_steps(starts: xr.Variable, ends: xr.Variable, dim: Hashable | None, what: str) -> np.ndarray:
-    """Returns for each step along `dim` the one whose total is to be subtracted from its own, or -1 for none."""
+    """Returns, for each step along `dim`, the index of the previous step of the same run, or -1 if there is none."""
     if dim is None and ends.size > 1:
         raise InputError(
-            f"{what} has running totals, but no dimension along which one run goes on. "
-            "Give each start's steps along one."
+            f"{what} has running totals, but the steps of a run are not on one dimension. Put them on one."
         )
     if dim is None:
         return np.array([-1])
@@ -86,7 +85,7 @@ def earlier_steps(starts: xr.Variable, ends: xr.Variable, dim: Hashable | None, 
 
 
 def differenced(field: xr.Variable, dim: Hashable, earlier: np.ndarray, millimetre: float, what: str) -> xr.Variable:
-    """Returns the amounts of each step along `dim`, given the `earlier` step of each. It reads nothing yet."""
+    """Returns the amount of each step along `dim`, lazily. `earlier` is the result of `earlier_steps`."""
     axis = field.dims.index(dim)
 
     def read(key: Key) -> np.ndarray:

@@ -1,6 +1,6 @@
-"""Units, and rain in particular: a depth, a rate or a mass flux in files, and always mm/h inside.
+"""Converts units, and finds the variable that holds the rain.
 
-Which variable of a dataset is rain. Only known amounts and rates are: never probabilities, extremes or snow.
+Files give rain as a depth, a rate or a mass flux, and the library uses mm/h. Statistics and snow never count as rain.
 """
 
 import functools
@@ -15,20 +15,28 @@ from downscaling.cf.declaration import Declaration
 from downscaling.errors import InputError
 
 RAIN_UNITS = "mm/h"
-# What providers write, where UDUNITS does not know it or takes it for something else.
+# Providers write these units, which UDUNITS does not know or misreads.
 SPELLINGS = {"(0 - 1)": "1", "mb": "hPa", "gpm": "m", "m of water equivalent": "m"}
 _SYMBOLS = {"m": "min", "h": "h", "d": "day"}
-_WORDS = {"kg": "kg", "mm": "mm", "dy": "day", "day": "day", "hr": "h", "hrs": "h", "hour": "hour"}  # In any case.
-# As in "mm/3h" and "mm 3h-1". UDUNITS rejects the first, and takes the second for 3 mm/h.
+_WORDS = {
+    "kg": "kg",
+    "mm": "mm",
+    "dy": "day",
+    "day": "day",
+    "hr": "h",
+    "hrs": "h",
+    "hour": "hour",
+}  # The case is ignored.
+# This matches "mm/3h" and "mm 3h-1". UDUNITS rejects the first, and reads the second as 3 mm/h.
 _COUNTED = re.compile(
     r"(?P<depth>.+?)(?P<per>\s*/\s*|\s+per\s+|\s+)\(?(?P<count>\d+(?:\.\d+)?)[\s_-]*"
     r"(?P<unit>min|mins|minutes?|h|hours?|hourly|d|days?)\)?(?P<inverse>(?:\^|\*\*)?-1)?"
 )
-# Of water, 1 kg m-2 is 1 mm.
+# 1 kg m-2 of water is 1 mm deep.
 RAIN_KINDS = {RAIN_UNITS: "rate", "kg m-2 h-1": "rate", "mm": "depth", "kg m-2": "depth"}
 
 RAIN = "precipitation"
-# Where a file has several of these, those of an earlier row are preferred. All is in lower case.
+# These patterns match lower-case names. If a file has several, the one in the earliest row is chosen.
 STANDARD_NAMES = (
     "precipitation_flux|precipitation_amount|lwe_precipitation_rate|lwe_thickness_of_precipitation_amount",
     "rainfall_flux|rainfall_amount|rainfall_rate|thickness_of_rainfall_amount",
@@ -54,7 +62,7 @@ def converts(source: str, target: str) -> bool:
 
 
 def convert(values: np.ndarray, source: str, target: str, what: str) -> np.ndarray:
-    """`values` from the units `source` to `target`. `what` names them in an error."""
+    """Converts `values` from the units `source` to `target`. `what` names the values in an error."""
     if source == target:
         return values
     if not converts(source, target):
@@ -63,14 +71,14 @@ def convert(values: np.ndarray, source: str, target: str, what: str) -> np.ndarr
 
 
 def rain_kind(units: str) -> str | None:
-    """Either "rate" or "depth"; None for what is no unit of rain."""
+    """Returns "rate" or "depth", or None if these are not units of rain."""
     return RAIN_KINDS.get(_as_rain(units))
 
 
 def rain_scale(units: str, period_hours: float | None, what: str = "Rain") -> float:
-    """The number by which rain in `units` is multiplied to give mm/h."""
+    """Returns the factor that converts rain in `units` to mm/h. A depth needs `period_hours`."""
     if not (known := _as_rain(units)):
-        raise InputError(f"{what} is in {units!r}, which is no unit of rain. Use one such as 'mm/h' or 'kg m-2 s-1'.")
+        raise InputError(f"{what} is in {units!r}, which is not a unit of rain. Use one like 'mm/h' or 'kg m-2 s-1'.")
     if not (hours := 1 if RAIN_KINDS[known] == "rate" else period_hours):
         raise InputError(
             f"{what} is a depth ({units!r}) with no accumulation period. Give it the attribute period_hours, "
@@ -80,7 +88,7 @@ def rain_scale(units: str, period_hours: float | None, what: str = "Rain") -> fl
 
 
 def implied_period(units: str, period_hours: float | None) -> float | None:
-    """The accumulation period. Rain that is given per day, with no other period, is taken for daily."""
+    """Returns `period_hours` if it is given, or else the hours that the units imply: 3 for mm/3h and 24 for mm/day."""
     if period_hours is not None:
         return period_hours
     return counted_hours(units) or (24.0 if re.search(r"\b(d|days?)(\b|-?\d)", _respelled(units)) else None)
@@ -95,33 +103,33 @@ def counted_hours(units: str) -> float | None:
 
 
 def is_per(units: str, hours: float) -> bool:
-    """Returns whether a rate is in mm or m per so many hours, and so is the same number as that period's total."""
+    """Returns whether a rate is in mm or m per `hours`, so that it equals the total over that period."""
     return bool(np.isclose(rain_scale(units, None) * hours, [1, 1000], rtol=1e-3).any())
 
 
 def without_month(units: str) -> str | None:
-    """Returns the depth in units such as "mm/month", which means the month's own total and no fixed rate."""
+    """Returns the depth unit of "mm/month" or the like, which is that month's total and not a fixed rate."""
     found = re.fullmatch(r"(.+?)(\s*/\s*mon(th)?|\s+mon(th)?\^?-1)", units)
     return found[1] if found else None
 
 
 def nominal_hours(units: str, period_hours: float | None) -> float:
-    """The period over which rain is measured as a depth. Rates over less than an hour are much like hourly ones."""
+    """Returns the hours over which rain is measured as a depth. Shorter or unknown periods count as one hour."""
     return max(implied_period(units, period_hours) or 1.0, 1.0)
 
 
 def _as_rain(units: str) -> str:
-    """The unit among `RAIN_KINDS` that these convert to; empty if there is none."""
+    """Returns the unit in `RAIN_KINDS` that `units` can be converted to, or "" if there is none."""
     return next((known for known in RAIN_KINDS if converts(units, known)), "")
 
 
 def _respelled(units: str) -> str:
-    """The capitals of "Mm" and "MM" would mean megametres, which no weather file does."""
+    """Corrects common spellings. For example, UDUNITS reads "Mm" as megametres, which no weather file means."""
     return re.sub(r"[A-Za-z]+", lambda word: _WORDS.get(word[0].lower(), word[0]), SPELLINGS.get(units, units))
 
 
 def cf_spelling(units: str) -> str:
-    """Returns units that UDUNITS, and so any CF tool, reads as they are read here."""
+    """Returns a spelling of the units that means the same to UDUNITS, and so to any CF tool, as it does here."""
     text = _respelled(units)
     if counted_hours(units) and (found := _COUNTED.fullmatch(text)):
         return f"{found['depth']}/({found['count']} {_SYMBOLS[found['unit'][0]]})"
@@ -138,7 +146,7 @@ def _parse(units: str) -> cf_units.Unit:
 
 
 def find_rain(dataset: xr.Dataset, names: Sequence[Hashable], declared: Declaration, source: str) -> Hashable | None:
-    """Returns the variable among `names` that holds the rain, or None if none is known to."""
+    """Returns the variable among `names` that holds the rain, or None if none is known to be rain."""
     if declared.variable:
         if declared.variable in names:
             require_plain_rain(dataset[declared.variable], declared, source)
@@ -155,7 +163,7 @@ def rain_units(field: xr.DataArray, declared: Declaration) -> str:
 
 
 def resembles_rain(field: xr.DataArray) -> bool:
-    """Heights, winds and water vapour are in units that rain can have too, so for those the names must say it."""
+    """Returns whether a variable may be rain. Heights, winds and vapour can have rain's units, so names count too."""
     unit, texts = rain_units(field, Declaration()), _texts(field, "standard_name", "long_name")
     is_named = re.search("precip|rain", f"{field.name} {texts}".lower()) or _listed(field.name, (*NAMES, "cp"))
     return bool(rain_kind(unit) and (is_named or re.match(r"mm\W*\d*[hd]|kg.*s", unit.lower())))
@@ -165,20 +173,18 @@ def require_plain_rain(field: xr.DataArray, declared: Declaration, source: str) 
     """Raises `InputError` if a variable that is to be used as rain states that it is something else."""
     what = f"{field.name!r} in {source}"
     if cause := contradiction(field):
-        raise InputError(
-            f"{what} is no plain amount or rate of rain: {cause}. Give the rain itself, or correct that if it is wrong."
-        )
+        raise InputError(f"{what} is not an amount or rate of rain: {cause}. Give the rain, or correct its metadata.")
     if not rain_kind(rain_units(field, declared)):
         raise InputError(ask_for_units(field, declared, source))
 
 
 def ask_for_units(field: xr.DataArray, declared: Declaration, source: str) -> str:
-    cause = f"is in {unit!r}, which is no unit of rain" if (unit := rain_units(field, declared)) else "has no units"
+    cause = f"is in {unit!r}, which is not a unit of rain" if (unit := rain_units(field, declared)) else "has no units"
     return f"{field.name!r} in {source} {cause}. If it is rain, give its units, as in {declared.option('units', 'mm')}."
 
 
 def contradiction(field: xr.DataArray) -> str:
-    """Returns the statement which shows that a variable is a statistic of rain, or is snow. It may have none."""
+    """Returns the evidence that a variable is snow or a statistic of rain, or "" if there is none."""
     methods = re.sub(r"\(.*?\)", "", str(field.attrs.get("cell_methods", "")))
     if re.search(rf":\s*(max|min|range|mid_range|mode|root_mean|sum_of|{_STATISTICS})", methods):
         return f"its cell_methods are {methods.strip()!r}"
@@ -200,25 +206,25 @@ def names_another(name: str) -> bool:
 
 
 def names_rain(name: str) -> bool:
-    """Returns whether a word of a file's name is a usual one for rain, or is a product that holds only rain."""
+    """Returns whether a file's name has a usual word for rain, or names a product that holds only rain."""
     return any(_listed(word, (*NAMES, _PRODUCTS)) for word in re.findall("[a-z]+", name.lower()))
 
 
 def _rank(field: xr.DataArray, declared: Declaration) -> tuple[int, int] | None:
-    """Returns how surely a variable is the rain, where less is surer, or None if it is not known to be rain."""
+    """Returns a rank that is lower the more surely a variable is the rain, or None if it is not known to be rain."""
     standard_name, name = _texts(field, "standard_name"), str(field.name).lower()
     by_standard_name, by_name = _listed(standard_name.replace(" ", "_"), STANDARD_NAMES), _listed(name, NAMES)
     is_other = names_another(name) or "coarse" in name or re.search(_PARTS, standard_name)
     if is_other or contradiction(field) or not (by_standard_name or by_name):
         return None
     unit = rain_units(field, declared)
-    if unit and not rain_kind(unit) and by_name != 1:  # A surer name gets an error about its units.
+    if unit and not rain_kind(unit) and by_name != 1:  # A name in the first row gets an error about its units later.
         return None
     return (0 if by_name == 1 else by_standard_name or 1 + by_name), by_name or len(NAMES) + 1
 
 
 def _listed(name: Hashable, rows: Sequence[str]) -> int:
-    """Returns the number of the row that has this name, from 1, or 0 if none has."""
+    """Returns the number of the first row that matches `name`, counting from 1, or 0 if none matches."""
     return next((n for n, row in enumerate(rows, 1) if re.fullmatch(row, str(name).lower())), 0)
 
 

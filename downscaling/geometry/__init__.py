@@ -1,1 +1,1 @@
-"""Grids on the Earth, and moving fields between them. It needs no JAX."""
+"""Grids on the Earth, and regridding between them. This package does not import JAX."""

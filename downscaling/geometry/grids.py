@@ -1,7 +1,4 @@
-"""The kinds of grid that providers use. Each can say where its cells are, and which cells surround a point.
-
-Winds on grids whose axes do not point east and north, and their vorticity.
-"""
+"""The kinds of grid that providers use, their coordinate systems, and the rotation and vorticity of winds on them."""
 
 import abc
 import dataclasses
@@ -14,18 +11,18 @@ import numpy as np
 import pyproj
 
 GEOGRAPHIC = "+proj=longlat +datum=WGS84"
-# With one fixed datum shift. PROJ's own choice drops it at sea south of 49.8 N, which leaves a seam.
+# This has one fixed datum shift. PROJ's default drops the shift at sea south of 49.8 N, which leaves a discontinuity.
 BRITISH_NATIONAL_GRID = (
     "+proj=tmerc +lat_0=49 +lon_0=-2 +k=0.9996012717 +x_0=400000 +y_0=-100000 +ellps=airy "
     "+towgs84=446.448,-125.157,542.06,0.15,0.247,0.842,-20.489"
 )
-EARTH_RADIUS = 6_371_229.0  # m
+EARTH_RADIUS = 6_371_229.0  # The unit is m.
 
 Pair = tuple[np.ndarray, np.ndarray]
 
 
 def rotated_pole(latitude: float, longitude: float, turn: float = 0.0) -> str:
-    """The coordinate system whose north pole is at that place. The arguments are CF's."""
+    """Returns the PROJ string of a rotated grid, from CF's position of its north pole and its turn about that pole."""
     pole = f"+o_lat_p={latitude:.6f} +o_lon_p={turn:.6f} +lon_0={wrap(longitude + 180):.6f}"
     return f"+proj=ob_tran +o_proj=longlat {pole} +datum=WGS84"
 
@@ -35,12 +32,12 @@ def is_angular(crs: str) -> bool:
 
 
 def wrap(degrees: Any, centre: Any = 0.0) -> Any:
-    """The same angles, within half a turn of `centre`."""
+    """Returns the same angles, within 180 degrees of `centre`."""
     return degrees - 360 * np.floor((degrees - centre + 180) / 360)
 
 
 def transform(x: np.ndarray, y: np.ndarray, source: str, target: str) -> Pair:
-    """NaN where a point has no place in `target`."""
+    """Converts points from the coordinate system `source` to `target`. A point that `target` cannot hold is NaN."""
     if source == target:
         return x, y
     x, y = np.broadcast_arrays(x, y)
@@ -49,9 +46,9 @@ def transform(x: np.ndarray, y: np.ndarray, source: str, target: str) -> Pair:
 
 
 class Grid(abc.ABC):
-    """Cells in rows and columns, in the order of their file. They are numbered row by row, and -1 is outside."""
+    """Cells in rows and columns, in the same order as in their file. Cells are numbered row by row."""
 
-    crs: str  # As a PROJ string.
+    crs: str  # The coordinate system, as a PROJ string or a WKT.
 
     @property
     @abc.abstractmethod
@@ -59,22 +56,22 @@ class Grid(abc.ABC):
 
     @abc.abstractmethod
     def centres(self) -> Pair:
-        """x and y, which broadcast to `shape`."""
+        """Returns x and y of the cell centres, as arrays that broadcast to `shape`."""
 
     @abc.abstractmethod
     def corners(self, rows: np.ndarray, columns: np.ndarray) -> Pair:
-        """x and y of the corners of some cells, `[cell, 4]`, in order round each."""
+        """Returns x and y of the corners of some cells, `[cell, 4]`, in order around each cell."""
 
     @abc.abstractmethod
     def locate(self, x: np.ndarray, y: np.ndarray) -> Pair:
-        """The row and the column of each point, with whole numbers at the centres; NaN outside all cells."""
+        """Returns the fractional row and column of each point: whole numbers at centres, and NaN outside the grid."""
 
     @property
     def is_cyclic(self) -> bool:
         return False
 
     def neighbours(self, x: np.ndarray, y: np.ndarray) -> Pair:
-        """The cells round each point and their bilinear weights, `[4, point]`. Beyond the last centres they hold."""
+        """Returns the cells around each point and their bilinear weights, `[4, point]`. It never extrapolates."""
         (rows, columns), (height, width) = self.locate(x, y), self.shape
         down, down_weights = _straddle(rows, height, False)
         across, across_weights = _straddle(columns, width, self.is_cyclic)
@@ -85,13 +82,13 @@ class Grid(abc.ABC):
         return self.places(GEOGRAPHIC)
 
     def places(self, crs: str) -> Pair:
-        """The x and y of every centre in another system."""
+        """Returns x and y of every cell centre in the coordinate system `crs`."""
         x, y = transform(*self.centres(), self.crs, crs)
         return np.broadcast_to(x, self.shape), np.broadcast_to(y, self.shape)
 
     @functools.cached_property
     def _key(self) -> bytes:
-        """Files of one grid differ by rounding, so it goes by float32."""
+        """A hash of the centres. They are rounded to float32, since files on one grid differ by rounding."""
         parts = (np.asarray(part, np.float32).tobytes() for part in self.centres())
         return hashlib.sha256(f"{self.crs}{self.shape}".encode() + b"".join(parts)).digest()
 
@@ -102,10 +99,9 @@ class Grid(abc.ABC):
         return isinstance(other, Grid) and self._key == other._key
 
     def outline(self) -> Pair:
-        """The longitudes and latitudes of enough centres to show where it lies."""
-        rows, columns = (
-            np.linspace(0, side - 1, min(side, 4000 // min(self.shape[0], 64))).astype(int) for side in self.shape
-        )
+        """Returns the longitudes and latitudes of enough cell centres to show where the grid lies."""
+        most = 4000 // min(self.shape[0], 64)
+        rows, columns = (np.linspace(0, side - 1, min(side, most)).astype(int) for side in self.shape)
         x, y = (np.broadcast_to(part, self.shape)[np.ix_(rows, columns)].ravel() for part in self.centres())
         lon, lat = transform(x, y, self.crs, GEOGRAPHIC)
         lon, lat = lon[~np.isnan(lon)], lat[~np.isnan(lon)]
@@ -119,7 +115,7 @@ class Grid(abc.ABC):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rectilinear(Grid):
-    """Rows of one y and columns of one x. Either may run backwards, and neither need be even."""
+    """A grid with a 1-D axis for y and one for x. Either axis may be descending or unevenly spaced."""
 
     crs: str
     y: np.ndarray
@@ -132,11 +128,9 @@ class Rectilinear(Grid):
 
     @functools.cached_property
     def edges(self) -> Pair:
-        """Along y and along x."""
-        y, x = (
-            _edges(c) if len(c) > 1 else c + np.array([-0.5, 0.5]) * step
-            for c, step in zip((self.y, self.x), self.step, strict=True)
-        )
+        """The cell edges along y and along x."""
+        axes = zip((self.y, self.x), self.step, strict=True)
+        y, x = (_edges(c) if len(c) > 1 else c + np.array([-0.5, 0.5]) * step for c, step in axes)
         return y.clip(-90, 90) if is_angular(self.crs) else y, x
 
     @property
@@ -156,7 +150,7 @@ class Rectilinear(Grid):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Curvilinear(Grid):
-    """A smooth grid that is known only by the place of each centre."""
+    """A smooth grid that is given only by the latitude and longitude of each cell centre."""
 
     lat: np.ndarray
     lon: np.ndarray
@@ -177,7 +171,7 @@ class Curvilinear(Grid):
     def locate(self, x: np.ndarray, y: np.ndarray) -> Pair:
         points = _unit_vectors(np.nan_to_num(x), np.nan_to_num(y))
         found = np.array(np.unravel_index(self._tree.query(points)[1], self.shape), float)
-        for _ in range(3):  # Newton's steps, from the nearest centre.
+        for _ in range(3):  # Newton's method starts from the nearest centre.
             here = self._place(*found)
             slopes = np.stack([self._place(*(found + nudge[:, None])) - here for nudge in np.eye(2) / 100], -1) * 100
             normal = slopes.swapaxes(1, 2)
@@ -191,12 +185,12 @@ class Curvilinear(Grid):
 
     @functools.cached_property
     def _tree(self) -> Any:
-        from scipy import spatial  # Slow to import, and seldom needed.
+        from scipy import spatial  # It is slow to import, and seldom needed.
 
         return spatial.KDTree(_unit_vectors(self.lon, self.lat).reshape(-1, 3))
 
     def _place(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """Bilinear between the centres, and beyond them."""
+        """Returns 3-D positions at fractional rows and columns, by bilinear interpolation or extrapolation."""
         vectors = self._tree.data.reshape(*self.shape, 3)
         i, j = (np.floor(a).clip(0, n - 2).astype(int) for a, n in zip((rows, columns), self.shape, strict=True))
         down, across = (rows - i)[..., None], (columns - j)[..., None]
@@ -208,8 +202,8 @@ class Curvilinear(Grid):
 class Reduced(Grid):
     """Circles of latitude with fewer cells towards the poles, as the IFS has. Its array is a single row."""
 
-    lat: np.ndarray  # Of each circle.
-    counts: np.ndarray  # Its cells, evenly spaced eastwards from Greenwich.
+    lat: np.ndarray  # The latitude of each circle.
+    counts: np.ndarray  # The number of cells on each circle. They are evenly spaced eastwards from Greenwich.
     crs = GEOGRAPHIC
 
     @property
@@ -256,6 +250,30 @@ class Reduced(Grid):
         return circles, cells - self._starts[circles]
 
 
+def rotate_winds(u: np.ndarray, v: np.ndarray, axes: str, grid: Rectilinear, wanted_axes: str) -> Pair:
+    """Rotates winds on `grid` from the coordinate system `axes` to `wanted_axes`. Both must preserve angles."""
+    if axes == wanted_axes:
+        return u, v
+    wind = (u + 1j * v) * _north(axes, grid) / _north(wanted_axes, grid)
+    return wind.real, wind.imag
+
+
+def vorticity(u: np.ndarray, v: np.ndarray, grid: Rectilinear) -> np.ndarray:
+    """Returns relative vorticity in s-1, by centred differences, for winds in m/s along a grid's angular axes."""
+    lat, lon = np.radians(grid.y), np.radians(grid.x)
+    cosine = np.cos(lat)[:, None]
+    return (np.gradient(v, lon, axis=1) - np.gradient(u * cosine, lat, axis=0)) / (EARTH_RADIUS * cosine)
+
+
+@functools.lru_cache(8)
+def _north(axes: str, grid: Rectilinear) -> np.ndarray:
+    """Returns the direction of increasing y in `axes` at each cell, as a complex number in the grid's own axes."""
+    x, y = grid.places(axes)
+    (x0, y0), (x1, y1) = (transform(x, y + nudge, axes, grid.crs) for nudge in (-0.01, 0.01))
+    direction = wrap(x1 - x0) * np.cos(np.radians(y0)) + 1j * (y1 - y0)
+    return direction / np.abs(direction)
+
+
 @functools.cache
 def _transformer(source: str, target: str) -> pyproj.Transformer:
     return pyproj.Transformer.from_crs(source, target, always_xy=True)
@@ -273,7 +291,7 @@ def _position(values: np.ndarray, centres: np.ndarray, edges: np.ndarray) -> np.
 
 
 def _straddle(positions: np.ndarray, length: Any, is_cyclic: bool) -> Pair:
-    """The two cells on either side of each position, `[2, ...]`, and their weights, which are 0 for NaN."""
+    """Returns the cells on the two sides of each position, `[2, ...]`, and their weights, which are 0 for NaN."""
     known = np.nan_to_num(positions).round(6)  # A point on a centre must not depend on the cell beside it.
     below = np.floor(known)
     cells, weights = np.array([below, below + 1], np.int32), np.array([1 - (known - below), known - below])
@@ -284,27 +302,3 @@ def _straddle(positions: np.ndarray, length: Any, is_cyclic: bool) -> Pair:
 def _unit_vectors(lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
     lon, lat = np.radians(lon), np.radians(lat)
     return np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], axis=-1)
-
-
-def rotate_winds(u: np.ndarray, v: np.ndarray, axes: str, grid: Rectilinear, wanted_axes: str) -> Pair:
-    """Components on `grid`, from along the axes of one coordinate system to those of another. Both keep angles."""
-    if axes == wanted_axes:
-        return u, v
-    wind = (u + 1j * v) * _north(axes, grid) / _north(wanted_axes, grid)
-    return wind.real, wind.imag
-
-
-def vorticity(u: np.ndarray, v: np.ndarray, grid: Rectilinear) -> np.ndarray:
-    """In s-1, by centred differences, for winds in m/s along the axes of a grid of plain or rotated angles."""
-    lat, lon = np.radians(grid.y), np.radians(grid.x)
-    cosine = np.cos(lat)[:, None]
-    return (np.gradient(v, lon, axis=1) - np.gradient(u * cosine, lat, axis=0)) / (EARTH_RADIUS * cosine)
-
-
-@functools.lru_cache(8)
-def _north(axes: str, grid: Rectilinear) -> np.ndarray:
-    """At each cell, the direction in which y grows in `axes`, as a complex number in the grid's own axes."""
-    x, y = grid.places(axes)
-    (x0, y0), (x1, y1) = (transform(x, y + nudge, axes, grid.crs) for nudge in (-0.01, 0.01))
-    direction = wrap(x1 - x0) * np.cos(np.radians(y0)) + 1j * (y1 - y0)
-    return direction / np.abs(direction)

@@ -1,8 +1,6 @@
-"""The areas that the cells of any grid share with those of a rectilinear one, exactly.
+"""Bilinear, nearest-neighbour and conservative regridding, as a sparse matrix on the needed window of the source.
 
-They are measured in the target's own plane. For angles that is longitude by the sine of latitude, which keeps areas.
-
-Regridding as one sparse matrix, over only the window of the source that it needs.
+Overlaps are measured in the target's plane. For angles, that is longitude by the sine of latitude, which keeps areas.
 """
 
 import dataclasses
@@ -15,140 +13,30 @@ from scipy import sparse
 from downscaling.errors import InputError
 from downscaling.geometry.grids import EARTH_RADIUS, Grid, Rectilinear, is_angular, transform, wrap
 
-# A cell's sides are curves in another plane. In pieces of this length, in m, they give its area to under 1e-6.
+METHODS = ("bilinear", "nearest", "conservative")
+LEAST_COVER = 0.5  # A target cell is NaN unless this share of its weight or area has values.
+# A cell's sides are curves in another plane. Straight pieces of this length, in m, give its area to within 1e-6.
 LONGEST_PIECE, MOST_PIECES = 4000.0, 32
 VERTICES_AT_ONCE = 2**17
-
-
-METHODS = ("bilinear", "nearest", "conservative")
-LEAST_COVER = 0.5  # Of a cell's weight, or its area, that must have values.
 
 Window = tuple[slice, slice]
 WHOLE: Window = slice(None), slice(None)
 
 
-def cell_areas(target: Rectilinear) -> np.ndarray:
-    return np.outer(*(np.abs(np.diff(edges)) for edges in _plane_edges(target)))
-
-
-def overlaps(source: Grid, rows: np.ndarray, columns: np.ndarray, target: Rectilinear) -> sparse.csr_array:
-    """`[target cell, source cell]`, for the source's cells in these rows and columns, numbered within them."""
-    down, across = _plane_edges(target)
-    if isinstance(source, Rectilinear) and source.crs == target.crs:
-        y, x = _plane_edges(source)
-        x = x + (wrap(x[0], across.mean()) - x[0] if is_angular(target.crs) else 0)
-        along_x = sum(_intervals(across, x + turn) for turn in _turns(target))
-        return sparse.kron(_intervals(down, y)[:, rows], along_x[:, columns], "csr")  # type: ignore[index]
-    x, y = source.corners(*(cells.ravel() for cells in np.meshgrid(rows, columns, indexing="ij")))
-    if is_angular(source.crs):
-        x = wrap(x, x[:, :1])
-    side = max(np.ptp(x, axis=1).max(), np.ptp(y, axis=1).max())
-    side *= math.radians(EARTH_RADIUS) if is_angular(source.crs) else 1
-    pieces = 1 if source.crs == target.crs else min(math.ceil(side / LONGEST_PIECE), MOST_PIECES)
-    size = VERTICES_AT_ONCE // (4 * pieces)
-    parts = (
-        _polygons(
-            *transform(_divide(x[n : n + size], pieces), _divide(y[n : n + size], pieces), source.crs, target.crs),
-            target,
-        )
-        for n in range(0, len(x), size)
-    )
-    return sparse.hstack(list(parts), "csr")
-
-
-def _plane_edges(grid: Rectilinear) -> tuple[np.ndarray, np.ndarray]:
-    return _plane_y(grid.edges[0], grid), grid.edges[1]
-
-
-def _plane_y(y: np.ndarray, grid: Rectilinear) -> np.ndarray:
-    return np.sin(np.radians(y)) if is_angular(grid.crs) else y
-
-
-def _turns(target: Rectilinear) -> tuple[int, ...]:
-    return (-360, 0, 360) if is_angular(target.crs) else (0,)
-
-
-def _span(edges: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first cell that each range touches, and how many."""
-    if edges[0] > edges[-1]:
-        edges, low, high = -edges, -high, -low
-    first = np.searchsorted(edges[1:], low, "right")
-    return first, np.maximum(np.searchsorted(edges[:-1], high) - first, 0)
-
-
-def _count_out(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For [2, 0, 1]: the owners [0, 0, 2], and the numbers [0, 1, 0]."""
-    owners = np.repeat(np.arange(len(counts)), counts)
-    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
-
-
-def _bounds(edges: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    return np.sort([edges[cells], edges[cells + 1]], axis=0)
-
-
-def _intervals(edges: np.ndarray, source_edges: np.ndarray) -> sparse.csr_array:
-    low, high = _bounds(source_edges, np.arange(len(source_edges) - 1))
-    first, counts = _span(edges, low, high)
-    sources, numbers = _count_out(counts)
-    start, end = _bounds(edges, cells := first[sources] + numbers)
-    lengths = np.minimum(end, high[sources]) - np.maximum(start, low[sources])
-    return sparse.csr_array((lengths, (cells, sources)), (len(edges) - 1, len(low)))
-
-
-def _divide(corners: np.ndarray, pieces: int) -> np.ndarray:
-    sides = np.roll(corners, -1, axis=1) - corners
-    return (corners[..., None] + sides[..., None] * np.arange(pieces) / pieces).reshape(len(corners), -1)
-
-
-def _polygons(x: np.ndarray, y: np.ndarray, target: Rectilinear) -> sparse.csr_array:
-    """`x` and `y` are `[polygon, vertex]`."""
-    (down, across), y = _plane_edges(target), _plane_y(y, target)
-    if is_angular(target.crs):
-        x = wrap(x, wrap(x[:, :1], across.mean()))
-        x = np.where(np.ptp(x, axis=1, keepdims=True) < 180, x, np.nan)  # One round the target's pole has no shape.
-    matrix = sparse.csr_array((math.prod(target.shape), len(x)))
-    top, heights = _span(down, y.min(axis=1), y.max(axis=1))
-    for turn in _turns(target):
-        left, widths = _span(across, x.min(axis=1) + turn, x.max(axis=1) + turn)
-        all_owners, all_numbers = _count_out(heights * widths)
-        count = 1 + len(all_owners) * x.shape[1] // (4 * VERTICES_AT_ONCE)
-        found = []
-        for owners, numbers in zip(np.array_split(all_owners, count), np.array_split(all_numbers, count), strict=True):
-            rows, columns = top[owners] + numbers // widths[owners], left[owners] + numbers % widths[owners]
-            (west, east), (south, north) = _bounds(across, columns)[..., None], _bounds(down, rows)[..., None]
-            unit = (x[owners] + turn - west) / (east - west), (y[owners] - south) / (north - south)
-            found.append(
-                (_share_of_square(*unit) * ((east - west) * (north - south))[:, 0], rows * target.shape[1] + columns)
-            )
-        areas, cells = map(np.concatenate, zip(*found, strict=True))
-        matrix += sparse.csr_array((areas, (cells, all_owners)), matrix.shape)
-    return matrix
-
-
-def _share_of_square(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Of the unit square, that lies in each polygon: by Green's theorem, the integral of y dx with both clipped."""
-    next_x, next_y = np.roll(x, -1, axis=1), np.roll(y, -1, axis=1)
-    start, end = x.clip(0, 1), next_x.clip(0, 1)
-    slope = (next_y - y) / np.where(start == end, 1, next_x - x)
-    low, high = np.sort([y + slope * (start - x), y + slope * (end - x)], axis=0)
-    bottom, top = low.clip(0, 1), high.clip(0, 1)
-    area = (top - bottom) * (top + bottom) / 2 + np.maximum(high, 1) - np.maximum(low, 1)
-    mean = np.where(top == bottom, top, area / np.where(top == bottom, 1, high - low))
-    return np.abs(np.sum((end - start) * mean, axis=1))
-
-
 @dataclasses.dataclass(frozen=True)
 class Regridder:
-    window: Window  # Of the source.
+    """The weights that regrid a window of one grid to another grid, which has the given `shape`."""
+
+    window: Window
     weights: sparse.csr_array  # [target cell, cell of the window]. A row adds up to the share that is covered.
     shape: tuple[int, int]
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        """From the `window` of one field. Gaps are left out, and a cell that is mostly gap is NaN."""
+        """Regrids the `window` of one field. Gaps are left out, and a cell that is mostly gaps is NaN."""
         return finish(*self.sums(values))
 
     def sums(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The weighted sum of the values and that of their weights, which add up over the parts of a mosaic."""
+        """Returns the weighted sum of the values and the sum of their weights. Both add up over a mosaic's parts."""
         is_gap = np.isnan(values).ravel()
         if not is_gap.any():
             return (self.weights @ values.ravel()).reshape(self.shape), self.cover
@@ -161,12 +49,13 @@ class Regridder:
 
 
 def finish(total: np.ndarray, cover: np.ndarray) -> np.ndarray:
+    """Returns the regridded field from the results of `Regridder.sums`, with NaN where too little is covered."""
     return total / np.where(cover >= LEAST_COVER, cover, np.nan)
 
 
 @functools.lru_cache(16)
 def regridder(source: Grid, target: Grid, method: str) -> Regridder:
-    """The weights are kept, so they are computed once for any number of fields."""
+    """Returns the `Regridder` for one of `METHODS`. It is cached, so many fields can share one set of weights."""
     if method not in METHODS:
         raise InputError(f"There is no regridding method {method!r}. Use one of: {', '.join(METHODS)}.")
     if method == "conservative":
@@ -205,12 +94,12 @@ def _conservative(source: Grid, target: Grid) -> Regridder:
 
 
 def _reach(source: Grid, target: Rectilinear) -> tuple[np.ndarray, np.ndarray]:
-    """The rows and the columns of the source that may overlap the target."""
+    """Returns the rows and the columns of the source that may overlap the target."""
     (y, x), (height, width) = target.edges, source.shape
     corners = (part.ravel() for part in np.broadcast_arrays(*transform(x[None], y[:, None], target.crs, source.crs)))
     places = np.array(source.locate(*corners))
     is_inside = ~np.isnan(places).any(axis=0)
-    if height == 1 and width > 1:  # A reduced grid: a band of whole circles, with some to spare.
+    if height == 1 and width > 1:  # For a reduced grid, take a band of whole circles with a margin.
         spare = 3 * math.isqrt(4 * width)
         return np.arange(1), np.arange(max(0, int(places[1].min()) - spare), min(width, int(places[1].max()) + spare))
     if not is_inside.all():  # The source ends within the target, so its own edge must be found there too.
@@ -229,3 +118,109 @@ def _reach(source: Grid, target: Rectilinear) -> tuple[np.ndarray, np.ndarray]:
 
 def _hull(numbers: np.ndarray) -> slice:
     return slice(int(numbers.min()), int(numbers.max()) + 1) if len(numbers) else slice(0, 0)
+
+
+def cell_areas(target: Rectilinear) -> np.ndarray:
+    return np.outer(*(np.abs(np.diff(edges)) for edges in _plane_edges(target)))
+
+
+def overlaps(source: Grid, rows: np.ndarray, columns: np.ndarray, target: Rectilinear) -> sparse.csr_array:
+    """Returns the overlap areas, `[target cell, source cell]`, for the source's cells in these rows and columns."""
+    down, across = _plane_edges(target)
+    if isinstance(source, Rectilinear) and source.crs == target.crs:
+        y, x = _plane_edges(source)
+        x = x + (wrap(x[0], across.mean()) - x[0] if is_angular(target.crs) else 0)
+        along_x = sum(_intervals(across, x + turn) for turn in _turns(target))
+        return sparse.kron(_intervals(down, y)[:, rows], along_x[:, columns], "csr")  # type: ignore[index]
+    x, y = source.corners(*(cells.ravel() for cells in np.meshgrid(rows, columns, indexing="ij")))
+    if is_angular(source.crs):
+        x = wrap(x, x[:, :1])
+    side = max(np.ptp(x, axis=1).max(), np.ptp(y, axis=1).max())
+    side *= math.radians(EARTH_RADIUS) if is_angular(source.crs) else 1
+    pieces = 1 if source.crs == target.crs else min(math.ceil(side / LONGEST_PIECE), MOST_PIECES)
+    size = VERTICES_AT_ONCE // (4 * pieces)
+    parts = []
+    for n in range(0, len(x), size):
+        outlines = _divide(x[n : n + size], pieces), _divide(y[n : n + size], pieces)
+        parts.append(_polygons(*transform(*outlines, source.crs, target.crs), target))
+    return sparse.hstack(parts, "csr")
+
+
+def _plane_edges(grid: Rectilinear) -> tuple[np.ndarray, np.ndarray]:
+    return _plane_y(grid.edges[0], grid), grid.edges[1]
+
+
+def _plane_y(y: np.ndarray, grid: Rectilinear) -> np.ndarray:
+    return np.sin(np.radians(y)) if is_angular(grid.crs) else y
+
+
+def _turns(target: Rectilinear) -> tuple[int, ...]:
+    return (-360, 0, 360) if is_angular(target.crs) else (0,)
+
+
+def _span(edges: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the first cell that each range touches, and the number of cells that it touches."""
+    if edges[0] > edges[-1]:
+        edges, low, high = -edges, -high, -low
+    first = np.searchsorted(edges[1:], low, "right")
+    return first, np.maximum(np.searchsorted(edges[:-1], high) - first, 0)
+
+
+def _count_out(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the group of each item and its index in the group: [0, 0, 2] and [0, 1, 0] for counts [2, 0, 1]."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+
+
+def _bounds(edges: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    return np.sort([edges[cells], edges[cells + 1]], axis=0)
+
+
+def _intervals(edges: np.ndarray, source_edges: np.ndarray) -> sparse.csr_array:
+    low, high = _bounds(source_edges, np.arange(len(source_edges) - 1))
+    first, counts = _span(edges, low, high)
+    sources, numbers = _count_out(counts)
+    start, end = _bounds(edges, cells := first[sources] + numbers)
+    lengths = np.minimum(end, high[sources]) - np.maximum(start, low[sources])
+    return sparse.csr_array((lengths, (cells, sources)), (len(edges) - 1, len(low)))
+
+
+def _divide(corners: np.ndarray, pieces: int) -> np.ndarray:
+    sides = np.roll(corners, -1, axis=1) - corners
+    return (corners[..., None] + sides[..., None] * np.arange(pieces) / pieces).reshape(len(corners), -1)
+
+
+def _polygons(x: np.ndarray, y: np.ndarray, target: Rectilinear) -> sparse.csr_array:
+    """Returns the overlap areas, `[target cell, polygon]`. `x` and `y` are `[polygon, vertex]`."""
+    (down, across), y = _plane_edges(target), _plane_y(y, target)
+    if is_angular(target.crs):
+        x = wrap(x, wrap(x[:, :1], across.mean()))
+        x = np.where(np.ptp(x, axis=1, keepdims=True) < 180, x, np.nan)  # This drops a polygon around the pole.
+    matrix = sparse.csr_array((math.prod(target.shape), len(x)))
+    top, heights = _span(down, y.min(axis=1), y.max(axis=1))
+    for turn in _turns(target):
+        left, widths = _span(across, x.min(axis=1) + turn, x.max(axis=1) + turn)
+        all_owners, all_numbers = _count_out(heights * widths)
+        count = 1 + len(all_owners) * x.shape[1] // (4 * VERTICES_AT_ONCE)
+        found = []
+        for owners, numbers in zip(np.array_split(all_owners, count), np.array_split(all_numbers, count), strict=True):
+            rows, columns = top[owners] + numbers // widths[owners], left[owners] + numbers % widths[owners]
+            (west, east), (south, north) = _bounds(across, columns)[..., None], _bounds(down, rows)[..., None]
+            unit = (x[owners] + turn - west) / (east - west), (y[owners] - south) / (north - south)
+            cell_area = ((east - west) * (north - south))[:, 0]
+            found.append((_share_of_square(*unit) * cell_area, rows * target.shape[1] + columns))
+        areas, cells = map(np.concatenate, zip(*found, strict=True))
+        matrix += sparse.csr_array((areas, (cells, all_owners)), matrix.shape)
+    return matrix
+
+
+def _share_of_square(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Returns the share of the unit square in each polygon: by Green's theorem, the integral of clipped y dx."""
+    next_x, next_y = np.roll(x, -1, axis=1), np.roll(y, -1, axis=1)
+    start, end = x.clip(0, 1), next_x.clip(0, 1)
+    slope = (next_y - y) / np.where(start == end, 1, next_x - x)
+    low, high = np.sort([y + slope * (start - x), y + slope * (end - x)], axis=0)
+    bottom, top = low.clip(0, 1), high.clip(0, 1)
+    area = (top - bottom) * (top + bottom) / 2 + np.maximum(high, 1) - np.maximum(low, 1)
+    mean = np.where(top == bottom, top, area / np.where(top == bottom, 1, high - low))
+    return np.abs(np.sum((end - start) * mean, axis=1))
