@@ -1,7 +1,8 @@
 """Scores for ensemble forecasts, in pure JAX. Members come first, and NaN means "not observed".
 
-A score that is pooled over points also has a `tally`, to go through a long period date by date. See
-`docs/verification.md`, and `verification.xarray` for named dimensions.
+In shapes, M counts the members, and H and W the rows and columns of a grid. A point is valid if neither its observation
+nor any member is NaN, and only valid points are scored. A score that pools points also has a method `tally`, whose
+results add up date by date: see `Tally`. For named dimensions, see `verification.xarray`.
 """
 
 from verification.calibration import brier, precision_recall, rank_histogram, reliability, roc

@@ -1,4 +1,4 @@
-"""Do events happen as often as the ensemble says, and does it tell them from non-events?
+"""Scores of calibration (events happen as often as forecast) and discrimination (they differ from non-events).
 
 An event is `value >= threshold`, and its forecast probability is the share of members that have it.
 """
@@ -27,40 +27,49 @@ _ADDED_IN_A_ROW = 2**10  # More weights than this in one float32 sum would lose 
 
 
 class Reliability(NamedTuple):
-    """A reliability diagram. A bin that was never forecast has a weight of 0, and NaN otherwise."""
+    """A reliability diagram, with a value for each bin. An unused bin has a weight of 0, and NaN in the other arrays.
+
+    `area` is the weighted mean distance of the observed `frequency` from the forecast `probability`. 0 is best.
+    """
 
     probability: jax.Array
     frequency: jax.Array
     weight: jax.Array
-    area: jax.Array  # Between the curve and the diagonal, weighted by the bins' use. 0 is best.
+    area: jax.Array
 
 
 class Roc(NamedTuple):
-    """M + 2 points from (0, 0) to (1, 1): a warning is given for more than M members, for M, and so on down to 0."""
+    """A receiver operating characteristic (ROC) curve, and its `area` by trapezoids: 1 is best, and 0.5 is no skill.
+
+    Its M + 2 points run from (0, 0) to (1, 1). They warn if at least M + 1, M, ..., 0 members have the event.
+    """
 
     false_alarm_rate: jax.Array
     hit_rate: jax.Array
-    area: jax.Array  # By trapezoids. 1 is best, and 0.5 is no skill.
+    area: jax.Array
 
 
 class PrecisionRecall(NamedTuple):
-    """At the same M + 2 points as `Roc`. Precision is NaN where no warning is given."""
+    """A precision-recall curve, at the same M + 2 points as `Roc`. Precision is NaN where no warning is given.
+
+    `area` is the average precision, and 1 is best. It is summed in steps, since trapezoids would overestimate it.
+    """
 
     recall: jax.Array
     precision: jax.Array
-    area: jax.Array  # The average precision: by steps, since straight lines would flatter it. 1 is best.
+    area: jax.Array
 
 
 @compiled
 def brier(ensemble: ArrayLike, obs: ArrayLike, *, threshold: ArrayLike, axis: int = 0, fair: bool = False) -> jax.Array:
-    """Brier score (Brier 1950) of the event `value >= threshold`. Lower is better.
+    """Returns the Brier score (Brier 1950) of the event `value >= threshold`. Lower is better.
 
     Args:
         ensemble: Members along `axis`; otherwise the shape of `obs`.
         obs: Observations, NaN where not observed.
-        threshold: In the units of `obs`.
+        threshold: The threshold, in the units of `obs`.
         axis: The member axis.
-        fair: Take away the part that is due to the finite number of members.
+        fair: Whether to remove the part that is due to the finite number of members.
 
     Returns:
         A score in [0, 1] at each point; NaN where `obs` or a member is NaN.
@@ -76,7 +85,10 @@ def brier(ensemble: ArrayLike, obs: ArrayLike, *, threshold: ArrayLike, axis: in
 
 @Pooled
 def rank_histogram(ensemble: ArrayLike, obs: ArrayLike, *, weights: ArrayLike | None = None) -> Tally:
-    """M + 1 counts of the observation's rank among `[M, ...]` members. A tie is shared evenly among its ranks."""
+    """Returns M + 1 counts of the observation's rank among the members. A tie is shared evenly among its ranks.
+
+    `ensemble` is `[M, ...]`, and `obs` is `[...]` with NaN where not observed. `weights` has the last axes of `obs`.
+    """
     ensemble, obs = members_first(ensemble, obs)
     first = count_members(ensemble, obs, lambda member: promote(member) < promote(obs))
     last = count_members(ensemble, obs, lambda member: promote(member) <= promote(obs))
@@ -98,7 +110,15 @@ def reliability(
     bins: int | None = None,
     weights: ArrayLike | None = None,
 ) -> Tally:
-    """How often the event happened at each of the M + 1 probabilities, or in `bins` of equal width: `Reliability`."""
+    """Returns the `Reliability` diagram: how often the event happened at each forecast probability.
+
+    Args:
+        ensemble: Members, `[M, ...]`.
+        obs: Observations, `[...]`, NaN where not observed.
+        threshold: An event is `value >= threshold`.
+        bins: The number of bins of equal width. By default each of the M + 1 probabilities has its own.
+        weights: The weight of each point, with the last axes of `obs`.
+    """
     valid, non_events, events = _outcomes(ensemble, obs, threshold, weights)
     counts = np.arange(len(events))
     size, bins = counts[-1], len(counts) if bins is None else bins
@@ -110,7 +130,11 @@ def reliability(
 
 @Pooled
 def roc(ensemble: ArrayLike, obs: ArrayLike, *, threshold: ArrayLike, weights: ArrayLike | None = None) -> Tally:
-    """The receiver operating characteristic and its area: `Roc`. The area is NaN without both outcomes."""
+    """Returns the receiver operating characteristic (ROC) of the event `value >= threshold`, as a `Roc`.
+
+    `ensemble` is `[M, ...]`, and `obs` is `[...]` with NaN where not observed. `weights` has the last axes of `obs`.
+    The area is NaN unless both an event and a non-event were observed.
+    """
     return tally_of(_roc, *_outcomes(ensemble, obs, threshold, weights))
 
 
@@ -118,14 +142,18 @@ def roc(ensemble: ArrayLike, obs: ArrayLike, *, threshold: ArrayLike, weights: A
 def precision_recall(
     ensemble: ArrayLike, obs: ArrayLike, *, threshold: ArrayLike, weights: ArrayLike | None = None
 ) -> Tally:
-    """The curve that suits rare events, and its area: `PrecisionRecall`. The area is NaN without an event."""
+    """Returns the `PrecisionRecall` curve of the event `value >= threshold`. It suits rare events better than `roc`.
+
+    `ensemble` is `[M, ...]`, and `obs` is `[...]` with NaN where not observed. `weights` has the last axes of `obs`.
+    The area is NaN if no event was observed.
+    """
     return tally_of(_precision_recall, *_outcomes(ensemble, obs, threshold, weights))
 
 
 def _outcomes(
     ensemble: ArrayLike, obs: ArrayLike, threshold: ArrayLike, weights: ArrayLike | None
 ) -> tuple[jax.Array, ...]:
-    """The valid points, and the weights of the non-events and the events by the number of members with the event."""
+    """Returns the valid points, and the weights of non-events and of events by how many members have the event."""
     ensemble, obs = members_first(ensemble, obs)
     count, levels = count_events(ensemble, obs, threshold), len(ensemble) + 1
     weights = as_weights(weights, ~jnp.isnan(count)).ravel()
@@ -156,5 +184,5 @@ def _precision_recall(non_events: jax.Array, events: jax.Array) -> PrecisionReca
 
 
 def _warned(outcomes: jax.Array) -> jax.Array:
-    """How many of the outcomes get a warning, as fewer and fewer members are asked for."""
+    """Returns how many of the outcomes get a warning, as the number of members needed for a warning falls."""
     return jnp.cumulative_sum(outcomes[..., ::-1], axis=-1, include_initial=True)

@@ -1,4 +1,4 @@
-"""What happens between a caller and a score: arguments are converted, and the score is compiled."""
+"""Converts and checks the arguments of a score, and compiles it."""
 
 import functools
 import inspect
@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 MEMBER_DIMS = ("member", "number", "realization", "ensemble_member")
-_ALIGNMENT = 64  # In bytes. On a CPU, JAX uses an array in place if it starts at a multiple of this.
-_LARGE = 2**22  # In bytes. From this size on, NumPy asks for huge pages.
-_BY_NAME = "Align them, or score them by name with verification.xarray, or give their .values to go by position."
+_ALIGNMENT = 64  # On a CPU, JAX uses an array in place if its address is a multiple of this.
+_LARGE = 2**22  # NumPy asks for huge pages for arrays of at least this many bytes.
+_BY_NAME = "Align them, or score them by name with verification.xarray, or give their .values to match by position."
 
 
 def compiled[**Arguments, Result](score: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -25,7 +25,7 @@ def compiled[**Arguments, Result](score: Callable[Arguments, Result]) -> Callabl
     def run(values: dict[str, Any], options: tuple[tuple[str, Any], ...]) -> Any:
         return _on_any_sharding(functools.partial(score, **dict(options)), values)
 
-    run.__name__ = score.__name__  # For profiles.
+    run.__name__ = score.__name__  # Profiles show this name.
     jitted = jax.jit(run, static_argnums=1)
 
     @functools.wraps(score)
@@ -42,14 +42,14 @@ def compiled[**Arguments, Result](score: Callable[Arguments, Result]) -> Callabl
             if isinstance(values["threshold"], np.ndarray) and np.isnan(values["threshold"]).any():
                 raise ValueError(f"Expected a number for the threshold: got {given['threshold']}.")
         result = jitted(values, tuple((name, as_option(value)) for name, value in given.items() if name not in values))
-        # JAX reads NumPy's memory later and in place. A caller that went on could refill it, or queue up many dates.
+        # JAX reads NumPy's memory later, in place. Without waiting, a caller could overwrite it or queue many dates.
         return jax.block_until_ready(result) if is_from_host else result
 
     return call
 
 
 def _member_axis(given: dict[str, Any], takes_axis: bool) -> dict[str, int]:
-    """Returns the option `axis` that the labels of a `DataArray` imply. Raises `ValueError` if it cannot be so."""
+    """Returns the option `axis` that the labels of a `DataArray` imply. Raises `ValueError` if they conflict."""
     dims, axis = given["ensemble"].dims, given.get("axis", 0)
     extra = [dim for dim in dims if dim not in getattr(given.get("obs"), "dims", ())]
     found = [dim for dim in extra if dim in MEMBER_DIMS] or (extra if len(extra) == 1 else [])
@@ -59,13 +59,13 @@ def _member_axis(given: dict[str, Any], takes_axis: bool) -> dict[str, int]:
     if chosen not in found if found else re.search("time|date", str(chosen)) and "axis" not in given:
         raise ValueError(
             f"Expected the members along axis {axis}: got the dimensions {dims}. Transpose the ensemble, or score it "
-            "by name with verification.xarray, or give its .values to go by position."
+            "by name with verification.xarray, or give its .values to match by position."
         )
     return {}
 
 
 def _on_any_sharding(score: Callable[..., Any], values: dict[str, Any]) -> Any:
-    """On a mesh with explicit axes, slices and reshapes would each need a layout: leave those to the compiler."""
+    """Calls a score. On a mesh with explicit axes it lets the compiler choose the layouts of slices and reshapes."""
     shardings = [jax.typeof(value).sharding for value in values.values()]
     mesh = next((sharding.mesh for sharding in shardings if sharding.mesh.explicit_axes), None)
     if mesh is None:
@@ -82,7 +82,7 @@ def _on_any_sharding(score: Callable[..., Any], values: dict[str, Any]) -> Any:
 
 
 def require_same_labels(*arrays: Any) -> None:
-    """Points are paired by position, so any `DataArray`s among the arrays must be laid out alike."""
+    """Raises `ValueError` unless any `DataArray`s have one order of dimensions and labels: points pair by position."""
     for first, other in itertools.combinations([array for array in arrays if hasattr(array, "indexes")], 2):
         orders = [[dim for dim in a.dims if dim in b.dims] for a, b in ((first, other), (other, first))]
         if orders[0] != orders[1]:
@@ -95,19 +95,19 @@ def require_same_labels(*arrays: Any) -> None:
 
 
 def require_weights(weights: Any) -> None:
-    """Only NumPy's can be checked without waiting for a device. The cosine of a pole may be just below 0."""
-    if isinstance(weights, np.ndarray) and (weights < -1e-6).any():
+    """Raises `ValueError` for negative NumPy weights. A JAX array is not checked, to avoid waiting for its device."""
+    if isinstance(weights, np.ndarray) and (weights < -1e-6).any():  # The cosine at a pole may be just below 0.
         raise ValueError(f"Expected no negative weight: got {np.nanmin(weights):g}. Is a latitude still in degrees?")
 
 
 def as_option(value: Any) -> Any:
-    """A setting as plain Python, which can be hashed and compared."""
+    """Returns an option as a plain Python value, which can be hashed and compared."""
     plain = value.tolist() if hasattr(value, "tolist") else value
     return tuple(map(as_option, plain)) if isinstance(plain, list | tuple | range) else plain
 
 
 def as_array(values: Any) -> Any:
-    """Anything array-like, in a floating-point type that JAX takes, with NaN where it was masked.
+    """Returns array-like values in a floating-point type that JAX takes, with NaN where it was masked.
 
     Half precision is kept, since a threshold must be compared in the data's own type.
     """
@@ -130,7 +130,7 @@ def as_array(values: Any) -> Any:
 
 
 def _aligned(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """JAX would copy a large array into small pages, whose faults cost more than most scores do."""
+    """Returns an aligned array. JAX would copy any other into small pages, whose faults cost more than most scores."""
     if values.dtype == dtype and values.flags.c_contiguous and values.ctypes.data % _ALIGNMENT == 0:
         return values
     size = values.size * dtype.itemsize

@@ -1,4 +1,4 @@
-"""Quantiles, for Q-Q plots. They come from histograms of the values' bits, since XLA sorts slowly on a CPU."""
+"""Quantiles, for quantile-quantile plots. They use histograms of the values' bits, since XLA sorts slowly on a CPU."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,14 +13,17 @@ from verification.inputs import promote
 from verification.sorting import from_key, to_key
 from verification.tally import Pooled, Tally, tally_of
 
-# Those of Addison et al.: 10% to 90%, 91% to 99%, and 99.1% to 99.9%.
+# These are the levels of Addison et al.: 10% to 90%, 91% to 99%, and 99.1% to 99.9%.
 CENTILES = tuple(round(1 - (10 - step) / 10**digits, 3) for digits in (1, 2, 3) for step in range(1, 10))
 _DIGIT_BITS = 11
 
 
 @compiled
 def quantiles(values: ArrayLike, *, levels: Sequence[float] = CENTILES) -> jax.Array:
-    """The quantiles of all the values that are not NaN, as `np.nanquantile` gives them. They have no gradient."""
+    """Returns a quantile for each of `levels`, from 0 to 1, over all axes of `values`.
+
+    NaN is left out, and the results are interpolated as in `np.nanquantile`. They have no gradient.
+    """
     values = promote(values).ravel()
     places = jnp.array(_checked(levels)) * (jnp.sum(~jnp.isnan(values)) - 1)
     below, above = jnp.split(_select(values, jnp.concatenate([jnp.floor(places), jnp.ceil(places)]).astype(int)), 2)
@@ -30,7 +33,10 @@ def quantiles(values: ArrayLike, *, levels: Sequence[float] = CENTILES) -> jax.A
 
 @Pooled
 def rounded_quantiles(values: ArrayLike, *, levels: Sequence[float] = CENTILES) -> Tally:
-    """Quantiles that can be tallied: of the values rounded to bfloat16, so within 0.4%, with no interpolation."""
+    """Returns approximate `quantiles` at `levels`, in a form that has a `tally` and so adds up over dates.
+
+    NaN is left out. The values are rounded to bfloat16, which changes them by up to 0.4%, and are not interpolated.
+    """
     values = jnp.asarray(values).ravel()
     counts = _count(jnp.where(jnp.isnan(values), 2**16, to_key(values.astype(jnp.bfloat16)).astype(int)), 2**16)
     return tally_of(_QuantilesOfCounts(_checked(levels)), ~jnp.isnan(values), counts)
@@ -55,11 +61,11 @@ def _checked(levels: Sequence[float]) -> tuple[float, ...]:
 
 
 def _select(values: jax.Array, ranks: jax.Array) -> jax.Array:
-    """The values of these ranks, found digit by digit: each pass counts those that begin like one that is sought."""
+    """Returns the values of these ranks by radix selection: each pass counts the keys that share a wanted prefix."""
     keys, sought = to_key(values), len(ranks)
     ranks = jnp.minimum(ranks, jnp.sum(~jnp.isnan(values)) - 1)  # A rounded rank may be one past the end.
     found = jnp.zeros(sought, keys.dtype)
-    # A group is a beginning, numbered by one of the ranks that share it. The group `sought` holds all other values.
+    # A group is a prefix, numbered by one of the ranks that share it. The group `sought` holds all other values.
     groups, own_groups = jnp.where(jnp.isnan(values), sought, 0), jnp.zeros(sought, int)
     for top in range(8 * keys.dtype.itemsize, 0, -_DIGIT_BITS):
         shift = max(top - _DIGIT_BITS, 0)
@@ -76,5 +82,5 @@ def _select(values: jax.Array, ranks: jax.Array) -> jax.Array:
 
 
 def _count(cells: jax.Array, size: int) -> jax.Array:
-    """How often each number below `size` occurs."""
+    """Returns how often each number below `size` occurs."""
     return jnp.zeros(size, int).at[cells].add(1, mode="drop", wrap_negative_indices=False)

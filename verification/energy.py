@@ -1,4 +1,4 @@
-"""The energy score: the CRPS of a whole field."""
+"""The energy score, which extends the continuous ranked probability score (CRPS) to a whole field."""
 
 import jax
 import jax.numpy as jnp
@@ -8,17 +8,22 @@ from verification.calls import compiled
 from verification.inputs import as_weights, members_first, promote, require_two_members, safe_power
 from verification.members import member_sum, valid_points
 
-_POINTS_AT_ONCE = 2**13  # So that no copy of the ensemble is made.
+_POINTS_AT_ONCE = 2**13  # Working in blocks avoids a copy of the ensemble.
 
 
 @compiled
 def energy_score(
     ensemble: ArrayLike, obs: ArrayLike, *, fair: bool = False, weights: ArrayLike | None = None
 ) -> jax.Array:
-    """Energy score (Gneiting and Raftery 2007) of `[M, ...]` members. Lower is better.
+    """Returns the energy score (Gneiting and Raftery 2007), a scalar, or NaN with no valid point. Lower is better.
 
-    All valid points form one vector, whose norm is not divided by its length, so score one date at a time and take
-    the `mean`. `weights` multiply the squares in the norm. With no valid point the score is NaN.
+    All valid points form one vector, whose norm is not divided by its length. So score each date and take the `mean`.
+
+    Args:
+        ensemble: Members, `[M, ...]`.
+        obs: Observations, `[...]`, NaN where not observed.
+        fair: Whether to remove the bias that is due to the finite number of members.
+        weights: Factors for the squares in the norm, with the last axes of `obs`.
     """
     ensemble, obs = members_first(ensemble, obs)
     if fair:
@@ -33,7 +38,7 @@ def energy_score(
 
 
 def _inner_products(ensemble: jax.Array, obs: jax.Array, scale: jax.Array) -> jax.Array:
-    """Among the observation and the members. They are taken about the mean, or distances would cancel away."""
+    """Returns the inner products among the observation and the members, centred on the mean to avoid cancellation."""
     centre = jax.lax.stop_gradient(member_sum(promote, ensemble) / len(ensemble))
 
     def of_block(members: jax.Array, truth: jax.Array, centre: jax.Array, scale: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 
 def promote(values: ArrayLike) -> jax.Array:
-    """To float32 or better."""
+    """Returns the values as float32, or in their own floating-point type if that is more precise."""
     array = jnp.asarray(values)
     return array.astype(
         jnp.promote_types(array.dtype, jnp.float32) if jnp.issubdtype(array.dtype, jnp.floating) else float
@@ -14,7 +14,7 @@ def promote(values: ArrayLike) -> jax.Array:
 
 
 def members_first(ensemble: ArrayLike, obs: ArrayLike, axis: int = 0) -> tuple[jax.Array, jax.Array]:
-    """`[M, ...]` and `[...]`. Nothing is broadcast, since that would hide a misplaced member axis."""
+    """Returns `[M, ...]` members and `[...]` observations. Broadcasting is refused: it hides a wrong member axis."""
     members, truth = jnp.asarray(ensemble), jnp.asarray(obs)
     if members.ndim == truth.ndim + 1 and -members.ndim <= axis < members.ndim:
         moved = jnp.moveaxis(members, axis, 0)
@@ -27,7 +27,7 @@ def members_first(ensemble: ArrayLike, obs: ArrayLike, axis: int = 0) -> tuple[j
 
 
 def as_weights(weights: ArrayLike | None, valid: jax.Array) -> jax.Array:
-    """The weight of each point: 0 where it is not valid, or where its weight is NaN."""
+    """Returns the weight of each point, which is 0 where the point is not valid or its weight is NaN."""
     if weights is None:
         return promote(valid)
     weights = promote(weights)
@@ -65,18 +65,18 @@ def as_threshold(threshold: ArrayLike) -> jax.Array:
 
 
 def reaches(values: jax.Array, threshold: ArrayLike) -> jax.Array:
-    """The event `value >= threshold`, in the type of `values`: in another, those on the threshold change sides."""
+    """Returns `values >= threshold` in the type of `values`, so that rounding moves no value off the threshold."""
     exact = as_threshold(threshold)
-    return (values >= exact.astype(values.dtype)) & ((values > 0) | (exact <= 0))  # A tiny one may round to 0.
+    return (values >= exact.astype(values.dtype)) & ((values > 0) | (exact <= 0))  # A tiny threshold may round to 0.
 
 
 def safe_ratio(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
-    """NaN, with a slope of 0, where the denominator is 0."""
+    """Returns the ratio. Where the denominator is 0, it is NaN and its gradient is 0."""
     return jnp.where(denominator == 0, jnp.nan, numerator / jnp.where(denominator == 0, 1, denominator))
 
 
 def safe_power(base: jax.Array, exponent: float) -> jax.Array:
-    """`base ** exponent` for `base >= 0`, with a slope of 0 at 0, where a root's is infinite."""
+    """Returns `base ** exponent` for `base >= 0`. Its gradient at 0 is 0, where that of a root would be infinite."""
     zero = base == 0
     nonzero = jnp.where(zero, 1.0, base)
     return jnp.where(zero, 0.0, jnp.sqrt(nonzero) if exponent == 0.5 else nonzero**exponent)

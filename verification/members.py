@@ -14,7 +14,7 @@ _ACCELERATOR_VALUES = 2**26  # More at once would take memory, and save no time.
 
 
 def member_sum(term: Callable[[jax.Array], jax.Array], ensemble: jax.Array) -> jax.Array:
-    """The sum of `term(member)`."""
+    """Returns the sum of `term(member)` over the members."""
     if not on_cpu():
         return jax.vmap(term)(ensemble).sum(axis=0)
     groups, rest = divmod(len(ensemble), _SUMMED_AT_ONCE)
@@ -43,17 +43,17 @@ def map_in_groups(
 
 
 def even_share(size: int, most: int) -> int:
-    """The largest divisor of `size` up to `most`. A loop in such steps has no remainder to compile apart."""
+    """Returns the largest divisor of `size` up to `most`. A loop in such steps has no remainder to compile."""
     return next(share for share in range(max(min(most, size), 1), 0, -1) if size % share == 0)
 
 
 def valid_points(ensemble: jax.Array, obs: jax.Array) -> jax.Array:
-    """Where neither the observation nor a member is NaN."""
+    """Returns a mask of the points where neither the observation nor any member is NaN."""
     return ~jnp.isnan(member_sum(lambda member: jnp.abs(promote(member)), ensemble)) & ~jnp.isnan(obs)
 
 
 def count_members(ensemble: jax.Array, obs: jax.Array, test: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    """How many members pass `test` at each point. NaN, which passes no test, makes the count NaN."""
+    """Returns how many members pass `test` at each point, or NaN where the observation or a member is NaN."""
     count = member_sum(lambda member: jnp.where(jnp.isnan(member), jnp.nan, promote(test(member))), ensemble)
     return jnp.where(jnp.isnan(obs), jnp.nan, count)
 

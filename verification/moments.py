@@ -1,8 +1,4 @@
-"""Means, and the errors and spread of an ensemble's mean.
-
-All take `weights`, such as cell areas, with the last axes of `obs`; and `over`, the axes of `obs` to pool. By default
-that is all of them, and `over=0` on `[time, H, W]` gives a map. With no valid point the result is NaN.
-"""
+"""Means, and the errors and spread of an ensemble's mean."""
 
 from collections.abc import Callable
 
@@ -19,7 +15,13 @@ Axes = int | tuple[int, ...] | None
 
 @Pooled
 def mean(values: ArrayLike, *, weights: ArrayLike | None = None, over: Axes = None) -> Tally:
-    """The mean of the values that are not NaN: how a score at each point, or for each date, is pooled."""
+    """Returns the mean of the values that are not NaN, or NaN if there are none. Use it to pool a pointwise score.
+
+    Args:
+        values: An array of any shape, such as the result of `crps`.
+        weights: The weight of each point, such as its area, with the last axes of `values`.
+        over: The axes to pool, by default all. `over=0` on `[time, H, W]` gives a map.
+    """
     values = promote(values)
     return _pool(safe_ratio, ~jnp.isnan(values), weights, over, values, 1.0)
 
@@ -28,21 +30,28 @@ def mean(values: ArrayLike, *, weights: ArrayLike | None = None, over: Axes = No
 def wet_day_frequency(
     rain: ArrayLike, *, threshold: ArrayLike, weights: ArrayLike | None = None, over: Axes = None
 ) -> Tally:
-    """The share of the values, NaN apart, that reach `threshold`."""
+    """Returns the share of the values that are `>= threshold`, ignoring NaN. `weights` and `over` are as in `mean`."""
     rain = jnp.asarray(rain)
     return _pool(safe_ratio, ~jnp.isnan(rain), weights, over, reaches(rain, threshold), 1.0)
 
 
 @Pooled
 def rmseem(ensemble: ArrayLike, obs: ArrayLike, *, weights: ArrayLike | None = None, over: Axes = None) -> Tally:
-    """Root-mean-square error of the mean of `[M, ...]` members. The root comes last, after all pooling."""
+    """Returns the root-mean-square error of the ensemble mean (RMSEEM). Lower is better.
+
+    `ensemble` is `[M, ...]`, and `obs` is `[...]` with NaN where not observed. `weights` and `over` are as in `mean`.
+    The square root is taken last, after all pooling.
+    """
     error, valid = _mean_error(*members_first(ensemble, obs))
     return _pool(_root_of_ratio, valid, weights, over, error**2, 1.0)
 
 
 @Pooled
 def bias(ensemble: ArrayLike, obs: ArrayLike, *, weights: ArrayLike | None = None, over: Axes = None) -> Tally:
-    """The mean of `[M, ...]` members less the mean observation."""
+    """Returns the mean forecast minus the mean observation, over the valid points.
+
+    `ensemble` is `[M, ...]`, and `obs` is `[...]` with NaN where not observed. `weights` and `over` are as in `mean`.
+    """
     error, valid = _mean_error(*members_first(ensemble, obs))
     return _pool(safe_ratio, valid, weights, over, error, 1.0)
 
@@ -51,14 +60,20 @@ def bias(ensemble: ArrayLike, obs: ArrayLike, *, weights: ArrayLike | None = Non
 def normalised_bias(
     ensemble: ArrayLike, obs: ArrayLike, *, weights: ArrayLike | None = None, over: Axes = None
 ) -> Tally:
-    """The bias as a share of the mean observation: -0.1 is 10% too dry. NaN where that mean is 0."""
+    """Returns the `bias` divided by the mean observation, so -0.1 is 10% too dry. It is NaN where that mean is 0.
+
+    `ensemble` is `[M, ...]`, and `obs` is `[...]` with NaN where not observed. `weights` and `over` are as in `mean`.
+    """
     error, valid = _mean_error(*members_first(ensemble, obs))
     return _pool(safe_ratio, valid, weights, over, error, promote(obs))
 
 
 @Pooled
 def spread(ensemble: ArrayLike, obs: ArrayLike, *, weights: ArrayLike | None = None, over: Axes = None) -> Tally:
-    """The root of the mean variance of `[M, ...]` members, with the divisor M - 1, where `obs` is valid too."""
+    """Returns the square root of the members' mean variance (with the divisor M - 1), over the valid points.
+
+    `ensemble` is `[M, ...]`, and `obs` is `[...]` with NaN where not observed. `weights` and `over` are as in `mean`.
+    """
     variance, _, valid = _variance_and_error(*members_first(ensemble, obs))
     return _pool(_root_of_ratio, valid, weights, over, variance, 1.0)
 
@@ -67,14 +82,17 @@ def spread(ensemble: ArrayLike, obs: ArrayLike, *, weights: ArrayLike | None = N
 def spread_skill_ratio(
     ensemble: ArrayLike, obs: ArrayLike, *, weights: ArrayLike | None = None, over: Axes = None
 ) -> Tally:
-    """`sqrt((M + 1) / M)` times `spread` over `rmseem`: 1 for a calibrated ensemble of any size, less if too narrow."""
+    """Returns `sqrt((M + 1) / M) * spread / rmseem`: 1 for a calibrated ensemble of any size, and less if too narrow.
+
+    `ensemble` is `[M, ...]`, and `obs` is `[...]` with NaN where not observed. `weights` and `over` are as in `mean`.
+    """
     ensemble, obs = members_first(ensemble, obs)
     variance, error, valid = _variance_and_error(ensemble, obs)
     return _pool(_root_of_ratio, valid, weights, over, variance * (1 + 1 / len(ensemble)), error**2)
 
 
 def _mean_error(ensemble: jax.Array, obs: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The error of the ensemble mean, with 0 at gaps, and the valid points."""
+    """Returns the error of the ensemble mean, which is 0 at gaps, and the valid points."""
     error = member_sum(lambda member: promote(member) - promote(obs), ensemble) / len(ensemble)
     # A second pass tells a missing member from infinities that cancel. It is seldom needed.
     is_unclear = (jnp.isnan(error) & ~jnp.isnan(obs)).any()

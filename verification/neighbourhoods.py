@@ -1,4 +1,4 @@
-"""Windows over fields: pooling, and the fractions skill score."""
+"""Pooling over windows of a field, and the fractions skill score (FSS)."""
 
 import math
 from collections.abc import Callable
@@ -20,13 +20,15 @@ Combine = Callable[[jax.Array, jax.Array], jax.Array]
 def pool(
     ensemble: ArrayLike, obs: ArrayLike, *, size: int, stride: int | None = None, pooling: str = "mean"
 ) -> tuple[jax.Array, jax.Array]:
-    """Coarsens `[M, ..., H, W]` members and `[..., H, W]` observations alike.
+    """Returns the members and the observations, both coarsened over the same square windows.
 
     Args:
+        ensemble: Members, `[M, ..., H, W]`.
+        obs: Observations, `[..., H, W]`, NaN where not observed.
         size: The side of a window, in cells.
-        stride: The step between windows; by default `size`, which gives blocks. They start at index 0 and go on until
-            the field is covered, so the last ones may be cut short.
-        pooling: "mean" or "max", over the valid cells of a window. One with none is NaN.
+        stride: The step between windows. The default is `size`, which gives blocks. Windows start at index 0 and
+            cover the whole field, so the last ones may be cut short.
+        pooling: "mean" or "max", taken over the valid cells of a window. A window with no valid cell is NaN.
     """
     ensemble, obs = members_first(ensemble, obs)
     require_fields(obs)
@@ -57,14 +59,14 @@ def pool(
 def fss(
     forecast: ArrayLike, obs: ArrayLike, *, threshold: ArrayLike, window: int, weights: ArrayLike | None = None
 ) -> Tally:
-    """Fractions skill score (Roberts and Lean 2008), from 0 to 1. Higher is better.
+    """Returns the fractions skill score (FSS; Roberts and Lean 2008), from 0 to 1. Higher is better.
 
     Args:
         forecast: One field, `[H, W]`, or several dates to pool, `[..., H, W]`.
-        obs: Of the same shape, NaN where not observed.
+        obs: Observations of the same shape, NaN where not observed.
         threshold: An event is `value >= threshold`. Invalid cells and those beyond the edge are non-events.
-        window: The full width of the square, in cells. An even one leans towards index 0.
-        weights: Of each window's centre.
+        window: The full width of the square, in cells. An even window extends one cell further towards index 0.
+        weights: The weight of the window that is centred on each cell.
 
     Returns:
         A scalar; NaN if neither field has an event.
@@ -88,10 +90,16 @@ def ensemble_fss(
     method: str = "probability",
     weights: ArrayLike | None = None,
 ) -> Tally:
-    """The `fss` of `[M, ..., H, W]` members.
+    """Returns the fractions skill score (FSS) of an ensemble, from 0 to 1, or NaN with no event. Higher is better.
 
-    By the method "probability", a fraction is over the window and the members together, which rewards a good spread.
-    By "members", each member is scored alone and the sums are pooled, which gives the skill of a typical member.
+    Args:
+        ensemble: Members, `[M, ..., H, W]`.
+        obs: Observations, `[..., H, W]`, NaN where not observed.
+        threshold: An event is `value >= threshold`. Invalid cells and those beyond the edge are non-events.
+        window: The full width of the square, in cells.
+        method: "probability" takes each fraction over the window and the members together, which rewards a good
+            spread. "members" scores each member alone and pools the sums, which gives the skill of a typical member.
+        weights: The weight of the window that is centred on each cell.
     """
     ensemble, obs = members_first(ensemble, obs)
     require_fields(obs)
@@ -125,7 +133,7 @@ def _pool_along(field: jax.Array, axis: int, combine: Combine, neutral: float, s
 
 
 def _box_sums(values: jax.Array, axis: int, window: int) -> jax.Array:
-    """From `i - window // 2` to `i + (window - 1) // 2`. Sums of short sums make the cost the root of the width."""
+    """Sums from `i - window // 2` to `i + (window - 1) // 2`. Two stages make the cost grow as `sqrt(window)`."""
     length = values.shape[axis]
     padding = min(window // 2, length - 1), min((window - 1) // 2, length - 1)
     short = math.isqrt(sum(padding) + 1)
@@ -145,8 +153,6 @@ def _slide(
     combine: Combine = jax.lax.add,
     neutral: float = 0.0,
 ) -> jax.Array:
-    """`reduce_window` along one axis."""
-
     def only_there(value: Any, elsewhere: Any = 1) -> list[Any]:
         return [value if other == axis % field.ndim else elsewhere for other in range(field.ndim)]
 

@@ -18,5 +18,5 @@ def on_cpu() -> bool:
 
 
 def planning_for(platform: str) -> contextlib.AbstractContextManager[None]:
-    """Lets this thread trace what another kind of device would run, such as "cuda" on a machine with no GPU."""
+    """Returns a context in which this thread traces for another platform, such as "cuda" on a machine with no GPU."""
     return _planned(platform)

@@ -1,4 +1,4 @@
-"""The continuous ranked probability score and its variants."""
+"""The continuous ranked probability score (CRPS) and its variants."""
 
 import functools
 from collections.abc import Callable
@@ -17,28 +17,33 @@ from verification.sorting import sort_few, sort_many
 
 Errors = jax.Array | list[jax.Array]
 _MOST_UNROLLED = 51  # Up to this many members, the score is one fused loop. One more takes XLA 30 s to compile.
-_SORTED_AT_ONCE = 2**19  # Values: they should stay in a CPU's cache.
+_SORTED_AT_ONCE = 2**19  # This many values should fit in a CPU's cache.
 
 
 @compiled
 def crps(ensemble: ArrayLike, obs: ArrayLike, *, axis: int = 0, fair: bool = False) -> jax.Array:
-    """Continuous ranked probability score (Gneiting and Raftery 2007), in the units of `obs`. Lower is better.
+    """Returns the continuous ranked probability score (CRPS; Gneiting and Raftery 2007). Lower is better.
 
     Args:
         ensemble: Members along `axis`; otherwise the shape of `obs`.
         obs: Observations, NaN where not observed.
         axis: The member axis.
-        fair: Score the distribution that the members were drawn from, so that their number does not matter.
+        fair: Whether to score the distribution that the members were drawn from, so their number does not matter.
 
     Returns:
-        A score at each point; NaN where `obs` or a member is NaN. For one member it is the absolute error.
+        A score at each point, in the units of `obs`; NaN where `obs` or a member is NaN. For one member it is the
+        absolute error.
     """
     return _crps(*members_first(ensemble, obs, axis), float(fair), promote)
 
 
 @compiled
 def almost_fair_crps(ensemble: ArrayLike, obs: ArrayLike, *, axis: int = 0, alpha: float = 0.95) -> jax.Array:
-    """`alpha` times the fair CRPS plus `1 - alpha` times the plain one: a loss that constrains every member."""
+    """Returns the almost fair continuous ranked probability score (CRPS) at each point. Lower is better.
+
+    It is `alpha` times the fair CRPS plus `1 - alpha` times the plain one. As a loss it constrains every member, which
+    the fair CRPS does not. The other arguments are as in `crps`.
+    """
     if not 0 <= alpha <= 1:
         raise ValueError(f"Expected alpha from 0 to 1: got {alpha}.")
     return _crps(*members_first(ensemble, obs, axis), alpha, promote)
@@ -48,7 +53,10 @@ def almost_fair_crps(ensemble: ArrayLike, obs: ArrayLike, *, axis: int = 0, alph
 def log_crps(
     ensemble: ArrayLike, obs: ArrayLike, *, axis: int = 0, fair: bool = False, offset: float = 0.01
 ) -> jax.Array:
-    """The CRPS of the natural `log(rain + offset)`. The default offset is for mm/h. Negative rain counts as none."""
+    """Returns the continuous ranked probability score (CRPS) of the natural `log(rain + offset)` at each point.
+
+    The default `offset` is for mm/h. Negative rain counts as 0. The other arguments are as in `crps`.
+    """
     if not offset > 0:
         raise ValueError(f"Expected an offset above 0: got {offset}.")
 
@@ -62,7 +70,10 @@ def log_crps(
 def threshold_weighted_crps(
     ensemble: ArrayLike, obs: ArrayLike, *, threshold: ArrayLike, axis: int = 0, fair: bool = False
 ) -> jax.Array:
-    """The part of the CRPS that comes from values above `threshold`: a proper score for heavy rain alone."""
+    """Returns the continuous ranked probability score (CRPS) of `max(value, threshold)` at each point.
+
+    It is a proper score for heavy rain alone. The other arguments are as in `crps`.
+    """
     floor = as_threshold(threshold)
 
     def raised(values: jax.Array) -> jax.Array:
@@ -81,7 +92,10 @@ def pooled_crps(
     pooling: str = "mean",
     fair: bool = False,
 ) -> jax.Array:
-    """The CRPS of the "mean" or the "max" of each window that `pool` takes from `[M, ..., H, W]` and `[..., H, W]`."""
+    """Returns the continuous ranked probability score (CRPS) of the mean or the maximum of each window of a field.
+
+    `ensemble` is `[M, ..., H, W]`, and `obs` is `[..., H, W]`. `fair` is as in `crps`, and the rest as in `pool`.
+    """
     return crps(*pool(ensemble, obs, size=size, stride=stride, pooling=pooling), fair=fair)
 
 
@@ -105,12 +119,12 @@ def _crps(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _crps_of_errors(errors: Errors, pair_weight: float) -> jax.Array:
-    """`mean |e|`, less `pair_weight` times the sum of `|e - e'|` over unordered pairs."""
+    """Returns `mean |e|` minus `pair_weight` times the sum of `|e - e'|` over unordered pairs."""
     size = len(errors)
-    pull = pair_weight * np.arange(1 - size, size, 2)  # Of the others, on the error of each rank.
+    pull = pair_weight * np.arange(1 - size, size, 2)  # The pair term gives this weight to the error of each rank.
     over, under = (np.maximum(1 / size + sign * pull, 0).astype(errors[0].dtype) for sign in (-1, 1))
 
-    def pinball(error: jax.Array, over: np.ndarray, under: np.ndarray) -> jax.Array:  # Never negative: none cancels.
+    def pinball(error: jax.Array, over: np.ndarray, under: np.ndarray) -> jax.Array:  # Terms are >= 0, so none cancel.
         # The fair form gives an extreme member a weight of 0, which would turn an infinite one into a gap.
         return jnp.where(jnp.isinf(error), jnp.inf, jnp.abs(error) * jnp.where(error > 0, over, under))
 
@@ -124,7 +138,7 @@ def _crps_of_errors(errors: Errors, pair_weight: float) -> jax.Array:
 
 @_crps_of_errors.defjvp
 def _crps_slope(pair_weight: float, primals: tuple[Errors], tangents: tuple[Errors]) -> tuple[jax.Array, jax.Array]:
-    """At a tie it takes the middle of the two slopes, so equal members move alike and a perfect dry forecast rests."""
+    """Averages the two slopes at a tie, so equal members get equal gradients and a perfect dry forecast gets 0."""
     score = _crps_of_errors(*primals, pair_weight)
     errors, change = jnp.asarray(primals[0]), jnp.asarray(tangents[0])
     errors = jax.lax.stop_gradient(jnp.where(jnp.isfinite(score), errors, 0))

@@ -1,4 +1,4 @@
-"""Is a difference between two forecasts real? Intervals and tests over dates, in float64 on the host."""
+"""Confidence intervals and significance tests over dates, computed in float64 on the host."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,13 +17,15 @@ _MOST_CORRELATION = 0.95
 
 
 class Interval(NamedTuple):
+    """A score's `value`, and the `low` and `high` ends of its confidence interval."""
+
     value: Any
     low: Any
     high: Any
 
 
 class Comparison(NamedTuple):
-    """The mean of one forecast's scores less the other's, its t statistic, and the two-sided p-value."""
+    """The mean of one forecast's scores minus the other's, its t statistic, and the two-sided p-value."""
 
     difference: float
     statistic: float
@@ -31,10 +33,10 @@ class Comparison(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """What is resampled."""
+    """The sums that the bootstrap resamples."""
 
-    by_date: Any  # A pytree of `[T, ...]`.
-    score: Callable[[Any], Any]  # From their totals, to the score or the difference.
+    by_date: Any  # This is a pytree of `[T, ...]` arrays.
+    score: Callable[[Any], Any]  # It turns the totals over dates into the score or the difference.
     scored: np.ndarray  # `[T, ...]`: whether a date has a score for all the forecasts.
 
 
@@ -47,19 +49,19 @@ def bootstrap(
     resamples: int = 1000,
     seed: int = 0,
 ) -> Any:
-    """A circular block-bootstrap `Interval` for a score, or for its difference from a reference on the same dates.
+    """Returns a confidence interval for a score, or for its difference from a reference on the same dates.
 
-    The percentile interval is too narrow on autocorrelated scores, so it is widened for the correlation that blocks
-    cut off and for their small number.
+    It uses the circular block bootstrap. The percentile interval is too narrow on autocorrelated scores, so it is
+    widened for the correlation between blocks and for their small number.
 
     Args:
-        scores: For consecutive dates: an array `[T, ...]` of scores to average, with NaN for a date that has none;
-            or a list or stack of tallies, which are pooled anew in each resample.
-        reference: The same for another forecast. Both get the same draws, and a date that one lacks is dropped.
+        scores: The scores of T consecutive dates: an array `[T, ...]` to average, with NaN for a date that has none,
+            or a list or stack of tallies, which are pooled again in each resample.
+        reference: The scores of another forecast. Both get the same draws, and a date that one lacks is dropped.
         level: The share of intervals that should cover the truth.
-        block: The dates that are drawn together; by default `sqrt(T)`.
-        resamples: How many to draw.
-        seed: Of the draws.
+        block: The number of consecutive dates that are drawn together. The default is `sqrt(T)`.
+        resamples: The number of resamples.
+        seed: The seed of the random draws.
 
     Returns:
         An `Interval`, or one for each part of the score's result. Its ends are NaN if there is only one date.
@@ -90,7 +92,7 @@ def bootstrap(
     with np.errstate(invalid="ignore", divide="ignore"):  # Scores may be infinite or undefined.
         value = score(jax.tree.map(lambda part: part.sum(axis=0), sums))
         drawn = score(jax.tree.map(lambda part: _resample(part, starts, block), sums))
-        # How each date moves the score, which need not be a mean.
+        # This measures the influence of each date on the score, which need not be a mean.
         nudged = score(jax.tree.map(lambda part: part.sum(axis=0) + part * dates / 10, sums))
         intervals = jax.tree.map(interval, value, drawn, nudged)
     first = scores[0] if isinstance(scores, list | tuple) else scores
@@ -103,10 +105,13 @@ def diebold_mariano(scores: ArrayLike, reference: ArrayLike, *, horizon: int | N
     """Tests whether two forecasts have the same mean score (Diebold and Mariano 1995).
 
     Args:
-        scores: `[T]`, for consecutive dates. A date that is NaN in either series is dropped.
-        reference: `[T]`, for the other forecast.
-        horizon: By default the variance is estimated as in `bootstrap`, for any short-lived correlation. With a
-            horizon it is that of Harvey, Leybourne and Newbold (1997), who allow none from that many dates apart.
+        scores: The scores of consecutive dates, `[T]`. A date that is NaN in either series is dropped.
+        reference: The scores of the other forecast, `[T]`.
+        horizon: If given, dates at least this far apart count as uncorrelated (Harvey, Leybourne and Newbold 1997).
+            By default the variance is estimated as in `bootstrap`, which allows any short-lived correlation.
+
+    Returns:
+        The mean `difference` (`scores` minus `reference`), its t `statistic` and the two-sided `p_value`.
     """
     from scipy import special
 
@@ -168,7 +173,7 @@ def _sums_of_tallies(series: list[Any]) -> Sums:
 
 
 def _paired(series: list[Any]) -> np.ndarray:
-    """The series in float64, each NaN wherever one is. A `DataArray` has its dates along `time` or `valid_time`."""
+    """Returns the series in float64, with NaN wherever any has NaN. A `DataArray`'s time dimension is put first."""
     for name in "valid_time", "time":
         series = [one.transpose(name, ...) if name in getattr(one, "dims", ()) else one for one in series]
     require_same_labels(*series)
@@ -186,30 +191,30 @@ def _block_length(dates: int, block: int | None) -> int:
 
 
 def _block_sums(values: np.ndarray, block: int) -> np.ndarray:
-    """Of the `block` dates from each one on, round the circle."""
+    """Returns the sum of the `block` dates that start at each date, wrapping around at the end."""
     totals = np.cumsum(np.concatenate([np.zeros_like(values[:1]), values, values[:block]]), axis=0)
     return totals[block : block + len(values)] - totals[: len(values)]
 
 
 def _resample(values: np.ndarray, starts: np.ndarray, block: int) -> np.ndarray:
-    """The totals of the blocks at `[blocks, resamples]` starts. The last is cut, to keep the number of dates."""
+    """Returns the totals of the blocks at `[blocks, resamples]` starts. The last is cut to keep the series' length."""
     whole, cut = _block_sums(values, block), _block_sums(values, len(values) - (len(starts) - 1) * block)
     return sum((whole[row] for row in starts[:-1]), cut[starts[-1]])
 
 
 def _degrees_of_freedom(dates: Any, block: int) -> Any:
-    """Of a variance from overlapping blocks."""
+    """Returns the degrees of freedom of a variance that is estimated from overlapping blocks."""
     return np.maximum(dates / block - 1, 1) * 3 / (2 + 1 / block**2)
 
 
 def _variance_shortfall(series: np.ndarray, block: int) -> np.ndarray:
-    """The variance of the mean over its estimate from blocks, for an AR(1) process as persistent as `series`."""
+    """Returns the ratio of the mean's variance to its block estimate, for an AR(1) process fitted to `series`."""
     dates, anomalies = len(series), series - series.mean(axis=0)
     with np.errstate(invalid="ignore"):
         sample = np.nan_to_num(np.sum(anomalies[1:] * anomalies[:-1], axis=0) / np.sum(anomalies**2, axis=0))
-    correlation = np.clip(sample + (1 + 3 * sample) / dates, 0, _MOST_CORRELATION)  # The sample's is biased low.
+    correlation = np.clip(sample + (1 + 3 * sample) / dates, 0, _MOST_CORRELATION)  # The sample value is too low.
 
-    def inflation(length: int) -> np.ndarray:  # Of the variance of a sum, over that for independent dates.
+    def inflation(length: int) -> np.ndarray:  # This is a sum's variance relative to independent dates.
         rest = 1 - correlation
         return (1 + correlation) / rest - 2 * correlation * (1 - correlation**length) / (length * rest**2)
 

@@ -10,11 +10,11 @@ _LAYERS_AT_ONCE = 3  # Each pass over memory then reads 8 rows for each that it 
 
 
 def sort_few(members: list[jax.Array]) -> list[jax.Array]:
-    """Sorts at each point, in registers."""
+    """Sorts a short list of members at each point, in registers."""
     members = list(members)
     for low, high in zip(*map(np.concatenate, zip(*_sorting_network(len(members)), strict=True)), strict=True):
         a, b = members[low], members[high]
-        in_order = jax.lax.lt(a, b)  # Twice as fast as `min` and `max`, which must look for NaN.
+        in_order = jax.lax.lt(a, b)  # This is twice as fast as `min` and `max`, which must look for NaN.
         members[low], members[high] = jax.lax.select(in_order, a, b), jax.lax.select(in_order, b, a)
     return members
 
@@ -37,7 +37,7 @@ def sort_many(values: jax.Array) -> jax.Array:
 
 
 def to_key(values: jax.Array) -> jax.Array:
-    """Unsigned integers in the same order as the values."""
+    """Returns unsigned integers that sort in the same order as the values."""
     bits = values.view(f"uint{8 * values.dtype.itemsize}")
     sign = bits.dtype.type(1 << (8 * bits.dtype.itemsize - 1))
     return jnp.where(bits >= sign, ~bits, bits | sign)
@@ -49,7 +49,7 @@ def from_key(keys: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
 
 
 def _passes(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each pass and row: the rows that it is made from, and which comparisons of their tree keep the larger."""
+    """Returns, for each pass and row, the rows that it is made from and which comparisons keep the larger value."""
     places = np.arange(size, dtype=np.int32)
     partners = []
     for low, high in _sorting_network(size):
@@ -68,7 +68,7 @@ def _passes(size: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _sorting_network(size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The layers of Batcher's odd-even merge sort, each as the lower and the upper places of its pairs."""
+    """Yields the layers of Batcher's odd-even merge sort, each as the lower and the upper indices of its pairs."""
     for merge in range(max(size - 1, 1).bit_length()):
         run = 2**merge
         for gap in (run >> step for step in range(merge + 1)):

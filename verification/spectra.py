@@ -1,4 +1,4 @@
-"""Power spectra, and the distance between a forecast's and the observed one."""
+"""Power spectra, and the distance between a forecast's spectrum and the observed one."""
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +11,15 @@ from verification.members import map_in_groups, valid_points
 from verification.platforms import on_cpu
 from verification.tally import Pooled, Tally, tally_of
 
-_TRANSFORMED_AT_ONCE = 2**21  # Values, on a CPU. More would leave its cache.
+_TRANSFORMED_AT_ONCE = 2**21  # A CPU transforms this many values at once. More would not fit in its cache.
 
 
 @compiled
 def rapsd(field: ArrayLike) -> jax.Array:
-    """Radially averaged power spectral density, binned as in pysteps: `[..., H, W]` -> `[..., ceil(max(H, W) / 2)]`.
+    """Returns the radially averaged power spectral density (RAPSD) of `[..., H, W]` fields, binned as in pysteps.
 
-    Bin r is the mean of `|DFT|^2 / (H W)` over the wavenumbers whose length rounds to r. A NaN in a field makes its
-    whole spectrum NaN.
+    The result is `[..., ceil(max(H, W) / 2)]`. Bin r is the mean of `|F|^2 / (H W)` over the wavenumbers whose length
+    rounds to r, where F is the discrete Fourier transform. A NaN in a field makes its whole spectrum NaN.
     """
     field = jnp.asarray(field)
     require_fields(field)
@@ -30,17 +30,20 @@ def rapsd(field: ArrayLike) -> jax.Array:
 
 @Pooled
 def mean_spectra(ensemble: ArrayLike, obs: ArrayLike) -> Tally:
-    """The mean `rapsd` of `[M, ..., H, W]` members and of `[..., H, W]` obs, with invalid cells zeroed in both."""
+    """Returns the mean radially averaged power spectrum (`rapsd`) of the members, and that of the observations.
+
+    `ensemble` is `[M, ..., H, W]`, and `obs` is `[..., H, W]`. Invalid cells are set to 0 in both.
+    """
     valid, *spectra = _summed_spectra(ensemble, obs)
     return tally_of(_means, valid, *spectra, valid.any(axis=(-2, -1)).sum()[None])
 
 
 @Pooled
 def ralsd(ensemble: ArrayLike, obs: ArrayLike) -> Tally:
-    """Radially averaged log spectral distance (Cooper et al. 2023, equation 1), in dB. Lower is better.
+    """Returns the radially averaged log spectral distance (RALSD) in dB. Lower is better.
 
-    It is the `spectral_distance` of the `mean_spectra`: those are averaged over members and dates before the
-    logarithm, so the score is not a mean over dates.
+    It is the `spectral_distance` of the `mean_spectra` (Cooper et al. 2023, equation 1). The spectra are averaged over
+    members and dates before the logarithm, so the score is not a mean over dates.
 
     Args:
         ensemble: Members, `[M, ..., H, W]`.
@@ -51,7 +54,7 @@ def ralsd(ensemble: ArrayLike, obs: ArrayLike) -> Tally:
 
 @compiled
 def spectral_distance(spectrum: ArrayLike, reference: ArrayLike) -> jax.Array:
-    """Root-mean-square difference in dB between two spectra, along their last axis.
+    """Returns the root-mean-square difference in dB between two spectra of one shape, along their last axis.
 
     A bin that is empty in both is left out, and one that is empty in only one gives infinity.
     """
@@ -65,7 +68,7 @@ def spectral_distance(spectrum: ArrayLike, reference: ArrayLike) -> jax.Array:
 
 
 def _summed_spectra(ensemble: ArrayLike, obs: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The valid cells, and the sums over dates of the members' mean spectrum and of the observed one."""
+    """Returns the valid cells, and the sums over dates of the members' mean spectrum and of the observed one."""
     ensemble, obs = members_first(ensemble, obs)
     require_fields(obs)
     valid = valid_points(ensemble, obs)
@@ -103,6 +106,6 @@ def _ring_sums(values: jax.Array, rings: np.ndarray, bins: int) -> jax.Array:
     # A GPU would add to each sum from many threads, slowly and in an order that varies. So each ring gathers its own.
     sizes = np.bincount(rings)[:bins]
     is_used = np.arange(sizes.max()) < sizes[:, None]
-    places = len(rings) + np.arange(is_used.size, dtype=np.int32).reshape(is_used.shape)  # Beyond the end is zero.
+    places = len(rings) + np.arange(is_used.size, dtype=np.int32).reshape(is_used.shape)  # Indices past the end read 0.
     places[is_used] = np.argsort(rings, kind="stable")[: sizes.sum()]
     return values.at[places].get(mode="fill", fill_value=0, unique_indices=True).sum(axis=1)

@@ -29,23 +29,27 @@ def scorecard(
     spatial: bool = True,
     weights: ArrayLike | None = None,
 ) -> Tally:
-    """A dictionary of crps, rmseem, bias, spread_skill_ratio (given two members), rank_histogram, ralsd and variogram.
+    """Returns the usual scores of an ensemble, in a dictionary.
+
+    The keys are "crps" (continuous ranked probability score), "rmseem" (root-mean-square error of the ensemble mean),
+    "bias", "spread_skill_ratio" (if M > 1), "rank_histogram", "ralsd" (radially averaged log spectral distance) and
+    "variogram".
 
     Args:
         ensemble: Members, `[M, ..., H, W]`.
         obs: Observations, `[..., H, W]`, NaN where not observed.
         thresholds: Each adds a Brier score, such as "brier_0.5".
-        windows: Each adds an `ensemble_fss` for each threshold, such as "fss_0.5_15".
-        block: The variogram score is of means over blocks with this side. Cooper et al. use 10.
+        windows: Each adds a fractions skill score (FSS) for each threshold, such as "fss_0.5_15".
+        block: The variogram score uses means over blocks with this side, in cells. Cooper et al. use 10.
         fair: Whether the CRPS and the Brier scores are the fair ones.
-        spatial: False for points that are no grid. It leaves out the RALSD, the variogram score and the FSS.
-        weights: For all but the RALSD.
+        spatial: Whether the points form a grid. False leaves out the RALSD, the variogram score and the FSS.
+        weights: The weight of each point, with the last axes of `obs`. The RALSD ignores it.
     """
     ensemble, obs = members_first(ensemble, obs)
     thresholds, windows = (np.atleast_1d(values).tolist() for values in (thresholds, windows))
     require_count("block", block)
     if windows and not (thresholds and spatial):
-        raise ValueError("The FSS at these windows needs thresholds, and a grid.")
+        raise ValueError("The FSS at these windows needs thresholds and a grid. Give thresholds, and spatial=True.")
     parts = {
         "crps": mean.tally(crps(ensemble, obs, fair=fair), weights=weights),
         "rmseem": rmseem.tally(ensemble, obs, weights=weights),

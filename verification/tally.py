@@ -16,12 +16,12 @@ from verification.inputs import promote
 
 @dataclasses.dataclass(frozen=True)
 class Kind:
-    """What a tally's sums stand for: one score and its last step, or several named parts."""
+    """The meaning of a tally's sums: one score and the function that finishes it, or several named parts."""
 
     label: str
     last_step: Callable[..., Any] | None = None
     parts: tuple[tuple[str, "Kind"], ...] = ()
-    threshold: float | None = None  # None if it was traced, and could be any.
+    threshold: float | None = None  # It is None if the threshold was traced, and then it matches any other.
 
     def finish(self, sums: Any) -> Any:
         if self.last_step is not None:
@@ -46,8 +46,8 @@ class Kind:
 class Tally:
     """The sums behind a score. Add tallies with `+` or `sum`, and end with `result`.
 
-    It is a pytree, so it passes through `jit`, `vmap`, `scan` and `psum`. Each sum carries what rounding took from
-    it, which gives float32 about 14 digits: a plain counter would stop growing after 19 fields of 940x940.
+    It is a pytree, so it passes through `jit`, `vmap`, `scan` and `psum`. Each sum keeps its rounding error, which
+    gives float32 about 14 digits. A plain float32 counter would stop growing after 19 fields of 940x940.
     """
 
     sums: Any  # The number of valid points comes first.
@@ -56,24 +56,24 @@ class Tally:
 
     @classmethod
     def of(cls, parts: Mapping[str, "Tally"]) -> "Tally":
-        """Several tallies as one, whose result is a dictionary."""
+        """Returns one tally that holds several named tallies. Its result is a dictionary."""
         kind = Kind(" ".join(parts), parts=tuple((name, part.kind) for name, part in parts.items()))
         return cls(tuple(part.sums for part in parts.values()), tuple(p.remainders for p in parts.values()), kind)
 
     @classmethod
     def stack(cls, tallies: Sequence["Tally"]) -> "Tally":
-        """Tallies along a new first axis, as `jax.vmap` would give them, on the host."""
+        """Returns the tallies stacked on the host along a new first axis, as `jax.vmap` would give them."""
         if not tallies:
             raise ValueError("Expected one or more tallies: got none.")
         return jax.tree.map(lambda *leaves: np.stack(leaves), *(tally.like(tallies[0]) for tally in tallies))
 
     @property
     def points(self) -> jax.Array:
-        """How many valid points were added; in the first part, if it has several."""
+        """The number of valid points that were added. If the tally has parts, this is for the first part."""
         return jax.tree.leaves(self.sums)[0]
 
     def __getitem__(self, name: str) -> "Tally":
-        """One of the parts of `Tally.of`."""
+        """Returns the named part of a tally that `Tally.of` made."""
         index = {part: index for index, (part, _) in enumerate(self.kind.parts)}[name]
         return Tally(self.sums[index], self.remainders[index], self.kind.parts[index][1])
 
@@ -89,18 +89,18 @@ class Tally:
         return _sum(self, self.stack_size())
 
     def stack_size(self) -> int:
-        """The number of tallies in a stack. Raises `ValueError` if this is a single one."""
+        """Returns the number of tallies in a stack. Raises `ValueError` if this is a single one."""
         if not self.points.ndim:
             raise ValueError("Expected a stack of tallies, such as one for each date: got a single tally.")
         return len(self.points)
 
     def result(self) -> Any:
-        """The score of all that was added. A stack of tallies gives a stack of scores."""
+        """Returns the score of all that was added. A stack of tallies gives a stack of scores."""
         results = _finish(self.sums, self.kind)
         return {name: results[name] for name, _ in self.kind.parts} if self.kind.parts else results
 
     def like(self, other: "Tally") -> "Tally":
-        """The same sums in the pytree structure of `other`. Raises `ValueError` if they stand for something else."""
+        """Returns these sums in the pytree structure of `other`. Raises `ValueError` if they are for another score."""
         shapes = [[np.shape(leaf) for leaf in jax.tree.leaves(tally.sums)] for tally in (self, other)]
         if not self.kind.matches(other.kind) or shapes[0] != shapes[1]:
             raise ValueError(
@@ -136,7 +136,7 @@ def _sum(stack: Tally, size: int) -> Tally:
 
 
 def _two_sum(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The rounded sum and its exact error (Knuth)."""
+    """Returns the rounded sum and its exact error (Knuth's TwoSum)."""
     total = x + y
     share_of_y = total - x
     return total, jnp.where(jnp.isfinite(total), (x - (total - share_of_y)) + (y - share_of_y), 0)
@@ -158,7 +158,7 @@ class Pooled[**Arguments]:
         return self._result(*args, **kwargs)
 
     def tally(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Tally:
-        """The sums behind the score, for the same arguments."""
+        """Returns the `Tally` of the score, for the same arguments as the score itself."""
         tally = self._tally(*args, **kwargs)
         options = ", ".join(f"{name}={_describe(kwargs.get(name, value))}" for name, value in self._options.items())
         threshold: Any = kwargs.get("threshold")
@@ -170,7 +170,7 @@ class Pooled[**Arguments]:
 
 
 def _describe(option: Any) -> str:
-    """The same text for the same setting, whatever its type."""
+    """Returns an option as text that is the same for equal values, whatever their type."""
     plain = as_option(option)
     if isinstance(plain, tuple):
         return " ".join(map(_describe, plain))
@@ -178,7 +178,7 @@ def _describe(option: Any) -> str:
 
 
 def tally_of(last_step: Callable[..., Any], valid: jax.Array, *sums: jax.Array) -> Tally:
-    """A tally whose result is `last_step(*sums)`. That must allow leading axes, and be equal from call to call."""
+    """Returns a tally of `last_step(*sums)`. `last_step` must allow leading axes, and compare equal between calls."""
     sums = (jnp.sum(promote(valid)), *sums)
     rounded = tuple(map(promote, sums))
     remainders = tuple(

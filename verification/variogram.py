@@ -1,4 +1,4 @@
-"""The variogram score: are differences between neighbouring cells as large as the observed ones?"""
+"""The variogram score, which compares differences between nearby cells with the observed differences."""
 
 import math
 
@@ -28,15 +28,15 @@ def variogram_score(
     max_distance: float = 5.0,
     weights: ArrayLike | None = None,
 ) -> Tally:
-    """Variogram score (Scheuerer and Hamill 2015), with the weights of Cooper et al. 2023. Lower is better.
+    """Returns the variogram score (Scheuerer and Hamill 2015), weighted as in Cooper et al. 2023. Lower is better.
 
     Args:
         ensemble: Members, `[M, H, W]`; or with dates to pool, `[M, ..., H, W]`.
         obs: Observations, `[..., H, W]`, NaN where not observed.
         p: The power to which differences are raised.
         decay: A pair of cells at distance D has weight `exp(-decay * D)`.
-        max_distance: In cells. Pairs that are further apart are left out.
-        weights: Of the cells of `variogram_map`, whose mean this is.
+        max_distance: Pairs that are more than this many cells apart are left out.
+        weights: The weight of each cell. The score is the weighted mean of `variogram_map`.
 
     Returns:
         The sum over unordered pairs of valid cells, divided by the number of valid cells; NaN if there are none.
@@ -48,7 +48,10 @@ def variogram_score(
 def variogram_map(
     ensemble: ArrayLike, obs: ArrayLike, *, p: float = 0.5, decay: float = 0.175, max_distance: float = 5.0
 ) -> jax.Array:
-    """Where the `variogram_score` comes from: each cell has half of each pair that it is in. NaN where not valid."""
+    """Returns each cell's part of the `variogram_score`, which takes the same arguments and is the mean of this map.
+
+    Each cell gets half of the term of each pair that it is in. The map has the shape of `obs`, and NaN where invalid.
+    """
     ensemble, obs = members_first(ensemble, obs)
     require_fields(obs)
     if not (p > 0 and max_distance >= 1):
@@ -59,7 +62,7 @@ def variogram_map(
         (dy, dx)
         for dy in range(down + 1)
         for dx in range(-across, across + 1)
-        if (dy, dx) > (0, 0) and math.hypot(dy, dx) <= max_distance  # Half of the disc: each pair once.
+        if (dy, dx) > (0, 0) and math.hypot(dy, dx) <= max_distance  # Half of the disc has each pair once.
     ]
 
     def framed(field: jax.Array) -> jax.Array:
@@ -82,7 +85,7 @@ def variogram_map(
         weight = jnp.exp(-decay * jnp.linalg.norm(offset.astype(error.dtype)))
         return jnp.where(valid & shifted(inside, offset), weight / 2 * error**2, 0)
 
-    @jax.checkpoint  # Or a gradient would keep the differences of every member at every offset.
+    @jax.checkpoint  # Without this, a gradient would keep the differences of every member at every offset.
     def add_group(total: jax.Array, group: jax.Array) -> tuple[jax.Array, None]:
         halves = jax.vmap(halves_at)(group) if len(group) > 1 else [halves_at(group[0])]
         for half, offset in zip(halves, group, strict=True):

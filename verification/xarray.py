@@ -1,6 +1,6 @@
-"""The scores for `xarray.DataArray`s: dimensions go by name, and coordinates and units must agree.
+"""The scores for `xarray.DataArray`s: dimensions are matched by name, and coordinates and units must agree.
 
-Each function takes the options of its namesake in `verification`, and these:
+Each function takes the options of the function of the same name in `verification`, and these:
 
 - `member_dim`, if it is none of `MEMBER_DIMS`;
 - `grid_dims`, the (row, column) dimensions for a spatial score, if they are none of `GRID_DIMS`;
@@ -31,12 +31,12 @@ GRID_DIMS = (
     ("projection_y_coordinate", "projection_x_coordinate"),
 )
 _LONGITUDES = ("lon", "longitude", "rlon", "grid_longitude", "grid_north_pole_longitude")
-# These say how a field was made, not what it is of, so a forecast and its observations may differ in them.
+# These say how a field was made, not what it shows, so a forecast and its observations may differ in them.
 _PROVENANCE = {*MEMBER_DIMS, *LEAD_NAMES, "forecast_reference_time", "expver"}
 
 
 def align(ensemble: xr.DataArray, other: xr.DataArray, name: str = "obs") -> xr.DataArray:
-    """`other` with its labels in the order of the ensemble's. Unlike xarray's own, it never drops or invents one."""
+    """Returns `other` with its labels in the ensemble's order. Raises `ValueError` rather than drop or add a label."""
     if any(ensemble.sizes.get(dim) != size for dim, size in other.sizes.items()):
         raise ValueError(
             f"Expected {name} on the ensemble's dimensions, {dict(ensemble.sizes)}: got {dict(other.sizes)}. "
@@ -64,6 +64,7 @@ def align(ensemble: xr.DataArray, other: xr.DataArray, name: str = "obs") -> xr.
 
 
 def find_member_dim(ensemble: xr.DataArray, member_dim: Hashable | None = None) -> Hashable:
+    """Returns `member_dim`, or else the one dimension that is in `MEMBER_DIMS`. Raises `ValueError` if it is absent."""
     found = [dim for dim in ensemble.dims if dim in (MEMBER_DIMS if member_dim is None else [member_dim])]
     if len(found) != 1:
         raise ValueError(f"Expected one member dimension among {ensemble.dims}. Name it with member_dim.")
@@ -71,6 +72,7 @@ def find_member_dim(ensemble: xr.DataArray, member_dim: Hashable | None = None) 
 
 
 def find_grid_dims(field: xr.DataArray, grid_dims: Sequence[Hashable] | None = None) -> tuple[Hashable, ...]:
+    """Returns `grid_dims`, or else the first pair in `GRID_DIMS` that the field has. Raises `ValueError` if absent."""
     for pair in GRID_DIMS if grid_dims is None else [grid_dims]:
         if len(set(pair) & set(field.dims)) == len(pair) == 2:
             return tuple(pair)
@@ -85,11 +87,11 @@ class _Named:
     pointwise: bool = False
     spatial: bool = False
     has_members: bool = True
-    by_field: bool = False  # Whether it keeps all dimensions but the grid's, unasked.
+    by_field: bool = False  # Whether the result keeps all dimensions except the grid's, even without `keep`.
     result_dims: tuple[str, ...] = ()  # The names of the axes that the score adds.
 
     def __post_init__(self) -> None:
-        self.__doc__ = f"For labelled arrays: see `verification.xarray`.\n\n{self.score.__doc__}"
+        self.__doc__ = f"Scores labelled arrays: see `verification.xarray`.\n\n{self.score.__doc__}"
 
     def __call__(self, ensemble: xr.DataArray, obs: xr.DataArray | None = None, **options: Any) -> Any:
         result, kept = self._apply(self.score, ensemble, obs, **options)
@@ -107,7 +109,7 @@ class _Named:
         return named.transpose(*ensemble.dims, ..., missing_dims="ignore")
 
     def tally(self, ensemble: xr.DataArray, obs: xr.DataArray | None = None, **options: Any) -> verification.Tally:
-        """The sums behind a pooled score, with the dimensions of `keep` as leading axes."""
+        """Returns the `Tally` of a pooled score, with the dimensions of `keep` as leading axes."""
         return self._apply(self.score.tally, ensemble, obs, **options)[0]
 
     def _apply(
@@ -122,7 +124,7 @@ class _Named:
         weights: xr.DataArray | None = None,
         **options: Any,
     ) -> tuple[Any, xr.DataArray]:
-        """The score's result, and an array with the dimensions and coordinates that are left."""
+        """Returns the score's result, and an array with the dimensions and coordinates that remain."""
         _require_labelled(options, ensemble, obs, weights)
         members = [find_member_dim(ensemble, member_dim)] if self.has_members else []
         points, keep = ensemble.isel(dict.fromkeys(members, 0), drop=True), [keep] if isinstance(keep, str) else keep
@@ -147,7 +149,7 @@ def _require_labelled(options: Mapping[str, Any], *arrays: Any) -> None:
 
 
 def _in_order(points: xr.DataArray, keep: Sequence[Hashable], grid: Sequence[Hashable]) -> list[Hashable]:
-    """The dimensions as a score takes them: those to map over first, and the grid's last."""
+    """Returns the dimensions in the order that a score needs: those of `keep` first, and the grid's last."""
     others = [dim for dim in points.dims if dim not in grid]
     if not set(keep) <= set(others):
         raise ValueError(f"Expected keep to be among {others}: got {list(keep)}.")
@@ -155,7 +157,7 @@ def _in_order(points: xr.DataArray, keep: Sequence[Hashable], grid: Sequence[Has
 
 
 def _as_weights(points: xr.DataArray, weights: xr.DataArray, keep: Sequence[Hashable]) -> Any:
-    """With all the axes of `points`. Those that are mapped over need their full length."""
+    """Returns the weights with all the axes of `points`. The axes of `keep` get their full length, for `vmap`."""
     sizes = {dim: size if dim in keep else weights.sizes.get(dim, 1) for dim, size in points.sizes.items()}
     values = as_array(align(points, weights, "weights").variable.set_dims(sizes).values)
     require_weights(values)  # Under `vmap` the score cannot see them.
@@ -188,7 +190,7 @@ def _is_projection(coordinate: xr.DataArray) -> bool:
 
 
 def _require_same_projection(ensemble: xr.DataArray, other: xr.DataArray, name: str) -> None:
-    """Equal rotated or projected coordinates are the same place only under the same CF grid mapping."""
+    """Raises `ValueError` if the CF grid mappings differ, since equal coordinates then mean different places."""
     ours, theirs = (
         {key: value for c in array.coords.values() if _is_projection(c) for key, value in c.attrs.items()}
         for array in (ensemble, other)
@@ -209,13 +211,13 @@ def _rank(name: Hashable, labels: np.ndarray) -> np.ndarray:
 
 
 def _agree(name: Hashable, a: xr.DataArray, b: xr.DataArray) -> bool:
-    """Numbers may differ by the rounding of float32, and longitudes by whole turns."""
+    """Returns whether two coordinates agree. Numbers may differ by float32 rounding, and longitudes by 360 degrees."""
     first, second = (labels.variable.set_dims({**a.sizes, **b.sizes}).values for labels in (a, b))
     kinds = {first.dtype.kind, second.dtype.kind}
     if not kinds <= set("iuf") or ("f" not in kinds and name not in _LONGITUDES):
         try:
             return np.array_equal(first, second)
-        except TypeError:  # Dates of different calendars.
+        except TypeError:  # The dates have different calendars.
             return False
     if (np.isnan(first) != np.isnan(second)).any():
         return False
