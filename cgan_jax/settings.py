@@ -3,8 +3,9 @@
 import dataclasses
 
 from downscaling.errors import InputError
-from downscaling.family import COOPER_MODEL
 from downscaling.settings import between, one_of
+
+COOPER_MODEL = "the cGAN of Cooper et al. (2023)"  # The report shows their figures only beside a model so described.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,8 +17,6 @@ from downscaling.errors import InputError
 if TYPE_CHECKING:
     import jax
 
-COOPER_MODEL = "the cGAN of Cooper et al. (2023)"  # The report shows their figures only beside a model so described.
-
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -114,6 +112,7 @@ class Family:
             cell. If so, it takes the numbers of the cells, and cannot forecast a new region.
         check: Raises `InputError` if its sections, which it gets by their names, do not go together.
         describe: Says in a few words, from the same sections, what the model is. The report shows this.
+        published: Returns published scores for the report to show beside those of some scorecards, and a note on them.
         defaults: Values of the shared settings that suit it, by their dotted names.
     """
 
@@ -127,6 +126,7 @@ class Family:
     has_location_map: Callable[[Any], bool] = lambda model: False
     check: Callable[..., None] = lambda **sections: None
     describe: Callable[..., str] = lambda **sections: ""
+    published: Callable[..., tuple[Any, str]] | None = None
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def takes_cells(self, model: Any) -> bool:

@@ -9,8 +9,8 @@ from sklearn import linear_model
 import verification
 from downscaling.data.region import open_regions
 from downscaling.data.splits import split_regions
-from downscaling.evaluation.baselines import analogues, climatology, fit_baselines, glm, rainfarm
-from downscaling.evaluation.baselines.climatology import bilinear
+from downscaling.evaluation.baselines import fit_baselines, glm, observed, rainfarm
+from downscaling.evaluation.baselines.observed import bilinear
 from downscaling.settings import BASELINES, DataSettings
 from tests.helpers import as_region, normal
 
@@ -24,7 +24,7 @@ def forecasts(training, times, names, members=20):
 
 @pytest.mark.parametrize(("sample_values", "tolerance"), [(10**8, 1e-4), (120 * 20, 0.03)])
 def test_quantile_mapping_undoes_a_monotone_bias_in_each_cell(weather, monkeypatch, sample_values, tolerance):
-    monkeypatch.setattr(climatology, "SAMPLE_VALUES", sample_values)
+    monkeypatch.setattr(observed, "SAMPLE_VALUES", sample_values)
     weather["precipitation_coarse"][:] = np.random.default_rng(0).uniform(1, 2, (40, 5, 6))
     interpolated = np.stack([bilinear(rain, 2) for rain in weather["precipitation_coarse"].values])
     weather["precipitation"][:] = truth = np.sqrt(interpolated) * np.arange(1, 13)
@@ -39,9 +39,7 @@ def test_the_order_in_which_times_are_stored_changes_no_baseline(weather):
     dataset = leads.assign(precipitation=weather["precipitation"]).assign_attrs(weather.attrs)
     regions = as_region(dataset), as_region(dataset.isel(time=slice(None, None, -1)))
     np.testing.assert_equal(*(forecasts(region[:30], region[30:32], BASELINES, 3) for region in regions))
-    assert (
-        10 < climatology.one_case_each(regions[0], np.tile([0, 1], (40, 1))).sum() < 30
-    )  # Both leads are learnt from.
+    assert 10 < observed.one_case_each(regions[0], np.tile([0, 1], (40, 1))).sum() < 30  # Both leads are learnt from.
 
 
 def test_climatology_takes_each_cell_from_the_times_at_which_it_was_observed(weather):
@@ -58,7 +56,7 @@ def test_climatology_takes_each_cell_from_the_times_at_which_it_was_observed(wea
 
 @pytest.mark.parametrize("held", [0, 10**6])
 def test_analogues_are_the_nearest_times_and_the_next_nearest_fill_their_gaps(weather, monkeypatch, held):
-    monkeypatch.setattr(analogues, "HELD_VALUES", held)
+    monkeypatch.setattr(observed, "HELD_VALUES", held)
     weather = weather[["precipitation", "precipitation_coarse", "sp"]]
     values = np.stack([np.log1p(weather["precipitation_coarse"]), weather["sp"]], axis=1).astype(float)
     spread = values[:30].std(0)
@@ -93,10 +91,10 @@ def test_the_glm_of_a_cell_is_that_of_scikit_learn(monkeypatch):
 @pytest.mark.parametrize("most_cells", [30, 120])
 def test_the_glm_draws_from_its_distribution_and_a_large_grid_borrows_from_a_lattice(weather, monkeypatch, most_cells):
     monkeypatch.setattr(glm, "MOST_CELLS", most_cells)
-    monkeypatch.setattr(analogues, "LONGEST", 60)
+    monkeypatch.setattr(observed, "LONGEST", 60)
     weather["precipitation"][:] = np.exp(0.3 * normal(40, 10, 12)) * np.where(np.arange(12) < 6, 1, 10)
     region = as_region(weather)
-    found = analogues.fit_patterns(region, region.predictor_units)
+    found = observed.fit_patterns(region, region.predictor_units)
     model, pattern = glm.fit_glm(found), found.library[0]
     chance, mean, shape = model.distribution(pattern, None)
     members = model(pattern, None, 4000, np.random.default_rng(0))

@@ -15,9 +15,11 @@ import xarray as xr
 
 import cgan_jax
 import verification
+from cgan_jax import published
+from cgan_jax.family import CGAN
 from downscaling import InputError
-from downscaling.cli.commands import main
-from downscaling.cli.study import read_study
+from downscaling.cli.commands import main, read_study
+from downscaling.config import read_config
 from downscaling.data.cooper_regions import CORNERS, SIDE
 from downscaling.experiment.comparison import ComparedModel, name_workdirs
 from downscaling.forecasting.members import MemberProgram
@@ -49,6 +51,13 @@ def placed(weather, name):
     return dataset
 
 
+def as_coopers():
+    """Lets these tiny generators stand for the published model."""
+    return mock.patch.object(
+        published, "COOPER_MODEL", "the tapered generator, trained with no critic and so not as a GAN"
+    )
+
+
 @pytest.fixture(scope="module")
 def study(_weather, tmp_path_factory):
     folder, uk = tmp_path_factory.mktemp("study"), placed(_weather, "uk")
@@ -62,7 +71,8 @@ def study(_weather, tmp_path_factory):
     (folder / "study.py").write_text(STUDY.format(folder=folder, names=list(datasets)))
     options = *TINY[1:], "--config.train.steps=1", "--config.train.calibration_fields=0"
     options += ("--config.evaluate.baselines=zeros,glm",)
-    assert main(["study", f"--config={folder}/study.py", f"--workdir={folder}", *options]) == 0
+    with as_coopers():
+        assert main(["study", f"--config={folder}/study.py", f"--workdir={folder}", *options]) == 0
     return folder
 
 
@@ -107,13 +117,24 @@ def test_the_tables_group_terrains_and_seeds_and_show_the_published_figures(stud
     assert not (study / "comparison/forecasts/uk/uk.nc").exists()  # It has that one itself.
 
 
+def test_the_published_figures_stand_only_beside_the_published_model(study, tmp_path):
+    assert main(["compare", str(study / "uk"), f"--output={tmp_path}/comparison"]) == 0
+    assert table(tmp_path, "table2_crps")["uk_published"].isna().all()
+    assert "trained with no critic" in (tmp_path / "comparison/report.html").read_text()
+    described = {name: CGAN.describe(**read_config(name).sections) for name in ("uk", "uk:demo", "own_region")}
+    assert [name for name in described if described[name] == published.COOPER_MODEL] == ["uk"]
+
+
 def test_the_report_opens_in_a_browser_with_names_as_text_and_nothing_drawn_again(study, tmp_path, monkeypatch):
     monkeypatch.setattr(MemberProgram, "blocks", lambda *a, **k: pytest.fail("A forecast was drawn again."))
     output = shutil.copytree(study / "comparison", study / "comparison-again")
     stranger = shutil.copytree(ROOT / "tests/fixtures/format-1/model", tmp_path / f"={MARKUP}")
     (output / "figures").mkdir(), (output / "figures/mine.pdf").touch()
     command = ["compare", *(str(path) for path in (study / "uk", study / "portland", stranger)), f"--output={output}"]
-    assert main([*command, *(f"--config.evaluate.{o}" for o in ("figures=pdf", "baselines=glm", "thresholds=1"))]) == 0
+    with as_coopers():
+        assert (
+            main([*command, *(f"--config.evaluate.{o}" for o in ("figures=pdf", "baselines=glm", "thresholds=1"))]) == 0
+        )
     figures = {path.name: path.read_bytes() for path in (output / "figures").glob("[!.]*")}
     assert figures.pop("mine.pdf") == b"" and all(content.startswith(b"%PDF") for content in figures.values())
     assert len(figures) == 2 + 2 * 8
@@ -130,7 +151,7 @@ def test_the_report_opens_in_a_browser_with_names_as_text_and_nothing_drawn_agai
     page = json.loads(html.unescape(re.search("<body>(.*)</body>", dom.decode(), re.DOTALL)[1]))
     assert len(page["widths"]) == len(figures) and min(page["widths"]) > 300
     assert not page["requests"] and page["scripts"] == 1 and page["overflow"] <= 0 and page["summary"] < 400
-    assert f"a{MARKUP}" in page["text"] and "is not tried in uk" in page["text"] and "published: 0.097" in page["text"]
+    assert f"a{MARKUP}" in page["text"] and "is not tested in uk" in page["text"] and "published: 0.097" in page["text"]
 
 
 def test_times_that_a_model_has_seen_are_left_out_for_all(study, tmp_path):

@@ -23,7 +23,7 @@ from downscaling.data.schema import Target
 from downscaling.data.splits import open_splits
 from downscaling.data.target_transforms import LogTransform
 from downscaling.data.transforms import Channel, Moments
-from downscaling.evaluation.baselines.climatology import bilinear
+from downscaling.evaluation.baselines.observed import bilinear
 from downscaling.runtime.sharding import Feed, make_mesh
 from downscaling.settings import DataSettings
 from downscaling.training.examples import from_disk, prepare_examples

@@ -14,7 +14,7 @@ from downscaling.data.region import Region
 from downscaling.data.schema import FINE, Target
 from downscaling.data.splits import climate_periods
 from downscaling.evaluation import tables
-from downscaling.evaluation.baselines.climatology import bilinear, coarse_rain, has_coarse_rain
+from downscaling.evaluation.baselines.observed import bilinear, coarse_rain, has_coarse_rain
 from downscaling.evaluation.climate import TRUTH, Change, Climate, ClimateComparison, changes, summarise
 from downscaling.evaluation.scorecard import EXAMPLE_MEMBERS
 from downscaling.evaluation.scoring import Forecast, shared_observations

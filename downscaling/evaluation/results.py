@@ -12,7 +12,7 @@ import pandas as pd
 
 from downscaling.data.region import Region
 from downscaling.errors import InputError
-from downscaling.evaluation import cooper2023, tables
+from downscaling.evaluation import tables
 from downscaling.evaluation.climate_evaluation import ClimateEvaluation, Driven, evaluate_climate, write_climate
 from downscaling.evaluation.scorecard import Scorecard
 from downscaling.evaluation.scoring import Forecast, RegionScoring
@@ -126,18 +126,19 @@ class Evaluation:
         log.info("Wrote %s.", folder / "report.html")
 
     @functools.cached_property
-    def published(self) -> tables.Published:
-        """The figures of Cooper et al. that the tables show beside ours."""
-        return cooper2023.beside(self._cards, self.models)
+    def published(self) -> tuple[tables.Published, str]:
+        """Any published scores that a model's family shows beside ours in the tables, and a note on them."""
+        sources = (model.family.published for model in self.models.values() if model.family.published)
+        return next((source(self._cards, self.models) for source in sources), ({}, ""))
 
     @functools.cached_property
     def cross_tables(self) -> list[tables.Table]:
         """The tables of a comparison, which run across the regions."""
         compared = [(region.card, groups) for region in self.regions.values() if (groups := region.task.groups)]
-        found = tables.cross_tables(self._cards, self.published) if compared else []
+        found = tables.cross_tables(self._cards, self.published[0]) if compared else []
         for index, make in enumerate((tables.orography_table, tables.repeats_table)):
             if groups_of_kind := [(card, names) for card, groups in compared for names in groups[index]]:
-                found.append(make(groups_of_kind, self.published))
+                found.append(make(groups_of_kind, self.published[0]))
         return found
 
     @property

@@ -21,7 +21,7 @@ from downscaling.data.region import Region, fingerprint_sources
 from downscaling.data.schema import Fields
 from downscaling.errors import InputError
 from downscaling.evaluation.baselines import HEAVY_LEVEL, Baselines, Case, fit_baselines
-from downscaling.evaluation.baselines.climatology import fit_climatology
+from downscaling.evaluation.baselines.observed import fit_climatology
 from downscaling.evaluation.climate import ratio
 from downscaling.evaluation.external import ExternalForecast, common_size, open_external, shared_times
 from downscaling.evaluation.scorecard import (

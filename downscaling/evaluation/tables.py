@@ -17,6 +17,7 @@ from downscaling.evaluation.scorecard import LOG_SCORES, SCORES, Scorecard
 from verification import Interval, bootstrap
 
 Scores = Mapping[str, Mapping[str, Interval]]  # By forecast, then by metric.
+OWN_INPUTS = "_own_inputs"  # This ends the name of a model that is driven by other inputs than the rest.
 LEGEND = """crps: continuous ranked probability score. rmseem: root mean square error of the ensemble mean.
 ralsd: radially averaged log spectral distance, in dB. Lower scores are better, and the best bias is 0."""
 COLUMNS = ("model", "region", "metric", "value", "low", "high")

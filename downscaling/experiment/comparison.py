@@ -16,9 +16,9 @@ from downscaling.config import flatten, override
 from downscaling.data.region import Region, fingerprint_predictors, fingerprint_values, join, same_place
 from downscaling.data.splits import within
 from downscaling.errors import InputError
-from downscaling.evaluation.cooper2023 import OWN_INPUTS
 from downscaling.evaluation.results import Task, run_tasks
 from downscaling.evaluation.scoring import Forecast, RegionScoring, plan_scoring
+from downscaling.evaluation.tables import OWN_INPUTS
 from downscaling.experiment.inputs import open_data
 from downscaling.experiment.stages import Experiment
 from downscaling.experiment.workdir import CHANGEABLE, Workdir

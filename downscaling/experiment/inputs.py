@@ -19,12 +19,7 @@ from downscaling.experiment.workdir import Workdir
 from downscaling.forecasting import output, storage
 from downscaling.forecasting.adjustment import drift, fit_adjustment
 from downscaling.forecasting.model import Model
-from downscaling.forecasting.writing import (
-    FINGERPRINT,
-    forecast_fingerprint,
-    is_current,
-    write_forecast,
-)
+from downscaling.forecasting.writing import FINGERPRINT, forecast_fingerprint, is_current, write_forecast
 from downscaling.runtime import cluster
 from downscaling.runtime.files import user_location
 from downscaling.runtime.progress import log

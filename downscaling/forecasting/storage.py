@@ -30,8 +30,8 @@ from downscaling.forecasting.domain import Domain
 from downscaling.forecasting.model import Model
 from downscaling.limits import LARGEST_FACTOR, MOST_UNPACKED_BYTES
 from downscaling.runtime import files
+from downscaling.runtime.files import upgrade
 from downscaling.runtime.resuming import fingerprint
-from downscaling.runtime.upgrades import upgrade
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 Dimension = Literal["y", "x", "y_coarse", "x_coarse"]

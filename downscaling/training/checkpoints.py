@@ -18,8 +18,8 @@ import orbax.checkpoint as ocp
 
 from downscaling.errors import InputError
 from downscaling.runtime import cluster, costs, files
+from downscaling.runtime.files import upgrade
 from downscaling.runtime.progress import log
-from downscaling.runtime.upgrades import upgrade
 
 CRPS, RALSD = "validation_crps", "validation_ralsd"
 STATE, SCORES, RECORD = "default", "metrics/metrics", "checkpoint.json"  # The first two as Orbax's manager has them.

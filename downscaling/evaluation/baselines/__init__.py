@@ -9,15 +9,17 @@ import numpy as np
 from downscaling.data.region import Region
 from downscaling.data.schema import Fields
 from downscaling.evaluation.baselines import rainfarm
-from downscaling.evaluation.baselines.analogues import Patterns, fit_analogues, fit_patterns
-from downscaling.evaluation.baselines.climatology import (
+from downscaling.evaluation.baselines.glm import fit_glm
+from downscaling.evaluation.baselines.observed import (
+    Patterns,
     bilinear,
     coarse_rain,
+    fit_analogues,
     fit_climatology,
+    fit_patterns,
     fit_quantile_map,
     has_coarse_rain,
 )
-from downscaling.evaluation.baselines.glm import fit_glm
 from downscaling.forecasting.members import case_key
 from downscaling.settings import BASELINES
 

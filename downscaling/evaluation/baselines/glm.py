@@ -12,8 +12,7 @@ from scipy import special
 
 from downscaling.data.grid import nearest_cells
 from downscaling.errors import InputError
-from downscaling.evaluation.baselines.analogues import Patterns
-from downscaling.evaluation.baselines.climatology import has_coarse_rain, interpolated_in_turn, observed_in_turn
+from downscaling.evaluation.baselines.observed import Patterns, has_coarse_rain, interpolated_in_turn, observed_in_turn
 
 COMPONENTS = 20
 FARTHEST = 5  # Standard deviations of a component. The log link would blow a longer extrapolation up.

@@ -9,7 +9,7 @@ import jinja2
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
-from downscaling.evaluation import cooper2023, tables
+from downscaling.evaluation import tables
 from downscaling.evaluation.climate import BIAS_METRICS
 from downscaling.evaluation.report import figures, maps
 from downscaling.evaluation.results import Evaluation
@@ -51,7 +51,7 @@ def render_report(result: Evaluation, figure_format: str = "") -> tuple[str, dic
         page = environment.get_template("report.html").render(
             result=result,
             names=list(dict.fromkeys(name for region in result.regions.values() for name in region.card.models)),
-            notes=[*result.notes, *[cooper2023.NOTE] * bool(result.published)],
+            notes=[*result.notes, *(result.published[1:] if result.published[0] else ())],
             has_figures=figure_format != "none",
             synthetic=synthetic,
             is_all_synthetic=len(synthetic) == len(result.regions) + len(result.models),

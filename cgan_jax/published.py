@@ -4,14 +4,14 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from cgan_jax.settings import COOPER_MODEL
 from downscaling.data.cooper_regions import CORNERS, SIDE
 from downscaling.data.grid import NestedGrid
 from downscaling.data.region import Region
 from downscaling.evaluation.scorecard import Scorecard
-from downscaling.family import COOPER_MODEL
+from downscaling.evaluation.tables import OWN_INPUTS, Published
 from downscaling.forecasting.model import Model
 
-OWN_INPUTS = "_own_inputs"  # This ends the name of a model that is driven by other inputs than the rest.
 NOTE = (
     "Figures marked as published are those of Cooper et al. (2023), for 256 hours of 2020 (2021 in Portland). Their "
     "variogram score may count each pair of cells twice, and so be twice ours: compare its rankings, not its levels."
@@ -87,8 +87,8 @@ _AT_HOME: dict[tuple[str, str], tuple[float | None, ...]] = {
 }
 
 
-def beside(cards: Sequence[Scorecard], models: Mapping[str, Model]) -> dict[tuple[str, str, str], float]:
-    """Returns their figures by our region, forecast and metric. There are none unless one of our models is theirs."""
+def beside(cards: Sequence[Scorecard], models: Mapping[str, Model]) -> tuple[Published, str]:
+    """Returns their figures to show beside ours, and a note. There are none unless one of our models is theirs."""
     theirs: dict[str, str] = {}
     for name, model in models.items():
         theirs[name] = model_name(model, list(theirs.values()))
@@ -100,7 +100,7 @@ def beside(cards: Sequence[Scorecard], models: Mapping[str, Model]) -> dict[tupl
         for name in card.members
         for metric, value in _figures(card.region, theirs.get(name, "" if name in card.models else name)).items()
         if metric != "variogram" or card.criteria.block == 10
-    }
+    }, NOTE
 
 
 def _figures(region: Region, forecast: str) -> dict[str, float]:
