@@ -1,12 +1,13 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint docs benchmark
 
 demo: .venv/installed
 	$(BIN)/python -m cgan_jax.main --config=configs/all_regions.py:demo
 
-test: lint
+test: .venv/installed
+	$(MAKE) --jobs=2 --output-sync lint docs
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 lint: .venv/installed
@@ -14,6 +15,11 @@ lint: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The notebooks' networks are tiny, so optimising their compiled code would take longer than it saves.
+docs: .venv/installed
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/site
+	cp build/site/README.html build/site/index.html
 
 benchmark: .venv/installed
 	$(BIN)/python -m pip install --quiet --editable ".[peers]"

@@ -31,6 +31,7 @@ _MODULES = {
     "evaluate": "evaluation.arrays",
     "Evaluation": "evaluation.results",
     "figures": "evaluation.report.figures",
+    "layers": "layers",
     **dict.fromkeys(["open_field", "open_rainfall", "regrid"], "readers.arrays"),
 }
 __all__ = ["InputError", *_MODULES]
@@ -40,7 +41,7 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
-    return module if name == "figures" else getattr(module, name)
+    return module if name in ("figures", "layers") else getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import pkgutil
 import re
 import shlex
 import shutil
@@ -12,6 +13,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import downscaling
+from downscaling import train
 from downscaling.data import synthetic
 from tests.diffusion.test_command import TINY as TINY_DIFFUSION
 from tests.helpers import ROOT, TINY
@@ -58,6 +61,13 @@ def run(words):
             *arguments,
             *(flag for key in SMALL if key in arguments or f"--config={key}" in arguments for flag in SMALL[key]),
         ]
+    )
+
+
+def train_briefly(data, config, overrides=None):
+    flags = SMALL["configs/own_region.py"] if config == "own_region" else (*SHORT, "--config.sample.members=5")
+    return train(
+        data, config, overrides=(overrides or {}) | dict(f.removeprefix("--config.").split("=") for f in flags)
     )
 
 
@@ -115,7 +125,8 @@ def test_the_commands_and_examples_run(page, trained, tmp_path, monkeypatch):
                 run(words)
         else:
             assert run([word.replace("data/my_region", "my_region") for word in words]) == 0, words
-    exec("\n".join(blocks(page, "python")), {})
+    monkeypatch.setattr(downscaling, "train", train_briefly, raising=False)
+    exec("\n".join(blocks(page, "python")), {"__name__": "example"})
 
 
 def test_the_steps_for_ones_own_region_lead_from_providers_files_to_a_comparison(tmp_path, monkeypatch):
@@ -145,3 +156,18 @@ def test_links_lead_somewhere(page):
         headings = re.findall(r"^#+ (.*)", target.read_text(errors="ignore"), re.MULTILINE)
         assert anchor in ["", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)]
     assert page in ("README", "CHANGELOG") or f"docs/{page}.md) |" in PAGES["README"].read_text()
+
+
+def test_the_architecture_has_the_layers_of_the_import_contract():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    (layers,) = (contract["layers"] for contract in contracts if contract.get("containers") == ["downscaling"])
+    table = PAGES["architecture"].read_text().partition("| Layer | Job |")[2].partition("\n\n")[0]
+    assert [" | ".join(re.findall(r"\w+", row)) for row in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)] == layers
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "CHANGELOG"])
+def test_the_python_names_that_a_page_shows_exist(page):
+    for name in re.findall(
+        r"`((?:downscaling|cgan_jax|diffusion_jax|verification)(?:\.\w+)+)", PAGES[page].read_text()
+    ):
+        assert name == "downscaling.families" or pkgutil.resolve_name(name)
