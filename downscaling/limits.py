@@ -31,6 +31,22 @@ LARGEST_SEED = 2**31 - 1
 MOST_JSON_BYTES = 2**25
 MOST_UNPACKED_BYTES = 2**31  # A file of arrays may grow by this much when it is unpacked.
 
+# Providers' files.
+MOST_FIELDS = 2 * 10**7  # The maps that are wanted of one file. Ten variables of all ERA5's hours are 7.5 million.
+MOST_SERIES = 10**5  # The levels times the members of one variable.
+MOST_NESTED_ARCHIVES = 4  # That allows a gzip of a month's tar of days' tars of gzips.
+FREE_BYTES = 2**30  # Any file may unpack to this size.
+LARGEST_RATIO = 100  # A file may also unpack to this many times its own size. A day of NIMROD is 30 times its tar.
+FREE_PARTS = 20_000  # Any file may hold this many archive members and messages.
+SMALLEST_PART = 10  # A file may hold one more member or message for each so many bytes of its size.
+MOST_PIXELS = 2**35  # The pixels of one raster tile. All of GMTED2010 at its finest is a third of that.
+MOST_PIXELS_IN_REGION = 10**9  # The pixels of a tile, or the blocks of them, that are held at once.
+MOST_RADOLAN_BYTES = 2**25  # The largest grid has 1,500 by 1,400 cells.
+MOST_GAUSSIAN_ROWS = 16_000  # The time to compute their latitudes grows with the square of this. The IFS has 2,560.
+MOST_DECODER_BYTES = 8 * 2**30  # The memory of the process that runs ecCodes.
+FREE_DECODER_SECONDS = 60  # Any call of ecCodes may take this long.
+SLOWEST_DECODER_RATE = 10**6  # A call may take one more second for each so many bytes.
+
 
 def require_at_most(count: int, most: int, things: str, source: str) -> None:
     if count > most:

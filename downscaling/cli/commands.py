@@ -120,11 +120,10 @@ def _prepare(arguments: argparse.Namespace) -> None:
         arguments.config, arguments.overrides | ({"output": arguments.output} if arguments.output else {})
     )
 
-    from downscaling.preparation.pipeline import prepare_and_check  # Slow to import, so after the recipe is checked.
-    from downscaling.preparation.workers import open_workers
+    from downscaling.preparation.pipeline import prepare  # It is slow to import, so the recipe is checked first.
 
-    with open_workers(arguments.workers, arguments.scheduler) as workers:
-        prepare_and_check(recipe, workers)
+    options = {"workers": arguments.workers, "scheduler": arguments.scheduler}
+    prepare(config=recipe, output=recipe.output, report=print, **options).close()
 
 
 def _compare(arguments: argparse.Namespace) -> None:

@@ -1,7 +1,4 @@
-"""`python -m downscaling prepare`: makes a paired dataset, goes on with one, or adds to one.
-
-Today's files from a provider, treated exactly as a model's training inputs were.
-"""
+"""Makes, resumes or extends a paired dataset, and prepares a forecast's inputs as those of training were."""
 
 import collections
 import contextlib
@@ -9,8 +6,15 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
+from typing import Any
+
+import xarray as xr
+from ml_collections import ConfigDict
 
 from downscaling.cf.times import HOUR, stamp
 from downscaling.cf.units import RAIN
@@ -20,41 +24,147 @@ from downscaling.data.schema import COARSE_RAIN, TARGET
 from downscaling.errors import InputError
 from downscaling.preparation.fields import NO_FILES, NO_INPUTS, NO_LEAD, make_chunk
 from downscaling.preparation.plan import Chunk, Plan, make_chunks, make_plan, queries, require_possible
-from downscaling.preparation.recipe import Mismatch, Recipe, grids_of, stored_recipe
+from downscaling.preparation.recipe import Mismatch, Recipe, grids_of, read_recipe, stored_recipe
 from downscaling.preparation.store import Result, Store, remove_dataset
-from downscaling.preparation.survey import FileSurvey, Holding, identity_of, predictors, require_fields, survey_file
-from downscaling.preparation.workers import HERE, Workers
-from downscaling.readers.archives import find_files
+from downscaling.preparation.survey import (
+    FileSurvey,
+    Holding,
+    fingerprint_source,
+    predictors,
+    require_fields,
+    survey_file,
+)
+from downscaling.preparation.workers import HERE, Workers, open_workers
+from downscaling.readers.catalogue import Locations, Source, find_sources, listed
+from downscaling.readers.netcdf import OpenDataset, close_files
 from downscaling.readers.terrain import read_terrain
 from downscaling.runtime import files
 from downscaling.runtime.progress import log
 from downscaling.runtime.resuming import fingerprint
 from downscaling.settings import comma_separated
 
-FILES_AT_ONCE = 8
-MOST_LISTED = 4
+FILES_AT_ONCE, MOST_LISTED = 8, 4
+_PATHS = dict(target="target.paths", inputs="inputs.paths", elevation="terrain.elevation", land="terrain.land")  # noqa: C408
+
+
+def prepare(
+    target: Locations | None = None,
+    inputs: Locations | None = None,
+    *,
+    box: Sequence[float] | None = None,
+    resolution: float | None = None,
+    factor: int | None = None,
+    period_hours: int | None = None,
+    variables: str | Sequence[str] | None = None,
+    dates: str | None = None,
+    elevation: Locations | None = None,
+    land: Locations | None = None,
+    output: str | Path | None = None,
+    config: str | Path | ConfigDict | Recipe = "prepare_own_region",
+    overrides: Mapping[str, Any] | None = None,
+    workers: int | None = 1,
+    scheduler: str | None = None,
+    report: Callable[[str], None] | None = None,
+) -> xr.Dataset:
+    """Returns a paired dataset of fine rain and coarse predictors, on nested grids and over the same periods.
+
+    An argument that is left out has its value in `config`. Times that are left out are logged as one warning.
+
+    Args:
+        target: The fine rain, as paths, patterns, URLs of Zarr stores or xarray objects, either one or a list.
+            Without it the dataset has inputs only. A DataArray that has no name is taken to be rain.
+        inputs: The coarse fields, in the same forms.
+        box: The outer edges in degrees: south, north, west and east.
+        resolution: The side of a fine cell, in degrees.
+        factor: The number of fine cells along the side of a coarse cell.
+        period_hours: The accumulation period of the result, which must divide 24.
+        variables: The names of the predictors, with any pressure level in hPa, such as `["tp", "sp", "u700"]`.
+        dates: Ranges of the periods' starts, such as `"2016/2018,2020-06"`.
+        elevation: GeoTIFF tiles of elevation, or a model's surface geopotential.
+        land: WorldCover's tiles, or a model's land-sea mask.
+        output: A NetCDF file to write, resume or extend, from which the result is read lazily. Without it the result
+            is held in memory, and the recipe's own `output` is not used.
+        config: A recipe's name, such as `"prepare_cooper:uk"`, its file, or a `ConfigDict` from `recipe.base()`.
+        overrides: Values for any other fields of the recipe, such as `{"inputs.leads": "6/18"}`.
+        workers: The number of processes, or None for one on each core. With several, a script needs a `__main__`
+            guard. If any xarray object is given, all the work is done in the calling process.
+        scheduler: The address of a Dask cluster to use in place of local processes.
+        report: A function, such as `print`, that is given the account of the work in place of the log.
+
+    Raises:
+        InputError: If the data cannot make the dataset, or the coarse rain fits clearly better shifted or flipped.
+    """
+    if not isinstance(dates, str | int | None):  # A pair could be one range or two dates.
+        raise InputError(f'dates cannot be {dates!r}. Give text, such as "2016/2020" for a range.')
+    sources = zip(_PATHS, (target, inputs, elevation, land), strict=True)
+    given = {role: listed(items) for role, items in sources if items is not None}
+    fields: dict[str, Any] = {"grid.box": box, "grid.resolution": resolution, "grid.factor": factor, "dates": dates}
+    fields |= {"period_hours": period_hours, "inputs.variables": variables, "output": output}
+    for role, items in given.items():  # All xarray objects have one path, so that new ones may replace their times.
+        fields[_PATHS[role]] = dict.fromkeys("<xarray>" if hasattr(one, "coords") else str(one) for one in items)
+    fields = {**(overrides or {}), **{name: value for name, value in fields.items() if value is not None}}
+    with contextlib.ExitStack() as stack:
+        if is_temporary := not fields.get("output"):
+            fields["output"] = Path(stack.enter_context(tempfile.TemporaryDirectory()), "prepared.nc")
+        recipe = read_recipe(config, fields)
+        stack.callback(close_files)  # Otherwise the caller could not write to them.
+        path = prepare_and_check(recipe, stack.enter_context(open_workers(workers, scheduler)), given, report)
+        dataset = xr.load_dataset(path) if is_temporary else xr.open_dataset(path)
+    for part in (dataset, *dataset.variables.values()) if is_temporary else ():
+        part.encoding.pop("source", None)
+    return dataset
+
+
+def prepare_and_check(
+    recipe: Recipe, workers: Workers, given: Mapping[str, Locations], report: Callable[[str], None] | None
+) -> Path:
+    """Writes `recipe.output`, reports on its times, checks its alignment, and returns its path."""
+    tell, warn = report or log.info, report or log.warning
+    account, path = run_recipe(recipe, workers, given), Path(recipe.output).expanduser()
+    (warn if re.search("(?m)^(Left out|Kept as NaN|Skipped)", account) else tell)(account)
+    (region,) = open_regions([path])
+    with contextlib.closing(region.first.dataset):
+        tell(f"{path}: {region.grid.describe()}.")
+        if not {TARGET, COARSE_RAIN} <= set(region.first.dataset):
+            return path
+        alignment = check_alignment(region)
+    if alignment.fault and recipe.on_misalignment == "stop":
+        raise InputError(
+            f"The dataset is not fit for training. {alignment} Check the files' times and coordinates, and "
+            "config.day_start. If they are right, set --config.on_misalignment=warn. Any output file has been written."
+        )
+    (warn if alignment.fault else tell)(str(alignment))
+    return path
 
 
 def run_recipe(
-    recipe: Recipe, workers: Workers, inputs: Sequence[Path] | None = None, allows_holes: bool = True
+    recipe: Recipe,
+    workers: Workers,
+    given: Mapping[str, Locations],
+    today: Sequence[Source] = (),
+    allows_holes: bool = True,
 ) -> str:
     """Writes `recipe.output`, and returns an account of its times.
 
     Args:
-        inputs: Today's files for a forecast, in place of the recipe's own. Then no member may lack a field.
+        given: The data to use in place of the recipe's own paths, by the names of `prepare`'s arguments.
+        today: The inputs of a forecast. If they are given, no member may lack a field.
         allows_holes: Whether to leave out the times for which the files have only some fields, between others.
     """
     require_possible(recipe)
-    target, elevation, land = map(_find, (recipe.target.paths, recipe.terrain.elevation, recipe.terrain.land))
-    is_forecast = inputs is not None
-    path, inputs = Path(recipe.output).expanduser(), inputs or _find(recipe.inputs.paths)
+    paths = {role: given.get(role, comma_separated(attrgetter(name)(recipe))) for role, name in _PATHS.items()}
+    target, inputs, elevation, land = (find_sources(items, role) if items else [] for role, items in paths.items())
+    path, inputs = Path(recipe.output).expanduser(), [*today] or inputs
+    if any(isinstance(one, OpenDataset) and not re.match("(?!memory:).", one.url) for one in target + inputs):
+        workers = HERE  # Other processes cannot see this one's memory.
     with files.exclusively(path):
         of_inputs, held = _survey(recipe, inputs, workers, "inputs")
         of_target, held_rain = _survey(recipe, target, workers, "target") if target else ([], {})
-        plan = dataclasses.replace(make_plan(recipe, of_target, of_inputs, held), needs_all_members=is_forecast)
+        plan = dataclasses.replace(make_plan(recipe, of_target, of_inputs, held), needs_all_members=bool(today))
         surveys = of_target + of_inputs
-        terrain = {identity_of(file, "elevation") for file in elevation} | {identity_of(file, "land") for file in land}
-        store = Store(path, plan, terrain | {survey.identity for survey in surveys})
+        terrain = {fingerprint_source(file, "elevation") for file in elevation}
+        terrain |= {fingerprint_source(file, "land") for file in land}
+        store = Store(path, plan, terrain | {survey.fingerprint for survey in surveys})
         chunks, damage = make_chunks(plan, of_target, of_inputs), [note for survey in surveys for note in survey.damage]
         if terrain and not store.has("terrain", terrain):
             log.info("Reading the terrain.")
@@ -62,11 +172,11 @@ def run_recipe(
             store.add("terrain", (), terrain, Result(static=static))
         if plan.shared and len(plan.members) > 1:
             log.info("Every member takes %s from member 0, since no other has it.", ", ".join(sorted(plan.shared)))
-        remaining = [chunk for chunk in chunks if not store.has(chunk.key, chunk.sources)]
+        remaining = [chunk for chunk in chunks if not store.has(chunk.key, chunk.fingerprints)]
         if len(remaining) < len(chunks):
             log.info("%d of %d chunks are already done.", len(chunks) - len(remaining), len(chunks))
         for chunk, result in workers.run(functools.partial(make_chunk, plan), remaining, "Preparing"):
-            store.add(chunk.key, chunk.ends, chunk.sources, result)
+            store.add(chunk.key, chunk.ends, chunk.fingerprints, result)
             damage += result.damage
         account = _account(plan, store, chunks, damage)
         if not store.places.keys() - store.notes.keys():
@@ -75,23 +185,6 @@ def run_recipe(
         if not allows_holes:
             _require_no_holes(plan, store)
     return account
-
-
-def prepare_and_check(recipe: Recipe, workers: Workers) -> None:
-    print(run_recipe(recipe, workers))
-    path = Path(recipe.output).expanduser()
-    (region,) = open_regions([path])
-    with contextlib.closing(region.first.dataset):
-        print(f"{path}: {region.grid.describe()}.")
-        if not {TARGET, COARSE_RAIN} <= set(region.first.dataset):
-            return
-        alignment = check_alignment(region)
-    if alignment.fault and recipe.on_misalignment == "stop":
-        raise InputError(
-            f"{path} is written, but do not train on it yet. {alignment} Check the files' times and coordinates, and "
-            "config.day_start. If they are right, set --config.on_misalignment=warn."
-        )
-    print(alignment)
 
 
 def _nothing_complete(recipe: Recipe, account: str, held: Sequence[tuple[str, Holding]]) -> InputError:
@@ -123,12 +216,8 @@ def _require_no_holes(plan: Plan, store: Store) -> None:
             )
 
 
-def _find(paths: str) -> list[Path]:
-    return find_files(comma_separated(paths)) if comma_separated(paths) else []
-
-
 def _survey(
-    recipe: Recipe, paths: Sequence[Path], workers: Workers, role: str
+    recipe: Recipe, paths: Sequence[Source], workers: Workers, role: str
 ) -> tuple[list[FileSurvey], dict[str, Holding]]:
     grids, (of_target, of_inputs) = grids_of(recipe.grid, recipe.inputs.via), queries(recipe)
     region, query, fields = {
@@ -140,11 +229,11 @@ def _survey(
     )
     groups = [paths[start : start + FILES_AT_ONCE] for start in range(0, len(paths), FILES_AT_ONCE)]
     results = workers.run(functools.partial(_each, look), groups, f"Surveying the {role}")
-    surveys = sorted((survey for _, found in results for survey in found), key=lambda survey: survey.path)
+    surveys = sorted((survey for _, found in results for survey in found), key=lambda survey: Path(str(survey.path)))
     return surveys, require_fields(surveys, fields, region, query, recipe.period_hours)
 
 
-def _each(look: functools.partial[FileSurvey], paths: Sequence[Path]) -> list[FileSurvey]:
+def _each(look: functools.partial[FileSurvey], paths: Sequence[Source]) -> list[FileSurvey]:
     return list(map(look, paths))
 
 
@@ -195,16 +284,16 @@ def prepared_inputs(
     if region not in recipes and (region or len(recipes) != 1):
         raise InputError(f"The model has recipes for the regions {', '.join(recipes)}. Choose one with --region=NAME.")
     text = recipes[region or next(iter(recipes))]
-    recipe, paths = stored_recipe(text, overrides or {}), find_files(patterns)
+    recipe, paths = stored_recipe(text, overrides or {}), find_sources(patterns)
     variables = [name for name in predictors(recipe.inputs.variables) if {name, f"{name}_spread"} & set(used)]
     if not variables:
         raise InputError(f"The model's recipe makes none of its predictors, {used}. Give inputs as a paired dataset.")
-    key = fingerprint(recipe.treatment(), used, [identity_of(path, "inputs") for path in paths])
+    key = fingerprint(recipe.treatment(), used, [fingerprint_source(path, "inputs") for path in paths])
     path = output.with_name(f".{output.name}.inputs-{key}.nc")
     inputs = dataclasses.replace(recipe.inputs, variables=",".join(variables))
     try:
         log.info(
-            "%s", run_recipe(dataclasses.replace(recipe, inputs=inputs, output=str(path)), HERE, paths, allows_holes)
+            run_recipe(dataclasses.replace(recipe, inputs=inputs, output=str(path)), HERE, {}, paths, allows_holes)
         )
         yield path
     except InputError as error:

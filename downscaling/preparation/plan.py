@@ -85,8 +85,8 @@ class Chunk:
         )
 
     @property
-    def sources(self) -> set[str]:
-        return {survey.identity for survey in self.target + self.inputs}
+    def fingerprints(self) -> set[str]:
+        return {survey.fingerprint for survey in self.target + self.inputs}
 
 
 def require_possible(recipe: Recipe) -> None:

@@ -9,6 +9,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -124,9 +125,19 @@ def base() -> ConfigDict:
     return ConfigDict(dataclasses.asdict(Recipe())).lock()
 
 
-def read_recipe(argument: str, overrides: dict[str, str]) -> Recipe:
-    values = config.run_config_file(argument, dataclasses.asdict(Recipe()), "recipe", "configs/prepare_own_region.py")
-    recipe = _overridden(settings.build(Recipe, values), overrides)
+def read_recipe(given: str | Path | ConfigDict | Recipe, overrides: Mapping[str, Any]) -> Recipe:
+    """Returns the checked recipe of a name, a file or a config. `overrides` are Python values or text as typed."""
+    defaults = dataclasses.asdict(Recipe())
+    if isinstance(given, ConfigDict):
+        config.require_fields(defaults, config.flatten(given.to_dict()))
+        given = settings.build(Recipe, given.to_dict())
+    elif not isinstance(given, Recipe):
+        name = not Path(given).is_file() and re.fullmatch(r"(?:prepare_)?(\w+)(:\w*)?", str(given))
+        file = name.expand(r"configs/prepare_\1.py\2") if name else str(given)
+        given = settings.build(
+            Recipe, config.run_config_file(file, defaults, "recipe", "configs/prepare_own_region.py")
+        )
+    recipe = _overridden(given, overrides)
     places = {
         "inputs.paths": (comma_separated(recipe.inputs.paths), "the files, folders or patterns of the coarse fields"),
         "output": (recipe.output.endswith(".nc"), "the path of the NetCDF file to write, ending in .nc"),
@@ -154,7 +165,12 @@ def stored_recipe(text: Any, overrides: Mapping[str, str]) -> Recipe:
     return recipe
 
 
-def _overridden(recipe: Recipe, texts: Mapping[str, str]) -> Recipe:
+def _overridden(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
+    def as_text(value: Any) -> str:
+        is_list = np.iterable(value) and not isinstance(value, str)
+        return settings.comma_joined(value) if is_list else "" if value is None else str(value)
+
+    texts = {name: as_text(value) for name, value in values.items()}
     return settings.build(Recipe, config.with_overrides(dataclasses.asdict(recipe), texts))
 
 

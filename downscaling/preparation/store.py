@@ -1,14 +1,13 @@
-"""The dataset's file, and the finished chunks that wait to join it.
+"""The file of a paired dataset, and the finished chunks that are not yet merged into it.
 
-Workers compress each time as HDF5 would. Joining, and adding to a file, then only copies bytes.
+Workers compress each time as HDF5 would, so that merging chunks or extending a file only copies bytes.
 """
 
 import contextlib
 import dataclasses
 import itertools
 import json
-import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,23 +23,23 @@ from downscaling.config import flatten
 from downscaling.data.schema import FINE, TARGET
 from downscaling.errors import InputError
 from downscaling.preparation.plan import Plan
-from downscaling.preparation.survey import are_among
 from downscaling.runtime import files
-from downscaling.runtime.resuming import fingerprint
+from downscaling.runtime.resuming import Part, Parts, fingerprint, read_parts
+from downscaling.runtime.upgrades import upgrade
 
-LOG = "preparation/log"  # In a group, where readers of the dataset do not look.
+LOG = "preparation/log"  # It is in a group, where readers of the dataset do not look.
 STATIC_UNITS = {"elevation": "m", "land_fraction": "1"}
 
 
 @dataclasses.dataclass
 class Result:
-    """Fields, notes and starts are by the end of a period. A time with a note but no fields is left out."""
+    """A finished chunk, by the end of each period. A time with a note but no fields is left out."""
 
     fields: dict[int, dict[str, bytes]] = dataclasses.field(default_factory=dict)
     notes: dict[int, str] = dataclasses.field(default_factory=dict)
-    starts: dict[int, int] = dataclasses.field(default_factory=dict)  # Of the inputs' forecasts.
+    starts: dict[int, int] = dataclasses.field(default_factory=dict)  # When each time's forecast started.
     static: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    damage: list[str] = dataclasses.field(default_factory=list)  # That was skipped.
+    damage: list[str] = dataclasses.field(default_factory=list)  # The errors that were skipped.
 
 
 def pack(values: np.ndarray) -> bytes:
@@ -48,89 +47,75 @@ def pack(values: np.ndarray) -> bytes:
 
 
 def remove_dataset(path: Path) -> None:
-    """Deletes a dataset, and any chunks that wait to join it."""
+    """Deletes a dataset, and any chunks that are not yet merged into it."""
     files.remove(path)
-    files.remove(_parts_of(path))
-
-
-def _parts_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.parts")
+    Parts.beside(path, "").remove()
 
 
 class Store:
-    """What has been made so far, in the file and beside it. A time that is once whole is never lost."""
+    """The times that have been made so far, in the file and beside it. A time that was once complete is never lost."""
 
-    def __init__(self, path: Path, plan: Plan, sources: set[str]) -> None:
-        """`sources` stands for all the files that are given now."""
-        self._path, self._plan = path, plan
+    def __init__(self, path: Path, plan: Plan, fingerprints: set[str]) -> None:
+        """Reads the earlier work. `fingerprints` are those of all the files that are given now."""
+        self._path, self._plan, self._count = path, plan, 0
         self._description = json.loads(json.dumps(plan.description()))
         self._origin = fingerprint(plan.recipe.target.paths, plan.recipe.inputs.paths)
-        self._parts = _parts_of(path) / fingerprint(self._description, self._origin)
-        self._foreign: set[int] = set()  # Times from files at other paths, which are no longer given.
-        self._done: dict[str, list[str]] = {}  # By a piece of work, the files that it was made from.
-        self._spans: dict[str, list[int]] = {}  # And its first and last time.
+        self._parts = Parts.beside(path, fingerprint(self._description, self._origin))
+        self._from_other_files: set[int] = set()  # Times from files at other paths, which are no longer given.
+        self._done: dict[str, list[str]] = {}  # The fingerprints of the files that each chunk was made from.
+        self._spans: dict[str, list[int]] = {}  # The first and the last time of each chunk.
         self._static: dict[str, np.ndarray] = {}
         self._starts: dict[int, int] = {}
-        self.places: dict[int, Path | int] = {}  # Of each time: a part, or a row of the file.
+        self.places: dict[
+            int, tuple[Part | None, int]
+        ] = {}  # Each time's part and first piece, or its row in the file.
         self.notes: dict[int, str] = {}
-        self.kept: set[int] = set()  # Times that the present files no longer give whole.
+        self.kept: set[int] = set()  # Times that the present files no longer give completely.
         if path.exists():
-            self._read_file(sources)
-        self._count = 0
-        for part in sorted(self._parts.glob("[!.]*.npz")):
-            self._read_part(part)
+            self._read_file(fingerprints)
+        for name, part in sorted(self._parts.finished().items()):
+            self._read_part(name, part)
 
-    def has(self, key: str, sources: set[str]) -> bool:
-        """Files that have gone since do not count, so that they can be deleted once they are used."""
-        return key in self._done and are_among(sources, self._done[key])
+    def has(self, key: str, fingerprints: set[str]) -> bool:
+        """Returns whether a chunk is current. It stays so when a file is deleted, so that used files need not be kept."""
+        return key in self._done and fingerprints.issubset(self._done[key])
 
-    def add(self, key: str, ends: Sequence[int], sources: Iterable[str], result: Result) -> None:
-        if self._foreign & (result.fields.keys() - result.notes.keys()):
+    def add(self, key: str, ends: Sequence[int], fingerprints: set[str], result: Result) -> None:
+        """Saves a chunk as a part, whose pieces are its log, its static fields, and each variable of each time."""
+        if self._from_other_files & (result.fields.keys() - result.notes.keys()):
             raise InputError(
                 f"{self._path} has some of the same times from other files, and the two would be mixed. Remove it, or "
                 "choose another output."
             )
-        log: dict[str, Any] = {
-            "key": key,
-            "sources": sorted(sources),
-            "ends": list(result.fields),
-            "notes": result.notes,
-            "starts": result.starts,
-        }
-        log["span"] = [*ends[:1], *ends[-1:]]
-        arrays: dict[str, Any] = {
-            f"{end}/{name}": np.frombuffer(data, np.uint8)
-            for end, found in result.fields.items()
-            for name, data in found.items()
-        }
-        arrays |= result.static
-        path = self._parts / f"{self._count:08d}.npz"
-        with files.atomically(path) as partial, partial.open("wb") as file:
-            np.savez(file, log=json.dumps(log), **arrays)
-        self._read_part(path)
+        log = {"key": key, "sources": sorted(fingerprints), "span": [*ends[:1], *ends[-1:]], "notes": result.notes}
+        log |= {"static": list(result.static), "starts": {end: result.starts.get(end) for end in result.fields}}
+        pieces = [json.dumps(log).encode(), *(values.astype("<f4").tobytes() for values in result.static.values())]
+        pieces += [fields[name] for fields in result.fields.values() for name in self._plan.variables]
+        (saved,) = read_parts(self._parts.save([(f"{self._count:08d}", pieces)]))
+        self._read_part(*saved)
 
     def finish(self) -> None:
-        """Writes the file anew, if anything has been added."""
+        """Writes the file again if anything has been added, and deletes the parts."""
         if self._count:
             with files.atomically(self._path) as partial:
                 self._create(partial)
                 self._copy(partial)
-        files.remove(self._parts.parent)
+        self._parts.remove()
 
-    def _read_file(self, sources: set[str]) -> None:
+    def _read_file(self, fingerprints: set[str]) -> None:
         try:
             with h5py.File(self._path) as file:
-                log = json.loads(file[LOG][()].tobytes())
+                log = upgrade("dataset", json.loads(file[LOG][()].tobytes()))
                 self._require_alike(flatten(log["description"]))
                 if not all(map(_is_as_packed, (file[name] for name in self._plan.variables))):
-                    raise ValueError("A tool has stored it anew, so its bytes cannot be copied.")
+                    raise ValueError("A tool has rewritten it, so its bytes cannot be copied.")
                 self._static = {name: file[name][:] for name in STATIC_UNITS if name in file}
-                self.places = {int(end) * HOUR: row for row, end in enumerate(file["time"][:])}
-            self._done, self._spans = dict(log["done"]), dict(log.get("spans", {}))
+                self.places = {int(end) * HOUR: (None, row) for row, end in enumerate(file["time"][:])}
+            self._done, self._spans = dict(log["done"]), dict(log["spans"])
             self.notes = {int(end): note for end, note in log["notes"].items()}
-            self._starts = {int(end): int(start) for end, start in log.get("starts", {}).items()}
-            if log["origin"] != self._origin and not are_among(itertools.chain(*self._done.values()), sources):
-                self._foreign = self.places.keys() - self.notes.keys()
+            self._starts = {int(end): int(start) for end, start in log["starts"].items()}
+            if log["origin"] != self._origin and not fingerprints.issuperset(itertools.chain(*self._done.values())):
+                self._from_other_files = self.places.keys() - self.notes.keys()
         except InputError:
             raise
         except (OSError, RuntimeError, KeyError, ValueError, TypeError, AttributeError):
@@ -147,27 +132,27 @@ class Store:
                 f"{self._path} was made another way: {'; '.join(changes)}. Remove it, or choose another output."
             )
 
-    def _read_part(self, path: Path) -> None:
-        with _open_part(path) as part:
-            log = json.loads(part["log"].item())
-            self._static |= {name: part[name] for name in STATIC_UNITS if name in part}
-        if span := log.get("span"):  # Other dates cut time into other chunks, whose work this one replaces.
+    def _read_part(self, name: str, part: Part) -> None:
+        log = json.loads(next(pieces := part.pieces()))
+        for field in log["static"]:
+            self._static[field] = np.frombuffer(next(pieces), "<f4").reshape(self._plan.grids.fine.shape)
+        if span := log["span"]:  # Other dates cut time into other chunks, and this chunk replaces those.
             for key, (first, last) in list(self._spans.items()):
                 if first <= span[1] and span[0] <= last:
                     del self._done[key], self._spans[key]
             self._spans[log["key"]] = span
-        self._done[log["key"]], self._count = log["sources"], int(path.stem) + 1
-        notes = {int(end): note for end, note in log["notes"].items()}
+        self._done[log["key"]], self._count = log["sources"], int(name) + 1
+        notes, starts = ({int(end): value for end, value in log[key].items()} for key in ("notes", "starts"))
         self.notes |= {end: note for end, note in notes.items() if end not in self.places}
         self.kept |= notes.keys() - self.notes.keys()
-        for end in log["ends"]:
+        for number, (end, start) in enumerate(starts.items()):
             if end not in notes:
                 self.kept.discard(end)
                 self.notes.pop(end, None)
             if end not in notes or end not in self.places:
-                self.places[end] = path
+                self.places[end] = part, 1 + len(log["static"]) + number * len(self._plan.variables)
                 self._starts.pop(end, None)
-                self._starts |= {end: start} if (start := log.get("starts", {}).get(str(end))) is not None else {}
+                self._starts |= {} if start is None else {end: start}
 
     def _create(self, path: Path) -> None:
         plan, ends = self._plan, np.array(sorted(self.places)) // HOUR
@@ -189,7 +174,7 @@ class Store:
             labels["realization"] = (), member_coordinate([plan.lone_member])[0]
         dataset = dataset.assign(labels)
         for name, values in self._static.items():
-            dataset[name] = FINE, values, {"units": STATIC_UNITS[name]} | _placing(coordinates, FINE)
+            dataset[name] = FINE, values, {"units": STATIC_UNITS[name]} | _coordinate_attributes(coordinates, FINE)
         dataset.attrs = {"Conventions": "CF-1.8", "period_hours": hours, "recipe": json.dumps(plan.recipe.treatment())}
         dataset.attrs |= dict(plan.model)
         dataset.to_netcdf(path, engine="netcdf4", encoding={name: {"_FillValue": None} for name in coordinates.coords})
@@ -197,38 +182,26 @@ class Store:
             for name, (dims, units) in plan.variables.items():
                 options: dict[str, Any] = {"shuffle": False, "chunksizes": (1, *plan.shape(name)), "endian": "little"}
                 variable = file.createVariable(name, "<f4", ("time", *dims), "zlib", fill_value=np.nan, **options)
-                variable.setncatts({"units": units} | _placing(coordinates, dims, [] if name == TARGET else labels))
-            work = {"origin": self._origin, "done": self._done, "spans": self._spans, "notes": self.notes}
-            work["starts"] = self._starts
-            log = json.dumps({"description": self._description} | work).encode()
+                variable.setncatts(
+                    {"units": units} | _coordinate_attributes(coordinates, dims, [] if name == TARGET else labels)
+                )
+            work = {"done": self._done, "spans": self._spans, "notes": self.notes, "starts": self._starts}
+            log = json.dumps({"description": self._description, "origin": self._origin} | work).encode()
             group, name = LOG.split("/")
             file.createGroup(group).createDimension("byte", len(log))
             file[group].createVariable(name, "u1", "byte", "zlib")[:] = np.frombuffer(log, np.uint8)
 
     def _copy(self, path: Path) -> None:
-        with (
-            h5py.File(path, "r+") as new,
-            h5py.File(self._path) if self._path.exists() else contextlib.nullcontext() as old,
-        ):
-            rows = [(place, row, end) for row, (end, place) in enumerate(sorted(self.places.items()))]
-            for name in self._plan.variables:  # One after another, so that each lies together in the file.
-                write, corner = new[name].id.write_direct_chunk, (0,) * (new[name].ndim - 1)
-                for place, group in itertools.groupby(rows, lambda row: row[0]):
-                    if isinstance(place, int):
-                        write((next(group)[1], *corner), old[name].id.read_direct_chunk((place, *corner))[1])  # type: ignore[index]
-                        continue
-                    with _open_part(place) as part:
-                        for _, row, end in group:
-                            write((row, *corner), part[f"{end}/{name}"].tobytes())
-
-
-@contextlib.contextmanager
-def _open_part(path: Path) -> Iterator[Any]:
-    try:
-        with path.open("rb") as file, np.load(file) as part:
-            yield part
-    except (zipfile.BadZipFile, EOFError, ValueError, KeyError) as error:
-        raise InputError(f"{path} is damaged ({error}). Remove it, and its times will be made again.") from error
+        old: Any = h5py.File(self._path) if self._path.exists() else contextlib.nullcontext()
+        places = [self.places[end] for end in sorted(self.places)]
+        with old, h5py.File(path, "r+") as new:
+            for offset, name in enumerate(self._plan.variables):  # In this order each variable is contiguous on disk.
+                variable, rows, corner = new[name].id, itertools.count(), (0,) * (new[name].ndim - 1)
+                for part, group in itertools.groupby(places, lambda place: place[0]):
+                    numbers = [number for _, number in group]
+                    from_file = (old[name].id.read_direct_chunk((row, *corner))[1] for row in numbers)
+                    for data in part.pieces({number + offset for number in numbers}) if part else from_file:
+                        variable.write_direct_chunk((next(rows), *corner), data)
 
 
 def _is_as_packed(variable: Any) -> bool:
@@ -236,7 +209,9 @@ def _is_as_packed(variable: Any) -> bool:
     return bool(found == (np.dtype("<f4"), (1, *variable.shape[1:]), "gzip", False, False))
 
 
-def _placing(coordinates: xr.Dataset, dims: tuple[str, ...], labels: Iterable[str] = ()) -> dict[str, str]:
+def _coordinate_attributes(
+    coordinates: xr.Dataset, dims: tuple[str, ...], labels: Iterable[str] = ()
+) -> dict[str, str]:
     names = [
         str(name) for name, coord in coordinates.coords.items() if coord.dims and {*coord.dims} <= {*dims} - {name}
     ]

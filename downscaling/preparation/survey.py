@@ -1,13 +1,14 @@
-"""Short names for files, by which finished work knows whether it is still current.
+"""A first look at every file: its fingerprint, its times and fields, and whether the recipe can be made from it."""
 
-A first look at every file: when it is, what it holds, and whether the recipe can be made from it.
-"""
-
+import contextlib
 import dataclasses
+import math
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+
+import fsspec
 
 from downscaling.cf.times import stamp
 from downscaling.cf.units import RAIN
@@ -16,30 +17,47 @@ from downscaling.errors import InputError
 from downscaling.geometry.grids import Rectilinear
 from downscaling.preparation.recipe import Mismatch, cover
 from downscaling.readers import catalogue
-from downscaling.readers.netcdf import field_name
-from downscaling.readers.records import Damaged, Query
+from downscaling.readers.catalogue import Source
+from downscaling.readers.netcdf import OpenDataset, field_name
+from downscaling.readers.records import Query
 from downscaling.runtime.resuming import fingerprint
 from downscaling.settings import comma_separated
 
 SAMPLE_BYTES = 2**15
-_STATUS = 12  # The length of the part that goes by names, sizes and times. Older datasets have stored no more.
+MOST_LISTED_CHUNKS = 10**5  # It would take too long to list a larger store, so only its top folder is listed.
 
 
-def identity_of(path: Path, role: str) -> str:
-    """Another if the file changes or is put to another use, and the same if its folder moves."""
-    entries = [path, *sorted(path.rglob("*"))]
+def fingerprint_source(source: Source, role: str) -> str:
+    """Returns a fingerprint that changes if a file changes or gets another role, but not if its folder moves."""
+    if isinstance(source, OpenDataset):  # If its content cannot be known without reading it, it is never current.
+        return fingerprint(role, (_listing(source) if source.url else _content_hash(source)) or source.token)
+    entries = [source, *sorted(source.rglob("*"))]
     status = fingerprint([(entry.name, entry.stat().st_size, int(entry.stat().st_mtime)) for entry in entries])
-    return status[:_STATUS] + fingerprint(role, _sample(path) if path.is_file() else "")[:8]
+    return status[:12] + fingerprint(role, _sample(source) if source.is_file() else "")[:8]
 
 
-def are_among(identities: Iterable[str], others: Iterable[str]) -> bool:
-    known = set(others)
-    stems = {identity[:_STATUS] for identity in known}
-    return all(one in known or one[:_STATUS] in (stems if len(one) == _STATUS else known) for one in identities)
+def _listing(store: OpenDataset) -> str:
+    """Returns the sizes and dates of a store's objects, or nothing if its file system does not give dates."""
+    chunks = sum(v.size // math.prod(v.encoding.get("chunks") or [1]) for v in store.raw.variables.values())
+    with store.reading(), contextlib.suppress(OSError, NotImplementedError):
+        system, root = fsspec.url_to_fs(store.url, use_listings_cache=False)
+        found = system.find(root, maxdepth=1 if chunks > MOST_LISTED_CHUNKS else None, detail=True)
+        if found and all(entry.keys() - {"name", "size", "type"} for entry in found.values()):
+            return str([dict(store.raw.sizes), *sorted(found.items())])
+    return ""
+
+
+def _content_hash(source: OpenDataset) -> str:
+    """Returns a hash of all the values and attributes of a dataset, or nothing if any of its values are lazy."""
+    if not all(variable._in_memory for variable in source.raw.variables.values()):
+        return ""
+    arrays = {repr((name, v.dims, v.attrs, v.encoding)): v.values for name, v in source.raw.variables.items()}
+    values = {key: repr(array.tolist()) if array.dtype.hasobject else array for key, array in arrays.items()}
+    return fingerprint(repr(source.raw.attrs), list(map(str, source.raw)), values)
 
 
 def _sample(path: Path) -> str:
-    """Its start and end. Files of one product often have one size, and copying and unpacking may give them one time."""
+    """Returns a file's start and end, since files of one product often have the same size and time of change."""
     with path.open("rb") as file:
         start = file.read(SAMPLE_BYTES)
         file.seek(max(file.seek(0, os.SEEK_END) - SAMPLE_BYTES, 0))
@@ -59,8 +77,8 @@ class Holding:
 class FileSurvey:
     """Of the wanted fields that reach the region."""
 
-    path: Path
-    identity: str
+    path: Source
+    fingerprint: str
     start: int = 2**62
     end: int = -(2**62)
     calendars: set[str] = dataclasses.field(default_factory=set)
@@ -83,14 +101,11 @@ def winds_of(field: str) -> tuple[str, ...]:
     return (f"u{level[1]}", f"v{level[1]}") if level else ()
 
 
-def survey_file(path: Path, query: Query, region: Rectilinear, role: str, skips_damage: bool) -> FileSurvey:
+def survey_file(path: Source, query: Query, region: Rectilinear, role: str, skips_damage: bool) -> FileSurvey:
     """`role` is "target" or "inputs", which must cover all of the region."""
-    found = FileSurvey(path, identity_of(path, role))
-
-    def note(error: Damaged) -> None:
-        found.damage.append(str(error))
-
-    for record in catalogue.scan(path, query, note if skips_damage else catalogue.refuse):
+    found = FileSurvey(path, fingerprint_source(path, role))
+    on_damage = (lambda error: found.damage.append(str(error))) if skips_damage else catalogue.refuse
+    for record in catalogue.scan(path, query, on_damage):
         if not (share := cover(record.grid, region)):
             found.elsewhere = found.elsewhere or str(record.grid)
             continue

@@ -50,7 +50,9 @@ HERE = Workers(None, lambda: 1)
 
 @contextlib.contextmanager
 def open_workers(count: int | None, scheduler: str | None) -> Iterator[Workers]:
-    """By default there is a process for each core that this job may use."""
+    """Yields the workers of a Dask cluster, or `count` local processes. By default there is one for each core."""
+    if count is not None and (not isinstance(count, int) or count < 1):
+        raise InputError(f"workers cannot be {count!r}. Give a whole number of 1 or more, or None.")
     if scheduler:
         with optional("distributed", "cluster", "--scheduler").Client(scheduler) as client:
             yield Workers(client.get_executor(pure=False), lambda: max(1, len(client.nthreads())))

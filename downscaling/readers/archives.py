@@ -21,10 +21,10 @@ from typing import IO, Any
 from isal import igzip
 
 from downscaling.errors import InputError
+from downscaling.limits import MOST_NESTED_ARCHIVES
 from downscaling.readers.records import Allowance, Damaged, optional
 from downscaling.runtime.resuming import fingerprint_files
 
-DEEPEST = 4  # A gzip of a month's tar of days' tars of gzips.
 MARKS = {
     b"\x1f\x8b": "gzip",
     b"\x1f\x9d": "compress",
@@ -95,8 +95,7 @@ def find_files(paths: Paths) -> list[Path]:
     return _without_side_files(list(dict.fromkeys(path.absolute() for path in found)))
 
 
-def mention(paths: Sequence[Path]) -> str:
-    """For messages."""
+def mention(paths: Sequence[object]) -> str:
     return str(paths[0]) + (f" and {len(paths) - 1} more files" if len(paths) > 1 else "")
 
 
@@ -156,8 +155,8 @@ def _unpack(blob: Blob, within: tuple[str, ...], on_damage: Callable[[Damaged], 
         with blob.reading(), blob.open() as stream:
             head = stream.read(512)
         if (kind := "bil" if ".hdr" in blob.side_files else _format(head)) in _CONTAINERS:
-            if len(within) == DEEPEST:
-                raise InputError(f"{blob.name} is packed more than {DEEPEST} deep. Unpack it first.")
+            if len(within) == MOST_NESTED_ARCHIVES:
+                raise InputError(f"{blob.name} is packed more than {MOST_NESTED_ARCHIVES} deep. Unpack it first.")
             if within and within[-1] in _DECOMPRESSORS and kind in _STREAMS:  # Nothing else measures the outer stream.
                 blob = dataclasses.replace(blob, open=functools.partial(_open_copy, blob))
             with blob.reading():

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,18 +19,19 @@ from downscaling.cf.units import RAIN
 from downscaling.errors import InputError
 from downscaling.geometry.grids import GEOGRAPHIC, Grid, Pair, Rectilinear, Reduced, transform, wrap
 from downscaling.geometry.regridding import regridder
-from downscaling.limits import require_at_most
+from downscaling.limits import MOST_FIELDS, require_at_most
 from downscaling.readers import catalogue
-from downscaling.readers.archives import Paths, find_files, mention
+from downscaling.readers.archives import mention
+from downscaling.readers.catalogue import Locations
 from downscaling.readers.grib import HRAP
 from downscaling.readers.netcdf import field_name
-from downscaling.readers.records import MOST_FIELDS, Query, Record
+from downscaling.readers.records import Query, Record
 
 Leads = tuple[float, float] | None
 
 
 def open_rainfall(
-    paths: Paths,
+    paths: Locations,
     *,
     variable: str | None = None,
     product: str | None = None,
@@ -49,7 +51,7 @@ def open_rainfall(
 
 
 def open_field(
-    paths: Paths, name: str, *, product: str | None = None, leads: Leads = None, period_hours: float | None = None
+    paths: Locations, name: str, *, product: str | None = None, leads: Leads = None, period_hours: float | None = None
 ) -> xr.DataArray:
     """Opens one field of providers' files lazily, as `(time, [input_member,] y, x)` with `lat` and `lon`.
 
@@ -57,7 +59,7 @@ def open_field(
     differ that is their mean, and the coordinate `period_hours` has each. Rows run south to north.
 
     Args:
-        paths: Files, folders or patterns. They may be packed in any way.
+        paths: Files, folders or patterns, which may be packed in any way; URLs of Zarr stores; or xarray objects.
         name: ECMWF's short name or the file's own, with any pressure level in hPa: `sp`, `u700`.
         product: What the values are, for a file that does not state its periods. The error lists the choices.
         leads: The shortest and the longest lead to use, in hours. Each time takes its latest forecast among those.
@@ -67,9 +69,9 @@ def open_field(
     return open_declared(paths, field_name(name), declare(None, product, period_hours), leads)
 
 
-def open_declared(paths: Paths, name: str, declared: Declaration, leads: Leads = None) -> xr.DataArray:
+def open_declared(paths: Locations, name: str, declared: Declaration, leads: Leads = None) -> xr.DataArray:
     """Does what `open_field` does, with errors that name the options in the way of `declared`."""
-    files, query = find_files(paths), Query(frozenset([name]), declared=declared)
+    files, query = catalogue.find_sources(paths), Query(frozenset([name]), declared=declared)
     records = [record for path in files for record in catalogue.scan(path, query)]
     if not records:
         raise catalogue.lacking(files, name, declared)
@@ -101,9 +103,11 @@ def _as_array(records: Sequence[Record], source: str) -> xr.DataArray:
     dims = "time", *(["input_member"] if len(members) > 1 else []), *plane
     shape = *table.shape[: len(dims) - len(plane)], *first.grid.shape[-len(plane) :]
     read = functools.partial(_read, table if len(members) > 1 else table[:, 0], order, first.read_units, shape)
-    attributes = {"units": first.read_units, "period_hours": float(hours.mean())} | (
-        {"grid_mapping": "crs"} if "crs" in grid else {}
-    )
+    attributes = {"units": first.read_units, "period_hours": float(hours.mean())}
+    attributes |= {"grid_mapping": "crs"} if "crs" in grid else {}
+    attributes |= {"scan_minutes": first.scan_minutes} if first.scan_minutes and not hours.any() else {}
+    if first.is_along_grid and (wind := re.match(r"([uv])(\d|as$|$)", first.name)):
+        attributes["standard_name"] = {"u": "x_wind", "v": "y_wind"}[wind[1]]
     return xr.Dataset({first.name: (dims, lazy.lazy(shape, np.float32, read), attributes)}, coords | grid)[first.name]
 
 

@@ -3,12 +3,13 @@
 import collections
 import dataclasses
 import functools
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-import h5py
 import numpy as np
+import xarray as xr
 
 from downscaling.cf import units
 from downscaling.cf.declaration import Declaration
@@ -16,24 +17,50 @@ from downscaling.cf.times import HOUR, stamp
 from downscaling.cf.units import RAIN
 from downscaling.errors import InputError
 from downscaling.geometry.regridding import WHOLE, Window
-from downscaling.readers import archives, grib, hdf5_radar, netcdf, nimrod, radolan, rasters
+from downscaling.readers import archives, grib, netcdf, nimrod, radolan, rasters
+from downscaling.readers.hdf5_radar import radar_reader
+from downscaling.readers.netcdf import OpenDataset
 from downscaling.readers.records import Damaged, Query, Record, require_sound
+from downscaling.runtime.files import is_url
 
 _READERS = {"nimrod": nimrod, "grib": grib, "radolan": radolan, "geotiff": rasters, "bil": rasters}
 # The records of one data file, or what lists them for a span: a store may hold millions.
 Part = list[Record] | Callable[[Query], Iterable[Record]]
+Source = Path | OpenDataset
+type Location = str | os.PathLike[str] | xr.Dataset | xr.DataArray
+type Locations = Location | Iterable[Location]
+
+
+def listed(given: Locations) -> list[Location]:
+    return [given] if isinstance(given, str | os.PathLike | xr.Dataset | xr.DataArray) else list(given)
+
+
+def find_sources(given: Locations, argument: str = "paths") -> list[Source]:
+    """Returns the files of paths and patterns, and opens URLs and xarray objects, which it names after `argument`."""
+    paths, opened = [], []
+    for number, item in enumerate(listed(given)):
+        if isinstance(item, xr.Dataset | xr.DataArray):
+            opened.append(OpenDataset(item, f"{argument}[{number}] (an xarray {type(item).__name__})"))
+        elif not isinstance(item, str | os.PathLike):
+            raise InputError(f"{argument} cannot hold a {type(item).__name__}. Give paths, URLs or xarray objects.")
+        elif is_url(item):
+            opened.append(OpenDataset(str(item), str(item)))
+        else:
+            paths.append(item)
+    return [*(archives.find_files(paths) if paths or not opened else []), *opened]
 
 
 def refuse(error: Damaged) -> None:
     raise error
 
 
-def scan(path: Path, query: Query, on_damage: Callable[[Damaged], None] = refuse) -> Iterator[Record]:
-    """The fields of a file that `query` asks for, however it is packed."""
-    listing, damage = _listing(archives.blob_of(path), query._replace(span=Query().span, without_members=frozenset()))
+def scan(source: Source, query: Query, on_damage: Callable[[Damaged], None] = refuse) -> Iterator[Record]:
+    """Yields the fields of a file that `query` asks for, however the file is packed."""
+    any_time = query._replace(span=Query().span, without_members=frozenset())
+    listing, damage = _listing(archives.blob_of(source), any_time) if isinstance(source, Path) else ([], [])
     for error in damage:
         on_damage(error)
-    for part in listing:
+    for part in listing if isinstance(source, Path) else [functools.partial(netcdf.scan, source)]:
         try:
             for record in part(query) if callable(part) else part:
                 require_sound(record)
@@ -44,7 +71,7 @@ def scan(path: Path, query: Query, on_damage: Callable[[Damaged], None] = refuse
             on_damage(error)
 
 
-def lacking(paths: Sequence[Path], name: str, declared: Declaration, when: str = "") -> InputError:
+def lacking(paths: Sequence[Source], name: str, declared: Declaration, when: str = "") -> InputError:
     """Returns the error for a field that none of the files has. It lists those that the first one does have."""
     query = Query(declared=dataclasses.replace(declared, variable=""), most_times=1)
     found = {record.name: record for record in scan(paths[0], query, lambda _: None)}
@@ -114,14 +141,6 @@ def _listing(file: archives.Blob, query: Query) -> tuple[list[Part], list[Damage
         except Damaged as error:
             damage.append(error)
     return parts, damage
-
-
-def radar_reader(blob: archives.Blob) -> Callable[[archives.Blob, Query], Iterator[Record]] | None:
-    """Returns the reader of an HDF5 file that is in a radar's own layout, or None for any other file."""
-    with blob.reading():
-        is_hdf5 = h5py.is_hdf5(archives.on_disk(blob).name)
-        readers = (hdf5_radar.is_odim, hdf5_radar.scan_odim), (hdf5_radar.is_knmi, hdf5_radar.scan_knmi)
-        return next((read for is_own, read in readers if is_hdf5 and is_own(blob)), None)
 
 
 def _part(kind: str, blob: archives.Blob, query: Query) -> Part:

@@ -17,7 +17,7 @@ from downscaling.cf.units import RAIN
 from downscaling.errors import InputError
 from downscaling.geometry.grids import GEOGRAPHIC, Curvilinear, Grid, Rectilinear, Reduced, rotated_pole
 from downscaling.geometry.regridding import Window
-from downscaling.limits import require_at_most, require_shape
+from downscaling.limits import MOST_GAUSSIAN_ROWS, require_at_most, require_shape
 from downscaling.readers import grib_decoder
 from downscaling.readers.archives import Blob, on_disk
 from downscaling.readers.grib_decoder import Stretch, call
@@ -30,7 +30,6 @@ HRAP = Rectilinear(
     -1_902_531 + 4762.5 * np.arange(1121),
 )
 NCEP = 7
-MOST_GAUSSIAN_ROWS = 16_000  # Their latitudes take the square of that to compute. The IFS has 2,560.
 _PLACING = (
     "numberOfDataPoints Ni Nj N angleOfRotationInDegrees jPointsAreConsecutive alternativeRowScanning iScansNegatively "
     "latitudeOfFirstGridPointInDegrees latitudeOfLastGridPointInDegrees latitudeOfSouthernPoleInDegrees "

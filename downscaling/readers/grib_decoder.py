@@ -19,8 +19,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-MOST_MEMORY = 8 * 2**30
-FREE_SECONDS, SLOWEST_RATE = 60, 10**6  # A call may take this long, and a second for each so many bytes.
 _GAP = 1e36  # The default is 9999, which a real field can hold.
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -58,8 +56,6 @@ def call(function: Callable[..., Any], stretch: Stretch, *arguments: Any) -> Any
 
 def messages(stretch: Stretch, most: int) -> list[tuple[int, int]]:
     """The offset and the size of each, up to `most` of them."""
-    import eccodes
-
     found = eccodes.codes_extract_offsets_sizes(stretch.path, eccodes.CODES_PRODUCT_GRIB)
     return [pair for _, pair in zip(range(most), found, strict=False)]
 
@@ -74,8 +70,6 @@ def count_fields(stretch: Stretch, most: int) -> int:
 
 def keys(stretch: Stretch, names: str) -> dict[str, Any]:
     """`names` has spaces between them, and "name:i" asks for an integer. None is for those that the message lacks."""
-    import eccodes
-
     handle, found = _handle(stretch), {}
     for name, _, kind in (name.partition(":") for name in names.split()):
         try:
@@ -86,21 +80,15 @@ def keys(stretch: Stretch, names: str) -> dict[str, Any]:
 
 
 def array(stretch: Stretch, name: str) -> np.ndarray:
-    import eccodes
-
     return np.asarray(eccodes.codes_get_array(_handle(stretch), name))
 
 
 def gaussian_latitudes(stretch: Stretch) -> np.ndarray:
-    import eccodes
-
     return np.array(list(eccodes.codes_get_gaussian_latitudes(eccodes.codes_get(_handle(stretch), "N"))))
 
 
 def values(stretch: Stretch, shape: tuple[int, int], window: list[tuple[int, int, int]]) -> np.ndarray:
     """With NaN for gaps. `window` has the start, stop and step along each axis."""
-    import eccodes
-
     if eccodes.codes_get_size(handle := _handle(stretch), "values") != shape[0] * shape[1]:
         raise ValueError("the number of its values contradicts its grid")
     eccodes.codes_set(handle, "missingValue", _GAP)
@@ -113,8 +101,6 @@ _latest: dict[bytes, Any] = {}  # By its bytes, the handle of one message, which
 
 
 def _handle(stretch: Stretch) -> Any:
-    import eccodes
-
     message = _bytes(stretch) if stretch.field is None else _fields(_bytes(stretch))[stretch.field]
     if message not in _latest:
         if _latest:
@@ -132,8 +118,6 @@ def _bytes(stretch: Stretch) -> bytes:
 @functools.lru_cache(1)
 def _fields(message: bytes, most: int | None = None) -> list[bytes]:
     """Returns each field of a message as a message of its own. ecCodes parts them only when it reads a file."""
-    import eccodes
-
     fields: list[bytes] = []
     with tempfile.TemporaryFile() as file:
         file.write(message)
@@ -151,9 +135,12 @@ def _fields(message: bytes, most: int | None = None) -> list[bytes]:
 
 @functools.cache
 def _process(owner: int) -> Any:
+    from downscaling.limits import FREE_DECODER_SECONDS, MOST_DECODER_BYTES, SLOWEST_DECODER_RATE
+
+    limits = map(str, (MOST_DECODER_BYTES, FREE_DECODER_SECONDS, SLOWEST_DECODER_RATE))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    process = subprocess.Popen([sys.executable, "-P", __file__], env=environment, **pipes)
+    process = subprocess.Popen([sys.executable, "-P", __file__, *limits], env=environment, **pipes)
     atexit.register(lambda: _end(process, False) if os.getpid() == owner else None)
     return process
 
@@ -181,7 +168,7 @@ def _receive(pipe: Any) -> tuple[Any, Any]:
     return label, content
 
 
-def _serve() -> None:
+def _serve(most_bytes: int, free_seconds: int, slowest_rate: int) -> None:
     """Until the pipe closes, as it does when the parent ends in any way."""
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # ecCodes prints.
@@ -189,12 +176,12 @@ def _serve() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        resource.setrlimit(resource.RLIMIT_DATA, (MOST_MEMORY, MOST_MEMORY))
+        resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
     alarm = getattr(signal, "alarm", lambda seconds: 0)  # It ends this process, where the system has one.
     while requests.peek(1):
         (name, place), arguments = _receive(requests)
         stretch = Stretch(*place)
-        alarm(FREE_SECONDS + stretch.size // SLOWEST_RATE)
+        alarm(free_seconds + stretch.size // slowest_rate)
         try:
             reply = "", globals()[name](stretch, *arguments)
         except Exception as error:
@@ -204,4 +191,6 @@ def _serve() -> None:
 
 
 if __name__ == "__main__":
-    _serve()
+    import eccodes
+
+    _serve(*map(int, sys.argv[1:]))

@@ -7,7 +7,7 @@ Radar totals and nowcasts in KNMI's own layout of HDF5.
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import h5py
@@ -28,6 +28,16 @@ QUANTITIES = {"RATE": "mm/h", "ACRR": "mm"}
 
 TOTALS = ("ACCUMULATED_PRECIPITATION_[MM]", "ACCUMULATION_[MM]", "PRECIP_[MM]", "RAINFALL_[MM]")
 MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
+
+
+def radar_reader(blob: Blob) -> Callable[[Blob, Query], Iterator[Record]] | None:
+    """Returns the reader of an HDF5 file that is in a radar's own layout, or None for any other file."""
+    layouts = {scan_odim: ("what", "dataset1"), scan_knmi: ("overview", "geographic", "image1")}
+    with blob.reading():
+        if not h5py.is_hdf5(on_disk(blob).name):
+            return None
+        with h5py.File(on_disk(blob).name) as file:
+            return next((scan for scan, groups in layouts.items() if all(name in file for name in groups)), None)
 
 
 def attributes(group: Any) -> dict[str, Any]:
@@ -56,11 +66,6 @@ def _load_map(
     with blob.reading(), h5py.File(on_disk(blob).name) as file:
         raw = file[name][window]
     return np.where(np.isin(raw, gaps), np.nan, np.where(raw == dry, 0, raw * gain + offset)).astype(np.float32)
-
-
-def is_odim(blob: Blob) -> bool:
-    with h5py.File(on_disk(blob).name) as file:
-        return "what" in file and "dataset1" in file
 
 
 def scan_odim(blob: Blob, query: Query) -> Iterator[Record]:
@@ -123,11 +128,6 @@ def _odim_grid(rows: int, columns: int, crs: str, lon: float, lat: float, dy: fl
     crs = plain_projection(crs)
     left, top = transform(np.array(lon), np.array(lat), GEOGRAPHIC, crs)  # The outer corner.
     return Rectilinear(crs, top - dy * (np.arange(rows) + 0.5), left + dx * (np.arange(columns) + 0.5), (dy, dx))
-
-
-def is_knmi(blob: Blob) -> bool:
-    with h5py.File(on_disk(blob).name) as file:
-        return all(name in file for name in ("overview", "geographic", "image1"))
 
 
 def scan_knmi(blob: Blob, query: Query) -> Iterator[Record]:

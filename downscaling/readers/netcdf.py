@@ -6,6 +6,7 @@ import itertools
 import math
 import re
 import tempfile
+import uuid
 import warnings
 from collections.abc import Hashable, Iterator
 from pathlib import Path
@@ -14,31 +15,71 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from downscaling.cf import axes, members, opening, providers, units
+from downscaling.cf import axes, lazy, members, opening, providers, units
 from downscaling.cf.declaration import Declaration
-from downscaling.cf.opening import open_decoded
 from downscaling.cf.periods import Periods, find_periods
 from downscaling.cf.times import DAY, Times, find_times
 from downscaling.cf.units import RAIN
 from downscaling.errors import InputError
 from downscaling.geometry.grids import Grid
 from downscaling.geometry.regridding import WHOLE, Window
-from downscaling.limits import require_at_most, require_shape
+from downscaling.limits import LONGEST_AXIS, MOST_FIELDS, MOST_SERIES, require_at_most, require_shape
 from downscaling.readers.archives import Blob, on_disk
-from downscaling.readers.records import MOST_FIELDS, RAINS, Query, Record, at_pressure, optional
+from downscaling.readers.records import RAINS, Query, Record, at_pressure, optional
 
 NAMES = providers.NAMES | dict.fromkeys(["pr", "precip", "precipitationCal"], RAIN) | {"prc": "cp"}
 NAMES |= {"ua": "u", "va": "v", "ta": "t", "hus": "q", "x_wind": "u", "y_wind": "v", "air_temperature": "t"}
 NAMES |= {"eastward_wind": "u", "northward_wind": "v"}
 ALONG_GRID = ("x_wind", "y_wind", "grid_eastward_wind", "grid_northward_wind")
-MOST_SERIES = 10**5  # Of one variable: its levels times its members.
+
+
+class OpenDataset:
+    """An xarray object or the URL of a Zarr store, which is interpreted like a NetCDF file called `name`."""
+
+    def __init__(self, given: xr.Dataset | xr.DataArray | str, name: str) -> None:
+        self.name, self.url, self.token = name, given if isinstance(given, str) else "", uuid.uuid4().hex
+        advice = "Check that it can be reached, and that fsspec's package for any URL is installed."
+        self.reading = functools.partial(opening.explained, f"Cannot read {name}", advice)
+        self.series = functools.cache(functools.partial(_series.__wrapped__, self, ""))  # No global cache may hold it.
+        with self.reading(), warnings.catch_warnings(action="ignore"):
+            if isinstance(given, str):
+                given = xr.open_dataset(given, engine="zarr", decode_cf=False, create_default_indexes=False)
+            self.raw = given.to_dataset(name=given.name or RAIN) if isinstance(given, xr.DataArray) else given
+            require_at_most(sum(self.raw.sizes.values()), LONGEST_AXIS, "entries along its dimensions", name)
+            fields = {key: _read_by_chunk(field.variable) for key, field in self.raw.items()}
+            self.dataset = opening.decoded(self.raw.assign(fields), name)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.url, self.token)
+
+
+@functools.lru_cache(8)
+def _reopen(url: str, token: str) -> OpenDataset:
+    """Opens a store in a worker, once for each job. The store may have changed since a job with another token."""
+    return OpenDataset(url, url)
+
+
+def _read_by_chunk(field: xr.Variable) -> xr.Variable:
+    """Returns the same values, so that a chunk of several maps is fetched only if it is needed, and only once."""
+    is_computed = "original_shape" not in field.encoding  # Then Dask computes a whole chunk of its own for any part.
+    chunks = field.encoding.get("preferred_chunks") or {d: max(n) for d, n in field.chunksizes.items() if is_computed}
+    if field._in_memory or math.prod(chunks.get(dim, 1) for dim in field.dims[:-2]) == 1:
+        return field
+    plain = lazy.computed(field, lambda key: field[key].values)
+    plain.encoding["preferred_chunks"] = chunks
+    cached = lazy.quick_to_read(plain, field.dims)  # It joins chunks only along the dimensions that are not named.
+    del cached.encoding["preferred_chunks"]
+    return cached
 
 
 @dataclasses.dataclass(frozen=True)
 class _Maps:
     """One variable at one level and for one member. It holds no open file."""
 
-    blob: Blob
+    blob: Blob | OpenDataset
     kind: str
     name: Hashable
     plane: tuple[Hashable, ...]  # The dimensions of a map.
@@ -51,7 +92,7 @@ class _Maps:
         time = dict(zip(self.along, np.unravel_index(number, tuple(self.along.values())), strict=True))
         index = self.place | time | dict(zip(self.plane[::-1], window[::-1], strict=False))
         with self.blob.reading():
-            dataset = _open(self.blob, self.kind)[0]
+            dataset = _dataset(self.blob, self.kind)
             field = dataset.variables[self.name].isel(index, missing_dims="ignore")
             require_shape(field.shape, self.blob.name)
             field = field.load()
@@ -83,9 +124,10 @@ class _Series(NamedTuple):
     maps: _Maps
 
 
-def scan(blob: Blob, query: Query, kind: str) -> Iterator[Record]:
+def scan(blob: Blob | OpenDataset, query: Query, kind: str = "") -> Iterator[Record]:
+    find_series = blob.series if isinstance(blob, OpenDataset) else functools.partial(_series, blob, kind)
     found, count = [], 0
-    for series in _series(blob, kind, query.names, query.declared):
+    for series in find_series(query.names, query.declared):
         timing = series.timing
         is_wanted = timing.is_filled & (timing.ends >= query.span[0]) & (timing.starts <= query.span[1])
         found.append((series, numbers := np.flatnonzero(is_wanted)[: query.most_times].copy()))
@@ -108,14 +150,21 @@ def field_name(text: str) -> str:
     return NAMES.get(stem, stem) + text.strip().removeprefix(stem)
 
 
+def _dataset(blob: Blob | OpenDataset, kind: str) -> xr.Dataset:
+    return blob.dataset if isinstance(blob, OpenDataset) else _open(blob, kind)[0]
+
+
 @functools.lru_cache(8)
 def _open(blob: Blob, kind: str) -> tuple[xr.Dataset, Any]:
     """Returns the dataset, with the file that must live as long as it does."""
     local = _from_pp(blob) if kind == "pp" else on_disk(blob)
-    dataset = open_decoded(Path(local.name), blob.name)
+    dataset = opening.open_decoded(Path(local.name), blob.name)
     for coord in dataset.coords.values():
         require_shape(coord.shape, blob.name)
     return dataset, local
+
+
+close_files = _open.cache_clear  # A file is opened again if it is still needed.
 
 
 def _from_pp(blob: Blob) -> Any:
@@ -134,9 +183,9 @@ def _from_pp(blob: Blob) -> Any:
 
 
 @functools.lru_cache(16)  # A month's file serves many days.
-def _series(blob: Blob, kind: str, names: frozenset[str] | None, declared: Declaration) -> list[_Series]:
+def _series(blob: Blob | OpenDataset, kind: str, names: frozenset[str] | None, declared: Declaration) -> list[_Series]:
     with blob.reading():
-        dataset, found, query = _open(blob, kind)[0], list[_Series](), Query(names)
+        dataset, found, query = _dataset(blob, kind), list[_Series](), Query(names)
         fields = [key for key, field in dataset.items() if field.size and field.ndim and field.dtype.kind in "iuf"]
         try:
             rain = units.find_rain(dataset, fields, declared, blob.name)
@@ -184,6 +233,7 @@ def _variable(dataset: xr.Dataset, maps: _Maps, name: str, grid: Grid, declared:
     # Below ground, the Unified Model's pressure levels hold 0.
     is_unified = "um_stash_source" in field.attrs or re.search("Unified Model|UKCP", str(dataset.attrs.get("source")))
     meaning["is_along_grid"] = bool({field.name, field.attrs.get("standard_name")} & set(ALONG_GRID))
+    meaning["scan_minutes"] = int(field.attrs.get("scan_minutes", 0))  # `open_rainfall` gives it to a radar's scans.
     meaning["model"] = tuple(members.model_names(dataset.attrs).items())
     for (level, at_level), (member, of_member) in itertools.product(levels.items(), labels.items()):
         place = dict.fromkeys(others, 0) | at_level | of_member

@@ -13,21 +13,21 @@ from downscaling.cf.units import RAIN
 from downscaling.errors import InputError
 from downscaling.geometry.grids import Rectilinear
 from downscaling.geometry.regridding import Window
-from downscaling.limits import require_shape
+from downscaling.limits import MOST_RADOLAN_BYTES, require_shape
 from downscaling.readers.archives import Blob
 from downscaling.readers.records import Query, Record, optional
 
 # The products that are totals in mm over the interval that ends at their time.
 TOTALS = "RY RZ YW RW RH RB RL RU RV RQ EY EZ EH EB EW SQ SH SF W1 W2 W3 W4".split()  # noqa: SIM905
-LONGEST_HEADER, LARGEST_FILE = 4096, 2**25  # In bytes. The largest grid has 1,500 by 1,400 cells.
+HEADER_BYTES = 4096  # This is more than any header has.
 FIRST_ON_WGS84 = 5  # Of the format's versions. Earlier ones are on a sphere.
 
 
 def scan(blob: Blob, query: Query) -> Iterator[Record]:
-    header = _decoded(blob, LONGEST_HEADER, loaddata=False)[1]
+    header = _decoded(blob, HEADER_BYTES, loaddata=False)[1]
     if header["producttype"] not in TOTALS:
         raise InputError(f"{blob.name} holds no rain, only RADOLAN's {header['producttype']}. Use RW, RY, YW or SF.")
-    require_shape((header["nrow"], header["ncol"]), blob.name, LARGEST_FILE // 2)
+    require_shape((header["nrow"], header["ncol"]), blob.name, MOST_RADOLAN_BYTES // 2)
     made = int(header["datetime"].replace(tzinfo=datetime.UTC).timestamp())
     end, issued = made + 60 * header.get("predictiontime", 0), made if "predictiontime" in header else None
     grid = _grid(header["nrow"], header["ncol"], header.get("formatversion", 0) >= FIRST_ON_WGS84)
@@ -52,6 +52,6 @@ def _grid(rows: int, columns: int, is_on_wgs84: bool) -> Rectilinear:
 
 def _load(blob: Blob, window: Window) -> np.ndarray:
     with blob.reading():
-        values, header = _decoded(blob, LARGEST_FILE)
+        values, header = _decoded(blob, MOST_RADOLAN_BYTES)
         values.flat[header["cluttermask"]] = np.nan
     return values[window].astype(np.float32)

@@ -22,12 +22,11 @@ from downscaling.cf.units import RAIN
 from downscaling.errors import InputError
 from downscaling.geometry.grids import GEOGRAPHIC, Rectilinear
 from downscaling.geometry.regridding import Window
-from downscaling.limits import require_shape
+from downscaling.limits import MOST_PIXELS, require_shape
 from downscaling.readers import records
 from downscaling.readers.archives import Blob, on_disk
 from downscaling.readers.records import Query, Record, optional
 
-MOST_PIXELS = 2**35  # Of a tile. All of GMTED2010 at its finest is a third of that.
 UNDECLARED_GAP = -9999  # CHIRPS and others use it with no nodata value.
 PRISM_DAY_ENDS = 12 * HOUR  # A PRISM day is named after the date on which it ends, at 12 UTC.
 # Only dates that start with the year, since no other order can be told from the digits.

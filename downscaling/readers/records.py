@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyproj
 
+from downscaling import limits
 from downscaling.cf import opening, totals, units
 from downscaling.cf.declaration import Declaration
 from downscaling.cf.periods import Kind
@@ -24,12 +25,6 @@ from downscaling.geometry.regridding import Window
 
 RAINS = (RAIN, "cp")  # They are read as rates in mm/h.
 LEAST_DIFFERENCE = -10  # In mm/h. Coarse packing makes the differences of running totals a little negative.
-
-
-MOST_FIELDS = 2 * 10**7  # That are wanted of one file. Ten variables of all ERA5's hours are 7.5 million.
-# A file may unpack to this much, and that many times its own size. A day of NIMROD is 30 times its tar.
-FREE_BYTES, LARGEST_RATIO = 2**30, 100
-FREE_PARTS, SMALLEST_PART = 20_000, 10  # It may have so many members and messages, and one for each so many bytes.
 
 
 class Damaged(InputError):
@@ -159,7 +154,7 @@ class Allowance:
 
     @property
     def most_parts(self) -> int:
-        return FREE_PARTS + self.size // SMALLEST_PART
+        return limits.FREE_PARTS + self.size // limits.SMALLEST_PART
 
     def spend(self, purpose: Hashable, size: int = 0, parts: int = 0) -> None:
         """The totals so far for one `purpose`, so that to unpack something again costs nothing."""
@@ -167,7 +162,7 @@ class Allowance:
         self._spent[purpose] = max(size, old_size), max(parts, old_parts)
         self._bytes += max(size - old_size, 0)
         self._parts += max(parts - old_parts, 0)
-        if self._bytes > (most := FREE_BYTES + LARGEST_RATIO * self.size):
+        if self._bytes > (most := limits.FREE_BYTES + limits.LARGEST_RATIO * self.size):
             excess = f"{most / 2**30:.1f} GiB"
         elif self._parts > self.most_parts:
             excess = f"{self.most_parts:,} files and fields"

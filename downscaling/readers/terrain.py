@@ -13,18 +13,18 @@ from downscaling.errors import InputError
 from downscaling.geometry.grids import EARTH_RADIUS, Rectilinear, is_angular
 from downscaling.geometry.regridding import LEAST_COVER, Regridder, finish, regridder
 from downscaling.readers import archives, catalogue
+from downscaling.readers.catalogue import Source
 from downscaling.readers.rasters import open_raster, raster_grid
 from downscaling.readers.records import Query
 
 GRAVITY = 9.80665
 WATER_CLASSES = (0, 80)  # In WorldCover: the open sea has no class, and other water is "permanent".
 PIXELS_AT_ONCE = 2**24
-MOST_IN_REGION = 10**9  # Of its pixels, or blocks of them, which are held at once.
 HIGHEST_SEA, LOWEST, HIGHEST = 50.0, -11_500, 9000  # m
 
 
 def read_terrain(
-    elevation: Sequence[Path], land: Sequence[Path], grid: Rectilinear, method: str
+    elevation: Sequence[Source], land: Sequence[Source], grid: Rectilinear, method: str
 ) -> dict[str, np.ndarray]:
     """`elevation` in m and `land_fraction`, for those that have files. `method` is for all but land cover."""
     fields = {}
@@ -43,11 +43,12 @@ def read_terrain(
     return {name: values.astype(np.float32) for name, values in fields.items()}
 
 
-def tiles_in(path: Path) -> list[archives.Blob]:
-    return [blob for kind, blob in archives.unpack(archives.blob_of(path), catalogue.refuse) if kind == "geotiff"]
+def tiles_in(path: Source) -> list[archives.Blob]:
+    members = archives.unpack(archives.blob_of(path), catalogue.refuse) if isinstance(path, Path) else ()
+    return [blob for kind, blob in members if kind == "geotiff"]
 
 
-def _mosaic(paths: Sequence[Path], grid: Rectilinear, method: str, is_land: bool) -> np.ndarray:
+def _mosaic(paths: Sequence[Source], grid: Rectilinear, method: str, is_land: bool) -> np.ndarray:
     """`[3, H, W]`: the weighted sum of the values, that of their weights, and the same with the gaps' too."""
     sums = np.zeros((3, *grid.shape))
     for path in paths:
@@ -71,7 +72,7 @@ def _tile(blob: archives.Blob, grid: Rectilinear, method: str, is_land: bool) ->
         ratio = _cell_height(grid) / _cell_height(pixels)
         size = _block_size(pixels, ratio) if method == "conservative" else 1
         needed = min(math.prod(pixels.shape), math.prod(grid.shape) * ratio**2) // size**2
-        limits.require_at_most(int(needed), MOST_IN_REGION, "pixels in the region", blob.name)
+        limits.require_at_most(int(needed), limits.MOST_PIXELS_IN_REGION, "pixels in the region", blob.name)
         y, x = (axis.reshape(-1, size).mean(axis=1) for axis in (pixels.y, pixels.x))
         blocks = Rectilinear(pixels.crs, y, x, (pixels.step[0] * size, pixels.step[1] * size))
         move = regridder.__wrapped__(blocks, grid, method)
@@ -105,7 +106,7 @@ def _block_size(pixels: Rectilinear, ratio: float) -> int:
     return max(size for size in range(1, max(1, min(int(ratio / 4 + 1e-6), 2**15)) + 1) if common % size == 0)
 
 
-def _model_field(path: Path, grid: Rectilinear, method: str, is_land: bool) -> Iterator[tuple[Regridder, np.ndarray]]:
+def _model_field(path: Source, grid: Rectilinear, method: str, is_land: bool) -> Iterator[tuple[Regridder, np.ndarray]]:
     names = ("lsm", "sftlf") if is_land else ("z", "orog", "surface_altitude")
     if not (record := next(catalogue.scan(path, Query(frozenset(names), most_times=1)), None)):
         raise catalogue.lacking([path], names[0], Declaration())
@@ -116,7 +117,7 @@ def _model_field(path: Path, grid: Rectilinear, method: str, is_land: bool) -> I
     yield move, units.convert(values, given, "1" if is_land else "m", f"{record.name!r} in {record.source}")
 
 
-def _uncovered(paths: Sequence[Path], grid: Rectilinear, cells: np.ndarray) -> str:
+def _uncovered(paths: Sequence[Source], grid: Rectilinear, cells: np.ndarray) -> str:
     lon, lat = (part[cells] for part in grid.lon_lat())
     return (
         f"{archives.mention(paths)}: part of the region is uncovered, within "

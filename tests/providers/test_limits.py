@@ -22,15 +22,14 @@ from tests.providers.test_readers import SCAN, zipped
 CAPPED = """
 import json, resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
-from downscaling import InputError, open_rainfall
+from downscaling import InputError, limits, open_rainfall
 from downscaling.cf.declaration import Declaration
-from downscaling.preparation import inspection, prepare, recipe, workers
-from downscaling.readers import limits
+from downscaling.preparation import inspection, pipeline
 limits.FREE_BYTES, limits.FREE_PARTS = 10**5, 100  # So that the bombs are quick to make.
 for case in json.load(sys.stdin):
     try:
         if isinstance(case, dict):
-            prepare.prepare(recipe.read_recipe(sys.argv[1], case), workers.HERE)
+            pipeline.prepare(config=sys.argv[1], overrides=case)
         else:
             inspection.inspect([case], Declaration(), None) if case.endswith(".tif") else open_rainfall(case).load()
         print("Accepted")

@@ -26,7 +26,6 @@ from downscaling.cli.commands import main
 from downscaling.data.region import open_regions
 from downscaling.geometry.grids import EARTH_RADIUS, GEOGRAPHIC, rotated_pole, transform
 from downscaling.preparation import pipeline, recipe, survey
-from downscaling.runtime.resuming import fingerprint
 from tests.diffusion.test_command import TINY
 from tests.helpers import ROOT
 from tests.providers import writers
@@ -372,14 +371,14 @@ def test_work_is_made_again_whenever_its_files_differ_or_are_put_to_another_use(
     assert "land_fraction" in prepared(options | {"terrain.elevation": "z", "terrain.land": "z"})
 
 
-def test_a_dataset_with_the_shorter_identities_of_earlier_releases_is_still_current(here, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            survey,
-            "identity_of",
-            lambda path, role: fingerprint([(path.name, path.stat().st_size, int(path.stat().st_mtime))])[:12],
-        )
-        expected = prepared(OWN)
+def test_fingerprints_are_those_that_earlier_releases_stored(tmp_path):
+    (path := tmp_path / "rain.nc").write_bytes(b"rain")
+    os.utime(path, (0, 0))
+    assert survey.fingerprint_source(path, "target") == "5f0e1a6e6c5afe0bf805"
+
+
+def test_a_dataset_is_still_current_when_its_files_have_moved(here, monkeypatch):
+    expected = prepared(OWN)
     shutil.move("raw", "moved")
     monkeypatch.setattr(pipeline, "make_chunk", lambda *_: pytest.fail("Finished work was done again"))
     xr.testing.assert_identical(
@@ -387,17 +386,16 @@ def test_a_dataset_with_the_shorter_identities_of_earlier_releases_is_still_curr
     )
 
 
-def test_damaged_parts_and_a_dataset_that_a_tool_has_stored_anew_are_refused(here, monkeypatch, capsys):
+def test_a_damaged_part_is_made_again_and_a_dataset_that_a_tool_has_rewritten_is_refused(here, monkeypatch, capsys):
     options = SMALL | {"inputs.paths": "raw/era5/uk/single.nc"}
     with monkeypatch.context() as patch:
         patch.setattr(pipeline.Store, "finish", lambda self: sys.exit())
         with pytest.raises(SystemExit):
             main(arguments(options))
-    part = min(here.glob(".out.nc.parts/*/*.npz"))
+    part = min(here.glob(".out.nc.parts/*"))
     part.write_bytes(part.read_bytes()[:-30])
-    assert main(arguments(options)) == 1 and f"{part.name} is damaged" in capsys.readouterr().err
-    part.unlink()
     rain = prepared(options)["precipitation_coarse"]
+    xr.testing.assert_identical(rain, prepared(options | {"output": "whole.nc"})[rain.name])
     with h5py.File("out.nc", "r+") as file:
         del file[rain.name]
         file.create_dataset(rain.name, data=rain, chunks=(1, 2, 2), compression="gzip", shuffle=True)
@@ -410,7 +408,7 @@ LARGE = OWN | {"grid.resolution": 0.0008, "grid.factor": 50, "target.method": "n
 def test_a_killed_job_of_several_processes_goes_on(here, capsys):
     options = LARGE | {"dates": "2018-01-01T00/2018-01-01T15"}
     with subprocess.Popen([sys.executable, "-m", "downscaling", *arguments(options, workers=2)]) as process:
-        while not list(here.glob(".out.nc.parts/*/0*.npz")):
+        while len(list(here.glob(".out.nc.parts/*"))) < 2:  # The first is whole once the second is begun.
             assert process.poll() is None
             time.sleep(0.005)
         process.kill()
