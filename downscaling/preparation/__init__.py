@@ -1,1 +1,1 @@
-"""From providers' files to a paired dataset, by a recipe. It needs no JAX."""
+"""Makes a paired dataset from providers' files, as a recipe describes it. It needs no JAX."""

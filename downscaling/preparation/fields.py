@@ -1,7 +1,4 @@
-"""One field for one period, from whatever records lie within it.
-
-The work of one chunk: its target and its predictors, time by time.
-"""
+"""Makes the target and the predictors of a chunk, period by period, from the records that lie within each."""
 
 import collections
 import dataclasses
@@ -28,10 +25,10 @@ from downscaling.readers.records import RAINS, Damaged, Query, Record, joined
 from downscaling.settings import comma_separated
 
 NO_FILES = "is in none of the files"
-
 NO_INPUTS, NO_LEAD = f"that time {NO_FILES}", "no forecast has a lead in config.inputs.leads"
 
-Lookup = Callable[[str], Sequence[Record]]  # By a field's name, its records of one member and forecast.
+Fields = dict[str, np.ndarray]
+Lookup = Callable[[str], Sequence[Record]]  # It returns the records of a named field, for one member and forecast.
 
 
 class Incomplete(Exception):
@@ -44,21 +41,20 @@ class Incomplete(Exception):
 
 class _Piece(NamedTuple):
     weight: float
-    records: Sequence[Record]  # Several for a radar's scans,
-    least: int = 1  # of which a cell needs this many.
+    records: Sequence[Record]  # There are several only for a radar's scans.
+    least: int = 1  # The number of records that a cell needs.
 
 
 def over_period(
-    records: Sequence[Record], end: int, recipe: Recipe, wanted_units: str, mover: Callable[[Grid], Regridder]
+    records: Sequence[Record], end: int, recipe: Recipe, wanted_units: str, regridder_of: Callable[[Grid], Regridder]
 ) -> np.ndarray:
-    """The mean of a rate, the sum of a total, or a snapshot. It is summed on the source's grid, and then regridded."""
+    """Returns the mean of a rate, the sum of a total, or a snapshot. It sums on the source's grid, then regrids."""
     sums: dict[Grid, np.ndarray] = {}
     for weight, parts, least in _pieces(records, end - recipe.period_hours * HOUR, end, recipe):
         first = parts[0]
-        values = _mean(parts, least, mover(first.grid).window)
-        values = weight * first.convert(values, wanted_units)
+        values = weight * first.convert(_mean(parts, least, regridder_of(first.grid).window), wanted_units)
         sums[first.grid] = sums[first.grid] + values if first.grid in sums else values
-    return np.sum([mover(grid)(values) for grid, values in sums.items()], axis=0)
+    return np.sum([regridder_of(grid)(values) for grid, values in sums.items()], axis=0)
 
 
 def _pieces(records: Sequence[Record], start: int, end: int, recipe: Recipe) -> list[_Piece]:
@@ -78,7 +74,7 @@ def _pieces(records: Sequence[Record], start: int, end: int, recipe: Recipe) -> 
 
 
 def _chain(records: Sequence[Record], start: int, end: int) -> list[Record]:
-    """The fewest records that fill the period exactly, so that an hour and the day that holds it never both count."""
+    """Returns the fewest records that fill the period exactly, so that an hour and its day never both count."""
     routes: dict[int, list[Record]] = {start: []}
     for record in sorted(records, key=lambda record: record.start):
         if record.start in routes:
@@ -88,15 +84,13 @@ def _chain(records: Sequence[Record], start: int, end: int) -> list[Record]:
 
 
 def _scans(snapshots: dict[int, Record], hour: int, recipe: Recipe) -> _Piece:
-    """Those from the start of the hour to just before its end, so that a day's files give its 24 hours."""
+    """Returns the scans from the start of an hour to just before its end, so that a day's files give 24 hours."""
     by_grid = collections.defaultdict(list)
     for time, record in snapshots.items():
         if hour <= time < hour + HOUR:
             by_grid[record.grid].append(record)
     if not (scans := max(by_grid.values(), key=len, default=[])):
-        raise Incomplete(
-            "has an hour with no scans", is_empty=all(time >= hour + HOUR for time in snapshots) and len(snapshots) == 1
-        )
+        raise Incomplete("has an hour with no scans", is_empty=len(snapshots) == 1 and min(snapshots) >= hour + HOUR)
     minutes: float = recipe.target.scan_minutes or scans[0].scan_minutes
     if not minutes:
         raise Mismatch(
@@ -126,7 +120,7 @@ def _mean(records: Sequence[Record], least: int, window: Window) -> np.ndarray:
 def make_chunk(plan: Plan, chunk: Chunk) -> Result:
     result, span = Result(), (chunk.ends[0] - plan.recipe.period_hours * HOUR, chunk.ends[-1])
     target, inputs = (
-        _Shelf(plan, surveys, query._replace(span=span), grid, result.damage)
+        _RecordIndex(plan, surveys, query._replace(span=span), grid, result.damage)
         for surveys, query, grid in zip(
             (chunk.target, chunk.inputs), queries(plan.recipe), (plan.grids.fine, plan.grids.coarse), strict=True
         )
@@ -148,8 +142,8 @@ def make_chunk(plan: Plan, chunk: Chunk) -> Result:
     return result
 
 
-class _Shelf:
-    """The settled records of some files that reach a grid."""
+class _RecordIndex:
+    """The records of some files that reach a grid, by their field, member and forecast."""
 
     def __init__(
         self, plan: Plan, surveys: Sequence[FileSurvey], query: Query, grid: Rectilinear, damage: list[str]
@@ -158,26 +152,26 @@ class _Shelf:
         records = (record for survey in surveys for record in catalogue.scan(survey.path, query, on_damage))
         kept = (_adapted(record, plan, damage) for record in records if cover(record.grid, grid))
         self._records = collections.defaultdict[tuple, list[Record]](list)
-        self.forecasts = collections.defaultdict[int, set[int]](set)  # By valid time, when they were issued.
+        self.forecasts = collections.defaultdict[int, set[int]](set)  # The starts of the forecasts for each valid time.
         for record in catalogue.settle(kept):
             self._records[record.name, record.member, record.issued].append(record)
             if record.issued is not None:
                 self.forecasts[record.end].add(record.issued)
 
     def lookup(self, member: str, issued: int | None) -> Lookup:
-        """A field that belongs to no member, or to no forecast, serves them all."""
+        """Returns the lookup of a member's forecast. A field with no member or no forecast is used for all."""
         keys = [(owner, start) for owner in (member, "") for start in (issued, None)]
         return lambda name: next((self._records[name, *key] for key in keys if (name, *key) in self._records), [])
 
     def reaches(self, start: int, end: int) -> bool:
-        return any(one.end > start and (one.start < end or one.end == end) for one in self.every(None))
+        return any(one.end > start and (one.start < end or one.end == end) for one in self.of_member(None))
 
-    def every(self, member: str | None) -> list[Record]:
+    def of_member(self, member: str | None) -> list[Record]:
         return [record for key, found in self._records.items() if member in (None, key[1]) for record in found]
 
 
 def _adapted(record: Record, plan: Plan, damage: list[str]) -> Record:
-    """With no member unless that matters. If damage may be skipped, a broken scan counts as a missing one."""
+    """Returns the record with no member if all share it. If damage is skipped, a damaged scan counts as missing."""
 
     def load(window: Window) -> np.ndarray:
         try:
@@ -187,19 +181,19 @@ def _adapted(record: Record, plan: Plan, damage: list[str]) -> Record:
             return np.broadcast_to(np.float32(np.nan), record.grid.shape)[window].copy()
 
     is_shared = len(plan.members) == 1 or record.name in plan.shared
-    is_spare = plan.recipe.on_damage == "skip" and record.name == RAIN and not record.hours
+    may_skip = plan.recipe.on_damage == "skip" and record.name == RAIN and not record.hours
     return dataclasses.replace(
-        record, member="" if is_shared else record.member, load=load if is_spare else record.load
+        record, member="" if is_shared else record.member, load=load if may_skip else record.load
     )
 
 
-def _target(plan: Plan, shelf: _Shelf, end: int) -> tuple[np.ndarray, str]:
-    """NaN if it is incomplete, and then why."""
+def _target(plan: Plan, index: _RecordIndex, end: int) -> tuple[np.ndarray, str]:
+    """Returns the target and, if it is NaN because it is incomplete, the reason."""
     variable, fields, problems = plan.variables[TARGET], [], []
-    move = functools.partial(regridder_for, target=plan.grids.fine, method=plan.recipe.target.method)
+    to_grid = functools.partial(regridder_for, target=plan.grids.fine, method=plan.recipe.target.method)
     for member in plan.members if "input_member" in variable.dims else [None]:
         try:
-            fields.append(over_period(shelf.every(member), end, plan.recipe, variable.units, move))
+            fields.append(over_period(index.of_member(member), end, plan.recipe, variable.units, to_grid))
         except Incomplete as error:
             fields.append(np.full(plan.grids.fine.shape, np.nan))
             problems.append(error)
@@ -208,15 +202,12 @@ def _target(plan: Plan, shelf: _Shelf, end: int) -> tuple[np.ndarray, str]:
     return np.array(fields), str(problems[0]) if problems else ""
 
 
-def _inputs(plan: Plan, shelf: _Shelf, end: int) -> tuple[dict[str, np.ndarray], int | None]:
-    """Returns each predictor, `[lead, member, h, w]`, and the start of the first lead's forecast, if it is one.
-
-    There are no members if they are summarised.
-    """
+def _inputs(plan: Plan, index: _RecordIndex, end: int) -> tuple[Fields, int | None]:
+    """Returns each predictor as `[lead, member, h, w]`, or its statistics, and the start of the first forecast."""
     try:
-        leads, starts = zip(*(_forecast(plan, shelf, end, one) for one in plan.recipe.inputs.windows), strict=True)
+        leads, starts = zip(*(_forecast(plan, index, end, one) for one in plan.recipe.inputs.windows), strict=True)
     except Incomplete:
-        if shelf.reaches(end - plan.recipe.period_hours * HOUR, end):
+        if index.reaches(end - plan.recipe.period_hours * HOUR, end):
             raise
         raise Incomplete(NO_INPUTS) from None
     fields = {name: np.array([lead[name] for lead in leads]) for name in leads[0]}
@@ -226,39 +217,37 @@ def _inputs(plan: Plan, shelf: _Shelf, end: int) -> tuple[dict[str, np.ndarray],
     return {name: values.mean(axis=1) for name, values in fields.items()} | spreads, starts[0]
 
 
-def _forecast(
-    plan: Plan, shelf: _Shelf, end: int, window: tuple[float, float]
-) -> tuple[dict[str, np.ndarray], int | None]:
+def _forecast(plan: Plan, index: _RecordIndex, end: int, window: tuple[float, float]) -> tuple[Fields, int | None]:
     """Returns the fields and the start of the latest forecast in the window that is complete, or of an analysis."""
-    starts = sorted((s for s in shelf.forecasts[end] if window[0] <= (end - s) / HOUR <= window[1]), reverse=True)
+    starts = sorted((s for s in index.forecasts[end] if window[0] <= (end - s) / HOUR <= window[1]), reverse=True)
     if len(starts) > 1 and not plan.recipe.inputs.leads:
         leads = [f"{(end - start) / HOUR:g}" for start in starts]
-        longest = max((time - min(issued) for time, issued in shelf.forecasts.items() if issued)) / HOUR
+        longest = max((time - min(issued) for time, issued in index.forecasts.items() if issued)) / HOUR
         raise InputError(
             f"The inputs have forecasts for {stamp(end, plan.calendar)} at leads of {', '.join(leads)} hours. Choose "
             f"the shortest and the longest lead to use, as in --config.inputs.leads=0/{math.ceil(longest)}. Each time "
             "then takes its latest forecast among those."
         )
     if not starts and plan.recipe.inputs.leads:
-        runs = (one.issued for one in shelf.every(None) if one.issued is not None and one.start < end < one.end)
+        runs = (one.issued for one in index.of_member(None) if one.issued is not None and one.start < end < one.end)
         is_skipped = any(window[0] <= (end - issued) / HOUR <= window[1] for issued in runs)
         raise Incomplete("the forecast has no step that ends then" if is_skipped else NO_LEAD)
     problems, fields = [], predictors(plan.recipe.inputs.variables)
     for issued in starts or [None]:  # type: ignore[list-item]
         try:
-            return {name: _of_members(plan, shelf, end, issued, name, fields[name]) for name in fields}, issued
+            return {name: _by_member(plan, index, end, issued, name, fields[name]) for name in fields}, issued
         except Incomplete as error:
             problems.append(error)
-    if plan.needs_all_members and (partial := next((e for e in problems if isinstance(e, _SomeMembers)), None)):
+    if plan.needs_all_members and (partial := next((e for e in problems if isinstance(e, _MembersMissing)), None)):
         left_out = ",".join([*comma_separated(plan.recipe.inputs.without_members), *partial.members])
         raise InputError(
-            f"In the period that ends at {stamp(end, plan.calendar)}, {partial}. Download what is missing, or go on "
+            f"In the period that ends at {stamp(end, plan.calendar)}, {partial}. Download what is missing, or continue "
             f"without {'them' if partial.members[1:] else 'it'} by adding --config.inputs.without_members={left_out}."
         )
     raise problems[0]
 
 
-class _SomeMembers(Incomplete):
+class _MembersMissing(Incomplete):
     """Some members lack a field that the others have."""
 
     def __init__(self, cause: Incomplete, members: Sequence[str]) -> None:
@@ -266,15 +255,15 @@ class _SomeMembers(Incomplete):
         self.members = members
 
 
-def _of_members(plan: Plan, shelf: _Shelf, end: int, issued: int | None, name: str, field: str) -> np.ndarray:
+def _by_member(plan: Plan, index: _RecordIndex, end: int, issued: int | None, name: str, field: str) -> np.ndarray:
     values, problems = [], {}
     for member in plan.members:
         try:
-            values.append(_predictor(plan, shelf.lookup(member, issued), end, name, field))
+            values.append(_predictor(plan, index.lookup(member, issued), end, name, field))
         except Incomplete as error:
             problems[member] = error
     if first := next(iter(problems.values()), None):
-        raise _SomeMembers(first, list(problems)) if values else first
+        raise _MembersMissing(first, list(problems)) if values else first
     return np.array(values)
 
 
@@ -282,17 +271,17 @@ def _predictor(plan: Plan, lookup: Lookup, end: int, name: str, field: str) -> n
     grids, inputs, wanted_units = plan.grids, plan.recipe.inputs, plan.variables[name].units
     is_derived = field.startswith("vo") and bool(winds_of(field)) and not lookup(field)
     grid = grids.working if inputs.via or is_derived else grids.coarse
-    move = functools.partial(regridder_for, target=grid, method="conservative" if inputs.via else inputs.method)
+    to_grid = functools.partial(regridder_for, target=grid, method="conservative" if inputs.via else inputs.method)
 
     def read(part: str, part_units: str) -> np.ndarray:
         try:
-            return over_period(lookup(part), end, plan.recipe, part_units, move)
+            return over_period(lookup(part), end, plan.recipe, part_units, to_grid)
         except Incomplete as error:
             raise Incomplete(f"the input {'rain' if part == RAIN else part} {error}") from None
 
-    if is_derived or (field in winds_of(field) and _axes(lookup(field)) != GEOGRAPHIC):
+    if is_derived or (field in winds_of(field) and _wind_axes(lookup(field)) != GEOGRAPHIC):
         u, v = (read(part, "m s-1") for part in winds_of(field))
-        u, v = rotate_winds(u, v, _axes(lookup(winds_of(field)[0])), grid, grid.crs if is_derived else GEOGRAPHIC)
+        u, v = rotate_winds(u, v, _wind_axes(lookup(winds_of(field)[0])), grid, grid.crs if is_derived else GEOGRAPHIC)
         values, found_units = (vorticity(u, v, grid), "s-1") if is_derived else (u if field[0] == "u" else v, "m s-1")
         values = units.convert(values, found_units, wanted_units, name)
     else:
@@ -305,8 +294,8 @@ def _predictor(plan: Plan, lookup: Lookup, end: int, name: str, field: str) -> n
     return values
 
 
-def _axes(records: Sequence[Record]) -> str:
-    """The coordinate system that a wind's components lie along."""
+def _wind_axes(records: Sequence[Record]) -> str:
+    """Returns the coordinate system along whose axes a wind's components lie."""
     if not records or not records[0].is_along_grid:
         return GEOGRAPHIC
     if isinstance(records[0].grid, Curvilinear):

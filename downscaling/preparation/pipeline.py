@@ -27,14 +27,14 @@ from downscaling.preparation.plan import Chunk, Plan, make_chunks, make_plan, qu
 from downscaling.preparation.recipe import Mismatch, Recipe, grids_of, read_recipe, stored_recipe
 from downscaling.preparation.store import Result, Store, remove_dataset
 from downscaling.preparation.survey import (
+    FieldSummary,
     FileSurvey,
-    Holding,
     fingerprint_source,
     predictors,
     require_fields,
     survey_file,
 )
-from downscaling.preparation.workers import HERE, Workers, open_workers
+from downscaling.preparation.workers import IN_PROCESS, Workers, open_workers
 from downscaling.readers.catalogue import Locations, Source, find_sources, listed
 from downscaling.readers.netcdf import OpenDataset, close_files
 from downscaling.readers.terrain import read_terrain
@@ -44,7 +44,8 @@ from downscaling.runtime.resuming import fingerprint
 from downscaling.settings import comma_separated
 
 FILES_AT_ONCE, MOST_LISTED = 8, 4
-_PATHS = dict(target="target.paths", inputs="inputs.paths", elevation="terrain.elevation", land="terrain.land")  # noqa: C408
+_PATHS = {"target": "target.paths", "inputs": "inputs.paths", "elevation": "terrain.elevation", "land": "terrain.land"}
+Given = Mapping[str, Sequence[Any]]  # Paths, URLs and xarray objects, by the names of `prepare`'s arguments.
 
 
 def prepare(
@@ -68,7 +69,8 @@ def prepare(
 ) -> xr.Dataset:
     """Returns a paired dataset of fine rain and coarse predictors, on nested grids and over the same periods.
 
-    An argument that is left out has its value in `config`. Times that are left out are logged as one warning.
+    An argument that is not given takes its value from `overrides`, or else from `config`. The account of the work
+    goes to the logger "downscaling". Times that are left out are one warning there.
 
     Args:
         target: The fine rain, as paths, patterns, URLs of Zarr stores or xarray objects, either one or a list.
@@ -107,18 +109,17 @@ def prepare(
         if is_temporary := not fields.get("output"):
             fields["output"] = Path(stack.enter_context(tempfile.TemporaryDirectory()), "prepared.nc")
         recipe = read_recipe(config, fields)
-        stack.callback(close_files)  # Otherwise the caller could not write to them.
+        stack.callback(close_files)  # Otherwise the caller could not overwrite the files that were read.
         path = prepare_and_check(recipe, stack.enter_context(open_workers(workers, scheduler)), given, report)
-        dataset = xr.load_dataset(path) if is_temporary else xr.open_dataset(path)
-    for part in (dataset, *dataset.variables.values()) if is_temporary else ():
-        part.encoding.pop("source", None)
+        # With its usual lock, xarray shares handles by path, so a file that was extended would seem unchanged. Two
+        # separate handles on one file can crash netCDF4, but h5netcdf allows them and has h5py's own lock.
+        dataset = (xr.load_dataset if is_temporary else xr.open_dataset)(path, engine="h5netcdf", lock=False)
+    for encoding in [dataset.encoding, *(one.encoding for one in dataset.variables.values())] if is_temporary else []:
+        encoding.pop("source", None)
     return dataset
 
 
-def prepare_and_check(
-    recipe: Recipe, workers: Workers, given: Mapping[str, Locations], report: Callable[[str], None] | None
-) -> Path:
-    """Writes `recipe.output`, reports on its times, checks its alignment, and returns its path."""
+def prepare_and_check(recipe: Recipe, workers: Workers, given: Given, report: Callable[[str], None] | None) -> Path:
     tell, warn = report or log.info, report or log.warning
     account, path = run_recipe(recipe, workers, given), Path(recipe.output).expanduser()
     (warn if re.search("(?m)^(Left out|Kept as NaN|Skipped)", account) else tell)(account)
@@ -138,29 +139,23 @@ def prepare_and_check(
 
 
 def run_recipe(
-    recipe: Recipe,
-    workers: Workers,
-    given: Mapping[str, Locations],
-    today: Sequence[Source] = (),
-    allows_holes: bool = True,
+    recipe: Recipe, workers: Workers, given: Given, is_forecast: bool = False, allows_holes: bool = True
 ) -> str:
     """Writes `recipe.output`, and returns an account of its times.
 
-    Args:
-        given: The data to use in place of the recipe's own paths, by the names of `prepare`'s arguments.
-        today: The inputs of a forecast. If they are given, no member may lack a field.
-        allows_holes: Whether to leave out the times for which the files have only some fields, between others.
+    `given` replaces the recipe's own paths. In a forecast, no member may lack a field. Unless `allows_holes`, it is an
+    error if the files have only some of the fields for a time that lies between others.
     """
     require_possible(recipe)
     paths = {role: given.get(role, comma_separated(attrgetter(name)(recipe))) for role, name in _PATHS.items()}
     target, inputs, elevation, land = (find_sources(items, role) if items else [] for role, items in paths.items())
-    path, inputs = Path(recipe.output).expanduser(), [*today] or inputs
+    path = Path(recipe.output).expanduser()
     if any(isinstance(one, OpenDataset) and not re.match("(?!memory:).", one.url) for one in target + inputs):
-        workers = HERE  # Other processes cannot see this one's memory.
+        workers = IN_PROCESS  # Other processes cannot see this one's memory.
     with files.exclusively(path):
         of_inputs, held = _survey(recipe, inputs, workers, "inputs")
         of_target, held_rain = _survey(recipe, target, workers, "target") if target else ([], {})
-        plan = dataclasses.replace(make_plan(recipe, of_target, of_inputs, held), needs_all_members=bool(today))
+        plan = dataclasses.replace(make_plan(recipe, of_target, of_inputs, held), needs_all_members=is_forecast)
         surveys = of_target + of_inputs
         terrain = {fingerprint_source(file, "elevation") for file in elevation}
         terrain |= {fingerprint_source(file, "land") for file in land}
@@ -187,8 +182,8 @@ def run_recipe(
     return account
 
 
-def _nothing_complete(recipe: Recipe, account: str, held: Sequence[tuple[str, Holding]]) -> InputError:
-    examples = "; ".join(f"{name}: {holding.example}" for name, holding in held[-MOST_LISTED:])
+def _nothing_complete(recipe: Recipe, account: str, held: Sequence[tuple[str, FieldSummary]]) -> InputError:
+    examples = "; ".join(f"{name}: {summary.example}" for name, summary in held[-MOST_LISTED:])
     leads = f" Its leads are {recipe.inputs.leads} hours, which --config.inputs.leads=LOW/HIGH changes."
     return Mismatch(
         f"No period of {recipe.period_hours} hours is complete. {account} The files have periods such as these: "
@@ -199,7 +194,7 @@ def _nothing_complete(recipe: Recipe, account: str, held: Sequence[tuple[str, Ho
 
 
 def _require_no_holes(plan: Plan, store: Store) -> None:
-    """Times may lie apart, but periods that the files reach beyond and do not fill show that something was lost."""
+    """Raises `InputError` for unfilled periods that the files reach beyond. Times that merely lie apart are fine."""
     period = plan.recipe.period_hours * HOUR
 
     def is_unfilled(end: int) -> bool:
@@ -211,30 +206,26 @@ def _require_no_holes(plan: Plan, store: Store) -> None:
         holes = sorted(itertools.takewhile(is_unfilled, itertools.count(end + step, step)))
         if len(holes) > 1 or (holes and holes[0] + step in store.places):
             raise InputError(
-                f"The inputs are incomplete for {_stretches(holes, plan)}: {store.notes[holes[0]]}. Download what is "
-                "missing, or go on without those times by adding --allow=missing-times."
+                f"The inputs are incomplete for {_describe_ends(holes, plan)}: {store.notes[holes[0]]}. Download "
+                "what is missing, or continue without those times by adding --allow=missing-times."
             )
 
 
 def _survey(
     recipe: Recipe, paths: Sequence[Source], workers: Workers, role: str
-) -> tuple[list[FileSurvey], dict[str, Holding]]:
-    grids, (of_target, of_inputs) = grids_of(recipe.grid, recipe.inputs.via), queries(recipe)
-    region, query, fields = {
-        "target": (grids.fine, of_target, [RAIN]),
-        "inputs": (grids.coarse, of_inputs, list(predictors(recipe.inputs.variables).values())),
-    }[role]
-    look = functools.partial(
-        survey_file, query=query, region=region, role=role, skips_damage=recipe.on_damage == "skip"
-    )
+) -> tuple[list[FileSurvey], dict[str, FieldSummary]]:
+    grids, is_target = grids_of(recipe.grid, recipe.inputs.via), role == "target"
+    region, query = grids.fine if is_target else grids.coarse, queries(recipe)[not is_target]
+    fields = [RAIN] if is_target else list(predictors(recipe.inputs.variables).values())
+    survey = functools.partial(survey_file, query, region, role, recipe.on_damage == "skip")
     groups = [paths[start : start + FILES_AT_ONCE] for start in range(0, len(paths), FILES_AT_ONCE)]
-    results = workers.run(functools.partial(_each, look), groups, f"Surveying the {role}")
-    surveys = sorted((survey for _, found in results for survey in found), key=lambda survey: Path(str(survey.path)))
+    results = workers.run(functools.partial(_apply_to_each, survey), groups, f"Surveying the {role}")
+    surveys = sorted((one for _, found in results for one in found), key=lambda one: Path(str(one.path)))
     return surveys, require_fields(surveys, fields, region, query, recipe.period_hours)
 
 
-def _each(look: functools.partial[FileSurvey], paths: Sequence[Source]) -> list[FileSurvey]:
-    return list(map(look, paths))
+def _apply_to_each(survey: Callable[[Source], FileSurvey], paths: Sequence[Source]) -> list[FileSurvey]:
+    return list(map(survey, paths))
 
 
 def _account(plan: Plan, store: Store, chunks: Sequence[Chunk], damage: Sequence[str]) -> str:
@@ -246,25 +237,22 @@ def _account(plan: Plan, store: Store, chunks: Sequence[Chunk], damage: Sequence
         if end in store.places:
             used = "Used" if end in current else "Kept from an earlier run, whose files or dates are no longer given"
             groups["Kept as NaN" if note else used, note].append(end)
-        elif plan.recipe.dates or first < end < last or NO_FILES not in str(note):  # Else it was only tried.
+        elif plan.recipe.dates or first < end < last or NO_FILES not in str(note):  # Others were only tried.
             groups["Left out", note].append(end)
     lines = [
-        f"{verdict}{f', since {note}' if note else ''}: {_stretches(ends, plan)}."
+        f"{verdict}{f', since {note}' if note else ''}: {_describe_ends(ends, plan)}."
         for (verdict, note), ends in sorted(groups.items(), key=lambda group: group[0][0] != "Used")
     ]
     return "\n".join([*lines, *(f"Skipped: {note}" for note in damage)])
 
 
-def _stretches(ends: Sequence[int], plan: Plan) -> str:
+def _describe_ends(ends: Sequence[int], plan: Plan) -> str:
     period = plan.recipe.period_hours * HOUR
     runs = [[end for _, end in run] for _, run in itertools.groupby(enumerate(ends), lambda n: n[1] - n[0] * period)]
     texts = [" to ".join(stamp(end, plan.calendar) for end in dict.fromkeys([run[0], run[-1]])) for run in runs]
-    listed = (
-        texts
-        if len(texts) <= MOST_LISTED
-        else [*texts[: MOST_LISTED - 1], f"{len(texts) - MOST_LISTED} more stretches", texts[-1]]
-    )
-    return f"{len(ends):,} period{'s' * (len(ends) > 1)}, ending {', '.join(listed)}"
+    if len(texts) > MOST_LISTED:
+        texts[MOST_LISTED - 1 : -1] = [f"{len(texts) - MOST_LISTED} more ranges"]
+    return f"{len(ends):,} period{'s' * (len(ends) > 1)}, ending {', '.join(texts)}"
 
 
 @contextlib.contextmanager
@@ -277,24 +265,22 @@ def prepared_inputs(
     overrides: Mapping[str, str] | None = None,
     allows_holes: bool = False,
 ) -> Iterator[Path]:
-    """Gives a paired dataset of the `used` predictors. It lies beside `output` until the `with` block ends.
+    """Yields the path of a paired dataset of the `used` predictors, which is beside `output` until the block ends.
 
-    If the job is stopped or killed it stays there, so that the same command goes on with it.
+    If the job is stopped or killed, the dataset stays there, so that the same command resumes it.
     """
     if region not in recipes and (region or len(recipes) != 1):
         raise InputError(f"The model has recipes for the regions {', '.join(recipes)}. Choose one with --region=NAME.")
-    text = recipes[region or next(iter(recipes))]
-    recipe, paths = stored_recipe(text, overrides or {}), find_sources(patterns)
+    recipe, paths = stored_recipe(recipes[region or next(iter(recipes))], overrides or {}), find_sources(patterns)
     variables = [name for name in predictors(recipe.inputs.variables) if {name, f"{name}_spread"} & set(used)]
     if not variables:
         raise InputError(f"The model's recipe makes none of its predictors, {used}. Give inputs as a paired dataset.")
     key = fingerprint(recipe.treatment(), used, [fingerprint_source(path, "inputs") for path in paths])
     path = output.with_name(f".{output.name}.inputs-{key}.nc")
     inputs = dataclasses.replace(recipe.inputs, variables=",".join(variables))
+    recipe = dataclasses.replace(recipe, inputs=inputs, output=str(path))
     try:
-        log.info(
-            run_recipe(dataclasses.replace(recipe, inputs=inputs, output=str(path)), HERE, {}, paths, allows_holes)
-        )
+        log.info(run_recipe(recipe, IN_PROCESS, {"inputs": patterns}, is_forecast=True, allows_holes=allows_holes))
         yield path
     except InputError as error:
         remove_dataset(path)

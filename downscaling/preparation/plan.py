@@ -17,19 +17,19 @@ from downscaling.data.splits import Span, parse_ranges, within
 from downscaling.errors import InputError
 from downscaling.limits import MOST_PREPARED_TIMES, MOST_PREPARED_VALUES
 from downscaling.preparation.recipe import Mismatch, Recipe, RecipeGrids, grids_of
-from downscaling.preparation.survey import FileSurvey, Holding, predictors, winds_of
+from downscaling.preparation.survey import FieldSummary, FileSurvey, predictors, winds_of
 from downscaling.readers.records import RAINS, Query
 from downscaling.runtime.resuming import fingerprint
 from downscaling.settings import comma_separated
 
 CHUNK_VALUES = 2**25
-# The dataset's own names.
+# The dataset uses these names itself.
 RESERVED = {*FINE, *COARSE, "lat", "lon", "lat_coarse", "lon_coarse", "crs", "time", "time_bounds", "bounds"}
 RESERVED |= {"lead_time", "input_member", "preparation", "realization", "forecast_reference_time"}
 
 
 class Variable(NamedTuple):
-    dims: tuple[str, ...]  # After time.
+    dims: tuple[str, ...]  # The dimensions after time.
     units: str
 
 
@@ -37,32 +37,28 @@ class Variable(NamedTuple):
 class Plan:
     recipe: Recipe
     calendar: str
-    members: tuple[str, ...]  # Of the inputs. There is one, with no name, unless they are an ensemble.
-    shared: frozenset[str]  # Fields that only the control or the deterministic run has. They serve every member.
+    members: tuple[str, ...]  # The inputs' members. Unless they are an ensemble there is one, with no name.
+    shared: frozenset[str]  # Fields that only the control or the deterministic run has. All members use them.
     variables: dict[str, Variable]
-    lone_member: str = ""  # The label of that one member, if the files give it one.
+    lone_member: str = ""  # The label of the only member, if the files give it one.
     model: tuple[tuple[str, str], ...] = ()  # The attributes that name the climate model of the inputs.
-    needs_all_members: bool = False  # If so, a time that only some members have is an error, and is not left out.
+    needs_all_members: bool = False  # Whether a time that only some members have is an error, and is not left out.
 
     @property
     def grids(self) -> RecipeGrids:
         return grids_of(self.recipe.grid, self.recipe.inputs.via)
 
-    @property
-    def sizes(self) -> dict[str, int]:
-        cases = {"lead_time": len(self.recipe.inputs.windows), "input_member": len(self.members)}
-        return cases | dict(zip(FINE + COARSE, self.grids.fine.shape + self.grids.coarse.shape, strict=True))
-
     def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self.sizes[dim] for dim in self.variables[name].dims)
+        sizes = {"lead_time": len(self.recipe.inputs.windows), "input_member": len(self.members)}
+        sizes |= dict(zip(FINE + COARSE, self.grids.fine.shape + self.grids.coarse.shape, strict=True))
+        return tuple(sizes[dim] for dim in self.variables[name].dims)
 
     @property
-    def values(self) -> int:
-        """Of one time."""
+    def values_per_time(self) -> int:
         return sum(math.prod(self.shape(name)) for name in self.variables)
 
     def description(self) -> dict[str, object]:
-        """What all the times of one dataset must share."""
+        """Returns what all the times of one dataset must have in common."""
         variables = [f"{name}({', '.join(dims)}) in {units}" for name, (dims, units) in self.variables.items()]
         found = {"calendar": self.calendar, "set of members": self.members, "set of variables": "; ".join(variables)}
         return self.recipe.treatment() | found
@@ -79,10 +75,9 @@ class Chunk:
         return fingerprint(self.ends)
 
     def reaches(self, end: int) -> bool:
-        """Whether its files come up to that time. A radar's last scan falls short of the end of its hour."""
-        return all(
-            any(s.start <= end <= s.end + HOUR for s in part) for part in (self.target or self.inputs, self.inputs)
-        )
+        """Returns whether its files reach a time. A radar's last scan comes before the end of its hour."""
+        parts = self.target or self.inputs, self.inputs
+        return all(any(survey.start <= end <= survey.end + HOUR for survey in part) for part in parts)
 
     @property
     def fingerprints(self) -> set[str]:
@@ -90,11 +85,10 @@ class Chunk:
 
 
 def require_possible(recipe: Recipe) -> None:
-    """What needs the readers to check it, but no file."""
+    """Raises `InputError` for the faults of a recipe that need the readers to find them, but need no file."""
     names, terrain = predictors(recipe.inputs.variables), recipe.terrain
-    taken = RESERVED | {
-        name for name, paths in [("elevation", terrain.elevation), ("land_fraction", terrain.land)] if paths
-    }
+    static = {"elevation": terrain.elevation, "land_fraction": terrain.land}
+    taken = RESERVED | {name for name, paths in static.items() if paths}
     if clashes := sorted(taken & names.keys()):
         raise InputError(f"config.inputs.variables has {clashes[0]!r}, which the dataset uses itself. Leave it out.")
     _require_few_values(len(names) * len(recipe.inputs.windows) * math.prod(recipe.grid.coarse_shape))
@@ -102,11 +96,11 @@ def require_possible(recipe: Recipe) -> None:
         if years[0] < 1 or years[1] > 9999 or any(start > f"{end}~" for start, end in _ranges(recipe)):
             raise InputError(f"config.dates is {recipe.dates!r:.200}. Give START/END in order, in the years 1 to 9998.")
         _require_few_times((years[1] - years[0]) * 366 * DAY, recipe, "config.dates spans")
-    queries(recipe)  # That checks the products.
+    queries(recipe)  # This checks the declared products.
 
 
 def queries(recipe: Recipe) -> tuple[Query, Query]:
-    """For the target, and for the inputs. Their spans are wide enough for any calendar."""
+    """Returns the queries for the target and for the inputs. Their spans are wide enough for any calendar."""
     fields, span = predictors(recipe.inputs.variables).values(), Query().span
     if years := _years(recipe):
         ends = [seconds(year, 1, 1, calendar=c) for year in years for c in ("360_day", "all_leap")]
@@ -118,7 +112,7 @@ def queries(recipe: Recipe) -> tuple[Query, Query]:
 
 
 def make_plan(
-    recipe: Recipe, target: Sequence[FileSurvey], inputs: Sequence[FileSurvey], held: dict[str, Holding]
+    recipe: Recipe, target: Sequence[FileSurvey], inputs: Sequence[FileSurvey], held: dict[str, FieldSummary]
 ) -> Plan:
     calendars = {calendar: survey.path for survey in [*target, *inputs] for calendar in survey.calendars}
     if len(calendars) > 1:
@@ -129,7 +123,7 @@ def make_plan(
     if runs and max(len(runs), len(members)) > 1 and (runs != members or is_summarised):
         raise InputError(
             f"The target has the members {runs}, and the inputs {members}. Each run's rain belongs with its own "
-            "fields: give the same members for both, and keep config.inputs.ensemble at 'members'."
+            "fields. Give the same members for both, and keep config.inputs.ensemble at 'members'."
         )
     if is_summarised and len(members) < 2:
         raise Mismatch(
@@ -140,21 +134,19 @@ def make_plan(
     cases = ("lead_time",) * recipe.inputs.keeps_leads + ("input_member",) * (len(members) > 1 and not is_summarised)
     variables = {TARGET: Variable(("input_member",) * (len(runs) > 1) + FINE, rain_units)} if target else {}
     for name, field in predictors(recipe.inputs.variables).items():
-        variable = Variable(
-            cases + COARSE, rain_units if field in RAINS else held[field].units if field in held else "s-1"
-        )
-        variables |= dict.fromkeys([name, f"{name}_spread"][: 1 + is_summarised], variable)
+        units = rain_units if field in RAINS else held[field].units if field in held else "s-1"
+        variables |= dict.fromkeys([name, f"{name}_spread"][: 1 + is_summarised], Variable(cases + COARSE, units))
     lone_member = members[0] if len(members) == 1 else ""
     model = next((survey.model for survey in inputs if survey.model), ())
     plan = Plan(recipe, next(iter(calendars)), members if members[1:] else ("",), shared, variables, lone_member, model)
-    _require_few_values(plan.values)
+    _require_few_values(plan.values_per_time)
     return plan
 
 
 def make_chunks(plan: Plan, target: Sequence[FileSurvey], inputs: Sequence[FileSurvey]) -> list[Chunk]:
-    """Their bounds are fixed in time, so that adding files changes no chunk but those that they reach."""
+    """Returns the chunks. Their bounds are fixed in time, so new files change only the chunks that they reach."""
     period, origin = plan.recipe.period_hours * HOUR, plan.recipe.day_start * HOUR
-    length = period * next(size for size in (96, 24, 4, 1) if size == 1 or size * plan.values <= CHUNK_VALUES)
+    length = period * next(size for size in (96, 24, 4, 1) if size == 1 or size * plan.values_per_time <= CHUNK_VALUES)
     parts = [[survey for survey in part if survey.fields] for part in (target, inputs)]
     ends = _ends(plan, [part for part in parts if part])
     reaching = [collections.defaultdict[int, list[FileSurvey]](list) for _ in parts]
@@ -171,7 +163,7 @@ def make_chunks(plan: Plan, target: Sequence[FileSurvey], inputs: Sequence[FileS
 
 
 def _members(surveys: Sequence[FileSurvey]) -> tuple[tuple[str, ...], frozenset[str]]:
-    """The members, and the fields that have only member 0 where others have several."""
+    """Returns the members, and the fields that have only member 0 where others have several."""
     by_field = collections.defaultdict[str, set[str]](set)
     for name, member in (pair for survey in surveys for pair in survey.members):
         by_field[name] |= {member} - {""}
@@ -185,16 +177,14 @@ def _ranges(recipe: Recipe) -> list[Span]:
 
 
 def _years(recipe: Recipe) -> tuple[int, int] | None:
-    """The first of `dates`, and the one after the last."""
+    """Returns the first year of `dates`, and the year after its last."""
     ranges = _ranges(recipe)
     return (min(int(start[:4]) for start, _ in ranges), max(int(end[:4]) for _, end in ranges) + 1) if ranges else None
 
 
 def _require_few_times(span: int, recipe: Recipe, subject: str) -> None:
     if span / (recipe.period_hours * HOUR) > MOST_PREPARED_TIMES:
-        raise InputError(
-            f"{subject} over {MOST_PREPARED_TIMES:,} periods. Choose fewer, with --config.dates=START/END."
-        )
+        raise InputError(f"{subject} over {MOST_PREPARED_TIMES:,} periods. Choose fewer with --config.dates=START/END.")
 
 
 def _require_few_values(count: int) -> None:
@@ -206,7 +196,7 @@ def _require_few_values(count: int) -> None:
 
 
 def _ends(plan: Plan, parts: Sequence[Sequence[FileSurvey]]) -> np.ndarray:
-    """Of the periods that `dates` asks for, or else of those within the times of both the target and the inputs."""
+    """Returns the ends of the periods in `dates`, or else of those that both the target and the inputs span."""
     recipe, period = plan.recipe, plan.recipe.period_hours * HOUR
     spans = np.array([(min(s.start for s in part), max(s.end for s in part)) for part in parts])
     first, last = spans[:, 0].max(), spans[:, 1].min()

@@ -1,7 +1,4 @@
-"""A recipe: which files make a paired dataset, on which grid, and how they are treated.
-
-The grids of a recipe, and how a provider's grid lies against them.
-"""
+"""Recipes, which say which files make a paired dataset and how they are treated, and the grids that they define."""
 
 import dataclasses
 import functools
@@ -28,14 +25,12 @@ from downscaling.settings import Declaring, between, comma_separated, one_of
 METHODS = ("auto", "bilinear", "nearest", "conservative")  # "auto" is conservative from a finer grid, else bilinear.
 PERIODS = (1, 2, 3, 4, 6, 8, 12, 24)
 
-Rules = dict[str, tuple[Any, str]]  # By a field's name: whether it is possible, and what it should be.
-
-
-FINER = 1.3  # Source cells across a target cell, above which interpolation would skip some.
+Rules = dict[str, tuple[Any, str]]  # For each field, whether its value is possible, and what it should be.
+FINER = 1.3  # With more source cells than this across a target cell, interpolation would skip some.
 
 
 class Mismatch(InputError):
-    """Files that do not suit a recipe. A trained model's recipe is fixed, so the advice to change it is kept apart."""
+    """An error for files that do not suit a recipe. Its advice on the recipe is left out for a trained model."""
 
     def __init__(self, message: str, change: str) -> None:
         super().__init__(message, change)
@@ -48,13 +43,15 @@ class Mismatch(InputError):
 @dataclasses.dataclass(frozen=True)
 class GridRecipe:
     box: tuple[float, ...] = between(-720, 720, default=())  # The outer edges: south, north, west and east.
-    resolution: float = between(1e-4, 10, default=0.01)  # Of the fine grid, in degrees.
+    resolution: float = between(1e-4, 10, default=0.01)  # The side of a fine cell, in degrees.
     factor: int = between(1, 64, default=10)
-    pole: tuple[float, ...] = between(-360, 360, default=())  # Its latitude and longitude, if the box is rotated.
+    pole: tuple[float, ...] = between(
+        -360, 360, default=()
+    )  # The pole's latitude and longitude, if the box is rotated.
 
     @property
     def coarse_shape(self) -> tuple[int, int]:
-        """The box grows northwards and eastwards to whole coarse cells."""
+        """The rows and columns of the coarse grid. The box grows northwards and eastwards to whole cells."""
         south, north, west, east = self.box
         sides = north - south, (east - west) % 360 or 360
         rows, columns = (math.ceil(side / (self.resolution * self.factor) - 1e-6) for side in sides)
@@ -65,7 +62,7 @@ class GridRecipe:
 class TargetRecipe(Declaring):
     paths: str = ""  # Files, folders or patterns, separated by commas. With none, the dataset has inputs only.
     method: str = one_of(*METHODS)
-    scan_minutes: int = between(0, 60, default=0)  # How often a radar has a snapshot; as its product does, if 0.
+    scan_minutes: int = between(0, 60, default=0)  # The minutes between a radar's scans. With 0, its product says.
     least_scans: float = between(0.01, 1, default=0.8)  # The share of an hour's snapshots that a cell needs.
 
 
@@ -74,10 +71,10 @@ class InputRecipe(Declaring):
     paths: str = ""
     variables: str = "precipitation_coarse"  # ECMWF's short names or the files' own, with any pressure level: "u700".
     method: str = one_of(*METHODS)
-    leads: str = ""  # In hours: "6/18" takes the latest forecast in that window, and "24,48" keeps each.
-    ensemble: str = one_of("members", "statistics")  # Each member, or their mean and spread.
+    leads: str = ""  # "6/18" takes the latest forecast with a lead of 6 to 18 hours, and "24,48" keeps each.
+    ensemble: str = one_of("members", "statistics")  # It keeps each member, or their mean and spread.
     without_members: str = ""  # The labels of members to leave out, separated by commas.
-    snapshot_hours: int = between(0, 24, default=0)  # Average the snapshots this far apart; take the last, if 0.
+    snapshot_hours: int = between(0, 24, default=0)  # Snapshots this far apart are averaged. With 0, the last is used.
     via: tuple[float, ...] = between(1e-3, 30, default=())  # The steps in latitude and longitude of a GCM's grid.
 
     @property
@@ -101,7 +98,7 @@ class TerrainRecipe:
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     output: str = ""
-    dates: str = ""  # Ranges such as "2016/2020", of the periods' starts; all that the files share, if empty.
+    dates: str = ""  # Ranges of the periods' starts, such as "2016/2020". By default, all that the files share.
     period_hours: int = between(1, 24, default=1)
     day_start: int = between(0, 23, default=0)  # The hour, in UTC, at which a period starts.
     on_damage: str = one_of("stop", "skip")
@@ -112,7 +109,7 @@ class Recipe:
     terrain: TerrainRecipe = TerrainRecipe()
 
     def treatment(self) -> dict[str, Any]:
-        """All that decides what is made of a file, and nothing of where the files are."""
+        """Returns all the fields that decide what is made of a file, and none that say where the files are."""
         values = dataclasses.asdict(self)
         kept = {name: values[name] for name in ("period_hours", "day_start", "grid")}
         for name in "target", "inputs", "terrain":
@@ -121,7 +118,7 @@ class Recipe:
 
 
 def base() -> ConfigDict:
-    """For a recipe's file to change. It is locked, so a misspelt field is an error."""
+    """Returns the default recipe, for a config file to change. It is locked, so a misspelt field is an error."""
     return ConfigDict(dataclasses.asdict(Recipe())).lock()
 
 
@@ -149,7 +146,7 @@ def read_recipe(given: str | Path | ConfigDict | Recipe, overrides: Mapping[str,
 def stored_recipe(text: Any, overrides: Mapping[str, str]) -> Recipe:
     """Returns the recipe in the JSON of a `treatment`, with the user's `overrides` for today's files.
 
-    The text may be a stranger's, so whatever else it has, such as paths, is ignored.
+    The text may not be trustworthy, so whatever else it has, such as paths, is ignored.
     """
     try:
         known, stored = config.flatten(Recipe().treatment()), config.flatten(json.loads(text))
@@ -158,7 +155,7 @@ def stored_recipe(text: Any, overrides: Mapping[str, str]) -> Recipe:
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         cause = str(error).partition(". Set ")[0][:300]
         raise InputError(f"The model's recipe cannot be used ({cause}). Give inputs as a paired dataset.") from error
-    if {"inputs.product", "inputs.period_hours"} & overrides.keys():  # Together they say one thing.
+    if {"inputs.product", "inputs.period_hours"} & overrides.keys():  # The two make one declaration.
         overrides = {"inputs.product": "", "inputs.period_hours": "0", **overrides}
     recipe = _overridden(recipe, overrides)
     _require(recipe, _field_rules(recipe))
@@ -166,11 +163,8 @@ def stored_recipe(text: Any, overrides: Mapping[str, str]) -> Recipe:
 
 
 def _overridden(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
-    def as_text(value: Any) -> str:
-        is_list = np.iterable(value) and not isinstance(value, str)
-        return settings.comma_joined(value) if is_list else "" if value is None else str(value)
-
-    texts = {name: as_text(value) for name, value in values.items()}
+    lists = {name: settings.comma_joined(v) for name, v in values.items() if np.iterable(v) and not isinstance(v, str)}
+    texts = {name: "" if value is None else str(value) for name, value in values.items()} | lists
     return settings.build(Recipe, config.with_overrides(dataclasses.asdict(recipe), texts))
 
 
@@ -187,7 +181,7 @@ def _grid_rules(recipe: Recipe) -> Rules:
     if not is_box or not min(grid.coarse_shape):
         return {"grid.box": (False, "SOUTH,NORTH,WEST,EAST in degrees, such as 36,44,-10,4")}
     step, (rows, columns) = grid.resolution * grid.factor, grid.coarse_shape
-    # That grid is never rotated, so a rotated box may reach any part of it.
+    # The grid of inputs.via is never rotated, so a rotated box may reach any part of it.
     area = 180 * 360 if grid.pole else (rows + 2) * (columns + 2) * step**2
     return {
         "grid.resolution": (
@@ -236,7 +230,7 @@ def _field_rules(recipe: Recipe) -> Rules:
 class RecipeGrids:
     fine: Rectilinear
     coarse: Rectilinear
-    # Where predictors are derived: a GCM's grid, or else the coarse one with a margin for derivatives.
+    # Predictors are derived on this grid. It is a GCM's, or else the coarse one with a margin for derivatives.
     working: Rectilinear
 
     def coordinates(self) -> xr.Dataset:
@@ -270,7 +264,7 @@ def grids_of(grid: GridRecipe, via: tuple[float, ...]) -> RecipeGrids:
 
 @functools.lru_cache(64)
 def cover(source: Grid, target: Rectilinear) -> float:
-    """The share of the target's centres, of a sample that reaches its edges, that lie in the source."""
+    """Returns the share of the target's centres that lie in the source, from a sample that reaches its edges."""
     y, x = (axis[np.linspace(0, len(axis) - 1, min(len(axis), 100)).astype(int)] for axis in (target.y, target.x))
     return float(np.mean(~np.isnan(_places(source, target, y, x)).any(axis=0)))
 

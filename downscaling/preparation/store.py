@@ -66,9 +66,7 @@ class Store:
         self._spans: dict[str, list[int]] = {}  # The first and the last time of each chunk.
         self._static: dict[str, np.ndarray] = {}
         self._starts: dict[int, int] = {}
-        self.places: dict[
-            int, tuple[Part | None, int]
-        ] = {}  # Each time's part and first piece, or its row in the file.
+        self.places: dict[int, tuple[Part | None, int]] = {}  # Each time's part and first piece, or its file row.
         self.notes: dict[int, str] = {}
         self.kept: set[int] = set()  # Times that the present files no longer give completely.
         if path.exists():
@@ -77,7 +75,7 @@ class Store:
             self._read_part(name, part)
 
     def has(self, key: str, fingerprints: set[str]) -> bool:
-        """Returns whether a chunk is current. It stays so when a file is deleted, so that used files need not be kept."""
+        """Returns whether a chunk is current. Files that have been deleted since it was made do not count."""
         return key in self._done and fingerprints.issubset(self._done[key])
 
     def add(self, key: str, ends: Sequence[int], fingerprints: set[str], result: Result) -> None:
@@ -125,12 +123,9 @@ class Store:
 
     def _require_alike(self, old: dict[str, Any]) -> None:
         new = flatten(self._description)
-        if changes := [
-            f"its {name} is {old[name]}, not {new[name]}" for name in new if old.get(name, new[name]) != new[name]
-        ]:
-            raise InputError(
-                f"{self._path} was made another way: {'; '.join(changes)}. Remove it, or choose another output."
-            )
+        changed = [name for name in new if old.get(name, new[name]) != new[name]]
+        if changes := "; ".join(f"its {name} is {old[name]}, not {new[name]}" for name in changed):
+            raise InputError(f"{self._path} was made another way: {changes}. Remove it, or choose another output.")
 
     def _read_part(self, name: str, part: Part) -> None:
         log = json.loads(next(pieces := part.pieces()))
@@ -174,7 +169,7 @@ class Store:
             labels["realization"] = (), member_coordinate([plan.lone_member])[0]
         dataset = dataset.assign(labels)
         for name, values in self._static.items():
-            dataset[name] = FINE, values, {"units": STATIC_UNITS[name]} | _coordinate_attributes(coordinates, FINE)
+            dataset[name] = FINE, values, {"units": STATIC_UNITS[name]} | _georeference(coordinates, FINE)
         dataset.attrs = {"Conventions": "CF-1.8", "period_hours": hours, "recipe": json.dumps(plan.recipe.treatment())}
         dataset.attrs |= dict(plan.model)
         dataset.to_netcdf(path, engine="netcdf4", encoding={name: {"_FillValue": None} for name in coordinates.coords})
@@ -183,7 +178,7 @@ class Store:
                 options: dict[str, Any] = {"shuffle": False, "chunksizes": (1, *plan.shape(name)), "endian": "little"}
                 variable = file.createVariable(name, "<f4", ("time", *dims), "zlib", fill_value=np.nan, **options)
                 variable.setncatts(
-                    {"units": units} | _coordinate_attributes(coordinates, dims, [] if name == TARGET else labels)
+                    {"units": units} | _georeference(coordinates, dims, [] if name == TARGET else labels)
                 )
             work = {"done": self._done, "spans": self._spans, "notes": self.notes, "starts": self._starts}
             log = json.dumps({"description": self._description, "origin": self._origin} | work).encode()
@@ -209,10 +204,6 @@ def _is_as_packed(variable: Any) -> bool:
     return bool(found == (np.dtype("<f4"), (1, *variable.shape[1:]), "gzip", False, False))
 
 
-def _coordinate_attributes(
-    coordinates: xr.Dataset, dims: tuple[str, ...], labels: Iterable[str] = ()
-) -> dict[str, str]:
-    names = [
-        str(name) for name, coord in coordinates.coords.items() if coord.dims and {*coord.dims} <= {*dims} - {name}
-    ]
+def _georeference(coordinates: xr.Dataset, dims: tuple[str, ...], labels: Iterable[str] = ()) -> dict[str, str]:
+    names = [str(name) for name, one in coordinates.coords.items() if one.dims and {*one.dims} <= {*dims} - {name}]
     return {"coordinates": " ".join([*names, *labels])} | ({"grid_mapping": "crs"} if "crs" in coordinates else {})

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import fsspec
 
@@ -51,9 +52,11 @@ def _content_hash(source: OpenDataset) -> str:
     """Returns a hash of all the values and attributes of a dataset, or nothing if any of its values are lazy."""
     if not all(variable._in_memory for variable in source.raw.variables.values()):
         return ""
-    arrays = {repr((name, v.dims, v.attrs, v.encoding)): v.values for name, v in source.raw.variables.items()}
-    values = {key: repr(array.tolist()) if array.dtype.hasobject else array for key, array in arrays.items()}
-    return fingerprint(repr(source.raw.attrs), list(map(str, source.raw)), values)
+    arrays = (variable.values for variable in source.raw.variables.values())
+    values = [repr(array.tolist()) if array.dtype.hasobject else array for array in arrays]
+    return fingerprint(
+        repr(source.raw.to_dict(data=False, encoding=True)), list(map(str, source.raw.variables)), values
+    )
 
 
 def _sample(path: Path) -> str:
@@ -64,45 +67,44 @@ def _sample(path: Path) -> str:
         return (start + file.read()).hex()
 
 
-@dataclasses.dataclass(frozen=True)
-class Holding:
-    """Of one field in one file."""
+class FieldSummary(NamedTuple):
+    """What one file has of one field."""
 
     units: str
     shortest_hours: float
-    example: str  # Of its periods, for messages.
+    example: str  # A description of one of its periods, for messages.
 
 
 @dataclasses.dataclass
 class FileSurvey:
-    """Of the wanted fields that reach the region."""
+    """What a file has of the wanted fields that reach the region."""
 
     path: Source
     fingerprint: str
     start: int = 2**62
     end: int = -(2**62)
     calendars: set[str] = dataclasses.field(default_factory=set)
-    members: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # With their fields' names.
-    fields: dict[str, Holding] = dataclasses.field(default_factory=dict)
+    members: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # Pairs of a field and a member.
+    fields: dict[str, FieldSummary] = dataclasses.field(default_factory=dict)
     model: tuple[tuple[str, str], ...] = ()  # The attributes that name the climate model which made it.
-    elsewhere: str = ""  # A grid of it that misses the region.
+    elsewhere: str = ""  # A description of any grid in it that misses the region.
     damage: list[str] = dataclasses.field(default_factory=list)
 
 
 def predictors(variables: str) -> dict[str, str]:
-    """By its name in the dataset, each predictor's name in the readers."""
+    """Returns the readers' name for each predictor, by its name in the dataset."""
     fields = {name: RAIN if name == COARSE_RAIN else field_name(name) for name in comma_separated(variables)}
     return {COARSE_RAIN if field == RAIN else name: field for name, field in fields.items()}
 
 
 def winds_of(field: str) -> tuple[str, ...]:
-    """The two components that a wind may have to be turned with, or a vorticity derived from."""
+    """Returns the wind components that are needed to rotate a wind or to derive a vorticity, if `field` is one."""
     level = re.fullmatch(r"(?:u|v|vo)(\d[\d.]*|as)", field)
     return (f"u{level[1]}", f"v{level[1]}") if level else ()
 
 
-def survey_file(path: Source, query: Query, region: Rectilinear, role: str, skips_damage: bool) -> FileSurvey:
-    """`role` is "target" or "inputs", which must cover all of the region."""
+def survey_file(query: Query, region: Rectilinear, role: str, skips_damage: bool, path: Source) -> FileSurvey:
+    """Returns the survey of a file. `role` is "target" or "inputs", and inputs must cover the whole region."""
     found = FileSurvey(path, fingerprint_source(path, role))
     on_damage = (lambda error: found.damage.append(str(error))) if skips_damage else catalogue.refuse
     for record in catalogue.scan(path, query, on_damage):
@@ -124,20 +126,20 @@ def survey_file(path: Source, query: Query, region: Rectilinear, role: str, skip
         hours = 0 if record.is_running else record.hours  # What a running total gives depends on the others.
         if record.name not in found.fields or hours < found.fields[record.name].shortest_hours:
             example = f"{record.hours:g} hours to {stamp(record.end, record.calendar)} in {record.source}"
-            found.fields[record.name] = Holding(record.read_units, hours, example)
+            found.fields[record.name] = FieldSummary(record.read_units, hours, example)
     return found
 
 
 def require_fields(
     surveys: Sequence[FileSurvey], fields: Sequence[str], region: Rectilinear, query: Query, period_hours: int
-) -> dict[str, Holding]:
-    """The finest holding of each field that the files have, once it is certain that all of `fields` can be made."""
-    held: dict[str, Holding] = {}
-    for name, holding in (item for survey in surveys for item in survey.fields.items()):
-        if holding.shortest_hours > 24:
-            raise _too_long(name, holding, period_hours)
-        first = held.setdefault(name, holding)
-        held[name] = dataclasses.replace(min(first, holding, key=lambda one: one.shortest_hours), units=first.units)
+) -> dict[str, FieldSummary]:
+    """Returns the summary with the shortest periods for each field. Raises `InputError` if one cannot be made."""
+    held: dict[str, FieldSummary] = {}
+    for name, summary in (item for survey in surveys for item in survey.fields.items()):
+        if summary.shortest_hours > 24:
+            raise _too_long(name, summary, period_hours)
+        first = held.setdefault(name, summary)
+        held[name] = min(first, summary, key=lambda one: one.shortest_hours)._replace(units=first.units)
     if not held and (outside := next((survey for survey in surveys if survey.elsewhere), None)):
         raise Mismatch(
             f"The region ({region}) is outside {outside.path} ({outside.elsewhere}). Give files that cover it.",
@@ -147,19 +149,17 @@ def require_fields(
         parts = [field] if field in held or not field.startswith("vo") else winds_of(field) or [field]
         for part in parts:
             if part not in held:
-                paths = [survey.path for survey in surveys]
-                raise catalogue.lacking(
-                    paths, part, query.declared, "" if query.span == Query().span else " within config.dates"
-                )
+                when = "" if query.span == Query().span else " within config.dates"
+                raise catalogue.missing_field([survey.path for survey in surveys], part, query.declared, when)
             if held[part].shortest_hours > period_hours:
                 raise _too_long(part, held[part], period_hours)
     return held
 
 
-def _too_long(name: str, holding: Holding, period_hours: int) -> InputError:
-    kind = "are monthly or longer means" if holding.shortest_hours >= 28 * 24 else "are too long"
+def _too_long(name: str, summary: FieldSummary, period_hours: int) -> InputError:
+    kind = "are monthly or longer means" if summary.shortest_hours >= 28 * 24 else "are too long"
     return Mismatch(
-        f"The periods of {name!r} {kind}, such as the {holding.example}, but the recipe's are of {period_hours} hours. "
+        f"The periods of {name!r} {kind}, such as the {summary.example}, but the recipe's are of {period_hours} hours. "
         "Give files of periods that short.",
         "set a longer --config.period_hours",
     )

@@ -1,1 +1,1 @@
-"""Providers' files, in one convention. A reader lists a file's fields as `Record`s, and reads none unasked."""
+"""Readers of providers' formats. Each lists a file's fields as `Record`s, whose values are read only on demand."""

@@ -1,4 +1,4 @@
-"""Finds the data files inside archives and compressed files. Formats go by first bytes, since names mislead."""
+"""Finds the data files inside archives and compressed files. A format is known by its first bytes, not its name."""
 
 import bz2
 import contextlib
@@ -22,10 +22,10 @@ from isal import igzip
 
 from downscaling.errors import InputError
 from downscaling.limits import MOST_NESTED_ARCHIVES
-from downscaling.readers.records import Allowance, Damaged, optional
+from downscaling.readers.records import Damaged, UnpackingBudget, import_optional
 from downscaling.runtime.resuming import fingerprint_files
 
-MARKS = {
+SIGNATURES = {
     b"\x1f\x8b": "gzip",
     b"\x1f\x9d": "compress",
     b"BZh": "bzip2",
@@ -38,12 +38,13 @@ MARKS = {
     **dict.fromkeys([b"II*\x00", b"MM\x00*", b"II+\x00", b"MM\x00+"], "geotiff"),
 }
 _RADOLAN = re.compile(rb"[A-Z%][A-Z\d]\d{15}BY")  # The product, the time, the site and the month.
-# What GIS programs and providers put beside a raster.
+# GIS programs and providers put these files beside a raster.
 _SIDE_FILE = re.compile(r"(?i)(\.\w+){,2}\.(hdr|prj|stx|xml|tfw|ovr|txt|csv|json)")
 _BIL_PARTS = (".hdr", ".prj")
 _NO_FAULT_OF_THE_FILE = (errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ESTALE)
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+OnDamage = Callable[[Damaged], None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,11 +53,11 @@ class Blob:
 
     name: str
     status: tuple[Any, ...]
-    allowance: Allowance = dataclasses.field(compare=False)
+    budget: UnpackingBudget = dataclasses.field(compare=False)
     open: Callable[[], contextlib.AbstractContextManager[IO[bytes]]] = dataclasses.field(compare=False)
-    path: Path | None = None  # If it is a plain file.
-    file_name: str = ""  # Its own, with no folders. It is never used as a path.
-    side_files: Mapping[str, "Blob"] = dataclasses.field(default_factory=dict, compare=False)  # Of a BIL, by suffix.
+    path: Path | None = None  # Only a plain file has a path.
+    file_name: str = ""  # This has no folders, and it is never used as a path.
+    side_files: Mapping[str, "Blob"] = dataclasses.field(default_factory=dict, compare=False)  # Only a BIL has any.
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -65,7 +66,7 @@ class Blob:
             yield
         except InputError:
             raise
-        except MemoryError as error:  # It may be sound, so it must not be skipped.
+        except MemoryError as error:  # The file may be valid, so it must not be skipped.
             raise InputError(
                 f"{self.name} needs more memory than there is. If it is not damaged, give the job more."
             ) from error
@@ -75,17 +76,17 @@ class Blob:
             raise Damaged(self.name, " ".join(str(error).split())[:300] or type(error).__name__) from error
 
     def spend(self, purpose: str, size: int = 0, parts: int = 0) -> None:
-        self.allowance.spend((self.status, purpose), size, parts)
+        self.budget.spend((self.status, purpose), size, parts)
 
     def inside(self, name: str, number: int, opener: Callable[[], Any]) -> "Blob":
-        return Blob(name, (*self.status, number), self.allowance, opener, file_name=self.file_name)
+        return Blob(name, (*self.status, number), self.budget, opener, file_name=self.file_name)
 
 
 def find_files(paths: Paths) -> list[Path]:
-    """Expands patterns and folders. A Zarr store counts as a file."""
+    """Returns the files of paths, patterns and folders. A Zarr store counts as one file."""
     found: list[Path] = []
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = Path(os.path.expanduser(given))  # noqa: PTH111 Unlike the method, it lets an unknown ~name be.
+        path = Path(os.path.expanduser(given))  # noqa: PTH111 Unlike the method, it accepts an unknown ~name.
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         if not (files := [file for match in matches for file in _files_in(match)]):
             raise InputError(f"There is no file at {path}. Correct the path or the pattern.")
@@ -103,26 +104,18 @@ def blob_of(path: Path) -> Blob:
     status = path.stat()
     sides = [path.with_suffix(suffix) for suffix in _BIL_PARTS] if path.suffix.lower() == ".bil" else []
     side_files = {side.suffix: blob_of(side) for side in sides if side.is_file()}
-    allowance = Allowance(str(path), status.st_size)
-    return Blob(str(path), (fingerprint_files(path),), allowance, lambda: path.open("rb"), path, path.name, side_files)
-
-
-def unpack(blob: Blob, on_damage: Callable[[Damaged], None]) -> Iterator[tuple[str, Blob]]:
-    """The format and the blob of each data file. Other members of an archive, such as pictures, are passed over."""
-    if blob.path and blob.path.is_dir():
-        yield "zarr", blob
-    else:
-        yield from _unpack(blob, (), on_damage)
+    budget = UnpackingBudget(str(path), status.st_size)
+    return Blob(str(path), (fingerprint_files(path),), budget, lambda: path.open("rb"), path, path.name, side_files)
 
 
 @functools.lru_cache(8)
 def on_disk(blob: Blob) -> Any:
-    """An object whose `name` is a path to the blob's bytes for as long as it lives. The name is never the member's."""
+    """Returns an object whose `name` is a path to the blob's bytes while it lives. It is never a member's name."""
     if blob.path:
         return blob
     file = tempfile.NamedTemporaryFile(prefix="unpacked-")  # noqa: SIM115
     with blob.reading(), blob.open() as stream:
-        shutil.copyfileobj(stream, _Limited(file, blob), 2**20)
+        shutil.copyfileobj(stream, _LimitedWriter(file, blob), 2**20)
     file.flush()
     return file
 
@@ -139,18 +132,22 @@ def _without_side_files(paths: list[Path]) -> list[Path]:
 
 
 def _files_in(path: Path, above: tuple[Path, ...] = ()) -> list[Path]:
-    if path.is_file() or any((path / mark).exists() for mark in (".zgroup", "zarr.json")):
+    if path.is_file() or any((path / name).exists() for name in (".zgroup", "zarr.json")):
         return [path]
     if not path.is_dir():
         raise InputError(f"{path} is a broken link, a pipe or a device. Put the file itself there, or leave it out.")
-    if (real := path.resolve()) in above:  # A link leads back up.
+    if (real := path.resolve()) in above:  # A link leads back to a parent folder.
         return []
     # Hidden files and cfgrib's indices lie beside many users' data.
     entries = (entry for entry in sorted(path.iterdir()) if not entry.name.startswith(".") and entry.suffix != ".idx")
     return [file for entry in entries for file in _files_in(entry, (*above, real))]
 
 
-def _unpack(blob: Blob, within: tuple[str, ...], on_damage: Callable[[Damaged], None]) -> Iterator[tuple[str, Blob]]:
+def unpack(blob: Blob, on_damage: OnDamage, within: tuple[str, ...] = ()) -> Iterator[tuple[str, Blob]]:
+    """Yields the format and the blob of each data file. Other members of an archive, such as pictures, are skipped."""
+    if blob.path and blob.path.is_dir():
+        yield "zarr", blob
+        return
     try:
         with blob.reading(), blob.open() as stream:
             head = stream.read(512)
@@ -162,7 +159,7 @@ def _unpack(blob: Blob, within: tuple[str, ...], on_damage: Callable[[Damaged], 
             with blob.reading():
                 members = _CONTAINERS[kind](blob)
             for member in members:
-                yield from _unpack(member, (*within, kind), on_damage)
+                yield from unpack(member, on_damage, (*within, kind))
         elif kind:
             yield kind, blob
         elif set(within) <= _STREAMS.keys():
@@ -172,7 +169,7 @@ def _unpack(blob: Blob, within: tuple[str, ...], on_damage: Callable[[Damaged], 
 
 
 def _no_data(blob: Blob, head: bytes) -> Damaged:
-    """Returns the error for a file in no known format. It may be skipped like a damaged one, but may well be sound."""
+    """Returns the error for a file in no known format. It can be skipped like a damaged one, but may be valid."""
     text = " ".join(head[:80].decode("utf-8-sig", "replace").split())
     if not head.strip(b"\0"):
         return Damaged(blob.name, "it starts with nothing but zeros" if head else "it is empty")
@@ -198,7 +195,7 @@ def _format(head: bytes) -> str | None:
         return "radolan"
     # A bulletin's heading may come before a GRIB message.
     is_grib = (place := head.find(b"GRIB")) >= 0 and head[place + 7 : place + 8] in (b"\x01", b"\x02")
-    return next((kind for mark, kind in MARKS.items() if head.startswith(mark)), "grib" if is_grib else None)
+    return next((kind for start, kind in SIGNATURES.items() if head.startswith(start)), "grib" if is_grib else None)
 
 
 def _stream(decompressor: Callable[[IO[bytes]], Any], blob: Blob) -> list[Blob]:
@@ -211,12 +208,12 @@ def _stream(decompressor: Callable[[IO[bytes]], Any], blob: Blob) -> list[Blob]:
 
 
 def _compress(blob: Blob) -> list[Blob]:
-    ncompress = optional("ncompress", "grib", f"Reading {blob.name}")
+    ncompress = import_optional("ncompress", "grib", f"Reading {blob.name}")
 
     @contextlib.contextmanager
     def opener() -> Iterator[Any]:
         with blob.open() as packed, tempfile.TemporaryFile() as file:
-            ncompress.decompress(packed, _Limited(file, blob.inside(blob.name, 0, opener)))
+            ncompress.decompress(packed, _LimitedWriter(file, blob.inside(blob.name, 0, opener)))
             file.seek(0)
             yield file
 
@@ -230,9 +227,11 @@ def _tar(blob: Blob) -> list[Blob]:
             yield archive.extractfile(member)
 
     with tarfile.open(path := on_disk(blob).name, "r:") as archive:
-        entries = list(itertools.islice(archive, blob.allowance.most_parts + 1))
+        entries = list(itertools.islice(archive, blob.budget.most_parts + 1))
         blob.spend("members", parts=len(entries))
-        if archive.offset + tarfile.BLOCKSIZE > Path(path).stat().st_size:  # Cut between members, it would pass.
+        if (
+            archive.offset + tarfile.BLOCKSIZE > Path(path).stat().st_size
+        ):  # Otherwise a cut between members would pass.
             raise EOFError("the archive has no end")
     return _members(blob, [(m.name, m.size, functools.partial(opener, m)) for m in entries if m.isfile()])
 
@@ -258,21 +257,18 @@ def _open_copy(blob: Blob) -> IO[bytes]:
 
 def _members(blob: Blob, members: list[tuple[str, int, Any]]) -> list[Blob]:
     blob.spend("members", parts=len(members))
-    blobs = [blob.inside(f"{name!r} in {blob.name}", n, opener) for n, (name, _, opener) in enumerate(members)]
-    for member, (_, size, _) in zip(blobs, members, strict=True):
+    blobs = [(name, blob.inside(f"{name!r} in {blob.name}", n, opener)) for n, (name, _, opener) in enumerate(members)]
+    by_name, named = dict(blobs), []
+    for (name, member), (_, size, _) in zip(blobs, members, strict=True):
         member.spend("content", size)
-    by_name = {name: member for (name, _, _), member in zip(members, blobs, strict=True)}
-
-    def named(name: str, member: Blob) -> Blob:
         sides = {suffix: name[:-4] + suffix for suffix in _BIL_PARTS if name.lower().endswith(".bil")}
         side_files = {suffix: by_name[side] for suffix, side in sides.items() if side in by_name}
-        return dataclasses.replace(member, file_name=name.rpartition("/")[2], side_files=side_files)
-
-    return [named(name, member) for (name, _, _), member in zip(members, blobs, strict=True)]
+        named.append(dataclasses.replace(member, file_name=name.rpartition("/")[2], side_files=side_files))
+    return named
 
 
 @dataclasses.dataclass
-class _Limited:
+class _LimitedWriter:
     file: IO[bytes]
     blob: Blob
 
@@ -285,7 +281,6 @@ class _Limited:
 
 
 _DECOMPRESSORS: dict[str, Any] = {"gzip": igzip.open, "bzip2": bz2.open, "xz": lzma.open}
-_STREAMS = {kind: functools.partial(_stream, opener) for kind, opener in _DECOMPRESSORS.items()} | {
-    "compress": _compress
-}
+_STREAMS: dict[str, Any] = {kind: functools.partial(_stream, opener) for kind, opener in _DECOMPRESSORS.items()}
+_STREAMS["compress"] = _compress
 _CONTAINERS = _STREAMS | {"tar": _tar, "zip": _zip}

@@ -1,4 +1,4 @@
-"""Records as labelled arrays that read only what is asked of them."""
+"""Opens providers' fields as lazy xarray arrays, and regrids such arrays."""
 
 import dataclasses
 import functools
@@ -70,14 +70,14 @@ def open_field(
 
 
 def open_declared(paths: Locations, name: str, declared: Declaration, leads: Leads = None) -> xr.DataArray:
-    """Does what `open_field` does, with errors that name the options in the way of `declared`."""
+    """Opens a field as `open_field` does. Its errors name the options in the form that `declared` gives."""
     files, query = catalogue.find_sources(paths), Query(frozenset([name]), declared=declared)
     records = [record for path in files for record in catalogue.scan(path, query)]
     if not records:
-        raise catalogue.lacking(files, name, declared)
+        raise catalogue.missing_field(files, name, declared)
     if name != RAIN and all(record.is_rain for record in records):
         records = [dataclasses.replace(record, name=RAIN) for record in records]
-    records = [record for record in records if record.grid is HRAP] or records  # Its tars also hold Alaska's grid.
+    records = [record for record in records if record.grid is HRAP] or records  # Stage IV's tars hold Alaska too.
     if len({record.member for record in records} - {""}) == 1:  # Only some formats label a lone member.
         records = [dataclasses.replace(record, member="") for record in records]
     if any(not one.doubt for one in records) and declared.period_hours:  # It chooses among files of several periods.
@@ -97,7 +97,7 @@ def _as_array(records: Sequence[Record], source: str) -> xr.DataArray:
     coords: dict[str, Any] = {"time": ("time", to_dates(list(by_time), first.calendar), {"standard_name": "time"})}
     coords |= {"period_hours": ("time", hours)} if np.ptp(hours) else {}
     if all(record.issued is not None for record in records):
-        coords["lead_time"] = "time", [catalogue.lead_hours(record) for record in by_time.values()], {"units": "hours"}
+        coords["lead_time"] = "time", [record.lead_hours for record in by_time.values()], {"units": "hours"}
     coords |= {"input_member": member_coordinate(members)} if len(members) > 1 else {}
     plane, order, grid = _coordinates(first.grid)
     dims = "time", *(["input_member"] if len(members) > 1 else []), *plane
@@ -112,73 +112,59 @@ def _as_array(records: Sequence[Record], source: str) -> xr.DataArray:
 
 
 def regrid(field: xr.DataArray, like: xr.DataArray | xr.Dataset, method: str = "bilinear") -> xr.DataArray:
-    """`field` on the grid of `like`, by "bilinear", "nearest" or "conservative" weights, which leave gaps out."""
+    """Returns `field` on the grid of `like`, by "bilinear", "nearest" or "conservative" weights that skip gaps."""
     if isinstance(like, xr.Dataset):
-        arrays = sorted(like.values(), key=lambda array: array.name != RAIN)  # A paired dataset's is its fine grid.
-        maps = (array for array in arrays if _find_grid(array, "like"))
+        arrays = sorted(
+            like.values(), key=lambda array: array.name != RAIN
+        )  # For a paired dataset this finds the fine grid.
+        maps = (array for array in arrays if find_grid(array.coords.to_dataset(), array, "like"))
         like = next(maps, xr.DataArray(0).expand_dims(dict(like.sizes)).assign_coords(like.coords))
     (source, plane), (target, new_plane) = (_grid_of(array, what) for array, what in ((field, "field"), (like, "like")))
-    move, field = regridder(source, target, method), field.transpose(..., *plane)
+    to_grid, field = regridder(source, target, method), field.transpose(..., *plane)
     leading = field.shape[: -len(plane)]
     values = np.empty((*leading, *target.shape), np.result_type(field.dtype, np.float32))
     for place in np.ndindex(leading):
-        values[place] = move(field.variable[(*place, *move.window[-len(plane) :])].values)
-    coords = {
-        key: c.variable
-        for key, c in field.coords.items()
-        if not {*c.dims} & {*plane} and "grid_mapping_name" not in c.attrs
-    }
-    coords |= {
-        key: c.variable for key, c in like.coords.items() if {*c.dims} & {*new_plane} or "grid_mapping_name" in c.attrs
-    }
+        values[place] = to_grid(field.variable[(*place, *to_grid.window[-len(plane) :])].values)
+    old_crs, new_crs = ({k for k, c in a.coords.items() if "grid_mapping_name" in c.attrs} for a in (field, like))
+    coords = {k: c.variable for k, c in field.coords.items() if not {*c.dims} & {*plane} and k not in old_crs}
+    coords |= {k: c.variable for k, c in like.coords.items() if {*c.dims} & {*new_plane} or k in new_crs}
     attributes = {key: value for key, value in field.attrs.items() if key != "grid_mapping"}
     attributes |= {"grid_mapping": key for key in coords if "grid_mapping_name" in coords[key].attrs}  # noqa: B035
-    shape = *leading, *target.shape[-len(new_plane) :]
-    return xr.DataArray(
-        values.reshape(shape), coords, (*field.dims[: len(leading)], *new_plane), field.name, attributes
-    )
-
-
-def _find_grid(array: xr.DataArray, what: str) -> tuple[Grid, tuple[Any, ...]] | None:
-    return find_grid(array.coords.to_dataset(), array, what)
+    values = values.reshape(*leading, *target.shape[-len(new_plane) :])
+    return xr.DataArray(values, coords, (*field.dims[: len(leading)], *new_plane), field.name, attributes)
 
 
 def _grid_of(array: xr.DataArray, what: str) -> tuple[Grid, tuple[Any, ...]]:
-    if not (found := _find_grid(array, what)):
+    if not (found := find_grid(array.coords.to_dataset(), array, what)):
         raise InputError(f"The argument {what!r} has no grid. Give it the coordinates lat and lon, or a grid mapping.")
     return found
 
 
 def _whole_hours(records: list[Record]) -> list[Record]:
-    """In ERA5-Land's hourly series, an hour that lacks the one before it has no value."""
-    is_land = [record.kind == "running" and record.issued is None for record in records]
-    if not any(record.before and record.hours == 1 for record in itertools.compress(records, is_land)):
-        return records
+    """Returns the records with NaN for each hour of ERA5-Land's hourly series that lacks the hour before it."""
 
-    def blank(record: Record) -> Record:
-        return dataclasses.replace(
-            record, start=record.end - HOUR, before=None, load=lambda window: record.load(window) * np.nan
-        )
+    def is_land(record: Record) -> bool:
+        return record.kind == "running" and record.issued is None
 
-    return [
-        blank(record) if land and record.hours > 1 else record for record, land in zip(records, is_land, strict=True)
-    ]
+    def blank(one: Record) -> Record:
+        return dataclasses.replace(one, start=one.end - HOUR, before=None, load=lambda part: one.load(part) * np.nan)
+
+    is_hourly = any(is_land(record) and record.before and record.hours == 1 for record in records)
+    return [blank(record) if is_hourly and is_land(record) and record.hours > 1 else record for record in records]
 
 
 def _one_series(records: list[Record], leads: Leads, declared: Declaration) -> list[Record]:
-    """On one grid and calendar, with no two periods of a member that overlap."""
+    """Returns the chosen records, which have one grid and calendar, and no periods of a member that overlap."""
     first = records[0]
     for record in records:
         if record.grid != first.grid:
             raise catalogue.different_grids(first, record)
         if record.calendar != first.calendar:
-            raise InputError(f"{first.source} and {record.source} have different calendars. Open them apart.")
+            raise InputError(f"{first.source} and {record.source} have different calendars. Open them separately.")
     kept = records if declared.period_hours is None else _of_length(records, declared.period_hours)
     if leads:
-        timely = (record for record in kept if leads[0] <= (catalogue.lead_hours(record) or 0) <= leads[1])
-        latest = {
-            (record.end, record.member): record for record in sorted(timely, key=lambda record: record.issued or 0)
-        }
+        timely = (record for record in kept if leads[0] <= (record.lead_hours or 0) <= leads[1])
+        latest = {(one.end, one.member): one for one in sorted(timely, key=lambda one: one.issued or 0)}
         kept = sorted(latest.values(), key=lambda record: record.end)
     if not kept:
         lengths = ", ".join(f"{hours:g}" for hours in sorted({record.hours for record in records})[:10])
@@ -212,7 +198,7 @@ def _remedy_for_overlap(a: Record, b: Record, declared: Declaration) -> str:
 
 
 def _coordinates(grid: Grid) -> tuple[tuple[str, ...], list[np.ndarray], dict[str, Any]]:
-    """The dimensions, the file's index of each row and column, and the coordinates."""
+    """Returns the dimensions, the file's index of each row and column, and the coordinates."""
     names = [(name, axis_attributes(GEOGRAPHIC, axis)) for axis, name in enumerate(("lat", "lon"))]
     if isinstance(grid, Reduced):
         lon, lat = (part[0] for part in grid.centres())

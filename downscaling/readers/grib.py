@@ -1,7 +1,4 @@
-"""The grid of a GRIB message.
-
-GRIB, through ecCodes: which fields a file has, and what each one's steps mean in its product.
-"""
+"""Reads GRIB through ecCodes: which fields a file has, their grids, and what their steps mean in each product."""
 
 import functools
 from collections.abc import Iterator
@@ -20,57 +17,55 @@ from downscaling.geometry.regridding import Window
 from downscaling.limits import MOST_GAUSSIAN_ROWS, require_at_most, require_shape
 from downscaling.readers import grib_decoder
 from downscaling.readers.archives import Blob, on_disk
-from downscaling.readers.grib_decoder import Stretch, call
-from downscaling.readers.records import Damaged, Query, Record, at_pressure, optional
+from downscaling.readers.grib_decoder import ByteRange, call
+from downscaling.readers.records import Damaged, Query, Record, at_pressure, import_optional
 
-# Stage IV's own. GRIB1 rounds its step and names another radius, which moves cells by up to 4 km.
+# This is Stage IV's grid. GRIB1 rounds its step and names another radius, which moves cells by up to 4 km.
 HRAP = Rectilinear(
     "+proj=stere +lat_0=90 +lat_ts=60 +lon_0=-105 +R=6371200",
     -7_617_605 + 4762.5 * np.arange(881),
     -1_902_531 + 4762.5 * np.arange(1121),
 )
-NCEP = 7
-_PLACING = (
+_GRID_KEYS = (
     "numberOfDataPoints Ni Nj N angleOfRotationInDegrees jPointsAreConsecutive alternativeRowScanning iScansNegatively "
     "latitudeOfFirstGridPointInDegrees latitudeOfLastGridPointInDegrees latitudeOfSouthernPoleInDegrees "
     "longitudeOfFirstGridPointInDegrees longitudeOfLastGridPointInDegrees longitudeOfSouthernPoleInDegrees"
 )
 
-Keys = dict[str, Any]  # None for a key that a message lacks.
+Keys = dict[str, Any]  # A key that a message lacks is None.
 _grids: dict[str, Grid] = {}
 
-# By parameter number, the hours of MRMS's totals; 0 is its rate. ecCodes takes them all for snapshots.
+# These are the hours of MRMS's totals by parameter number, with 0 for its rate. ecCodes takes them all for snapshots.
 MRMS_HOURS = {1: 0, 45: 0.25} | {
     first + n: h for first in (2, 9, 30, 37) for n, h in enumerate((1, 3, 6, 12, 24, 48, 72))
 }
 MRMS_SCAN_MINUTES = 2
-ECMWF, STAGE4_PROCESS = 98, 182
-# Of GRIB2's product templates, those of one forecast, member or analysis, and those of a statistic of the members.
+NCEP, ECMWF, STAGE4_PROCESS = 7, 98, 182
+# GRIB2's plain product templates hold one forecast, member or analysis. Derived ones hold a statistic of members.
 PLAIN_TEMPLATES, DERIVED_TEMPLATES = (0, 1, 8, 11, 60, 61, 70, 71, 72, 73), (2, 3, 4, 12, 13, 14)
 STATISTICS = {5: "probability", 9: "probability", 6: "centile", 10: "centile", 7: "error", 15: "spatial_statistic"}
 MEANS_OF_MEMBERS = (0, 1, 6)
 RATES = ("prate", "tprate", "avg_tprate", "mtpr")  # They are the rain of files that have no totals.
 NAMES = providers.NAMES | {"acpcp": "cp"} | dict.fromkeys(RATES, RAIN)
-# The keys that each step asks for.
-_NAMING = (
+_NAME_KEYS = (
     "edition centre:i discipline:i parameterCategory parameterNumber indicatorOfParameter table2Version cfVarName "
     "typeOfLevel level productDefinitionTemplateNumber:i derivedForecast:i marsType stepType"
 )
-_MEANING = (
+_MEANING_KEYS = (
     "dataDate dataTime validityDate validityTime startStep:i endStep:i units number expver uvRelativeToGrid "
     "marsClass marsStream dataType generatingProcessIdentifier:i gridType md5GridSection "
     "lengthOfTimeRange indicatorOfUnitForTimeRange:i"
 )
 
 
-def find_grid(message: Stretch, keys: Keys, blob: Blob) -> Grid:
+def _find_grid(message: ByteRange, keys: Keys, blob: Blob) -> Grid:
     """Returns the grid of a message whose `keys` include its centre, its gridType and md5GridSection."""
-    if (digest := keys["md5GridSection"]) not in _grids:
-        _grids[digest] = _grid(message, keys | call(grib_decoder.keys, message, _PLACING), blob)
-    return _grids[digest]
+    if (md5 := keys["md5GridSection"]) not in _grids:
+        _grids[md5] = _grid(message, keys | call(grib_decoder.keys, message, _GRID_KEYS), blob)
+    return _grids[md5]
 
 
-def _grid(message: Stretch, keys: Keys, blob: Blob) -> Grid:
+def _grid(message: ByteRange, keys: Keys, blob: Blob) -> Grid:
     kind, shape, cells = keys["gridType"], (keys["Nj"], keys["Ni"]), keys["numberOfDataPoints"]
     array = functools.partial(call, grib_decoder.array, message)
     require_at_most(2 * (keys["N"] or 0), MOST_GAUSSIAN_ROWS, "Gaussian latitudes", blob.name)
@@ -112,42 +107,40 @@ def _regular(keys: Keys, uneven_latitudes: np.ndarray | None) -> Rectilinear:
 
 
 def scan(blob: Blob, query: Query) -> Iterator[Record]:
-    optional("eccodes", "grib", f"Reading {blob.name}")
+    import_optional("eccodes", "grib", f"Reading {blob.name}")
     local = on_disk(blob)
     for message, keys in _fields(Path(local.name), blob):
-        if keys["cfVarName"] == "unknown":  # Only then, since names are slow to look up.
+        if keys["cfVarName"] == "unknown":  # Short names are slow to look up, so this is the only use of them.
             keys["cfVarName"] = call(grib_decoder.keys, message, "shortName")["shortName"]
         if not (names := [name for name in _names(keys, query) if query.wants(name)]):
             continue
-        keys |= call(grib_decoder.keys, message, _MEANING)
-        grid = find_grid(message, keys, blob)
+        keys |= call(grib_decoder.keys, message, _MEANING_KEYS)
+        grid = _find_grid(message, keys, blob)
         load = functools.partial(_load, blob, message, grid.shape, _is_mrms(keys))
         for name in names:
             record = Record(name, grid=grid, source=blob.name, load=load, **_meaning(keys, name, grid, blob, query))
-            is_empty = record.end == record.start and (
-                record.kind == "running" or (record.rank and record.issued == record.end)
-            )
-            if not is_empty:  # At step 0 nothing has fallen yet.
+            is_from_start = record.kind == "running" or (record.rank and record.issued == record.end)
+            if record.end != record.start or not is_from_start:  # At step 0 nothing has fallen yet.
                 yield record
 
 
-def _fields(path: Path, blob: Blob) -> Iterator[tuple[Stretch, Keys]]:
+def _fields(path: Path, blob: Blob) -> Iterator[tuple[ByteRange, Keys]]:
     """Yields each field of each message, with the keys that name it."""
-    most = blob.allowance.most_parts + 1
-    places = call(grib_decoder.messages, Stretch(str(path), 0, path.stat().st_size), most)
+    most = blob.budget.most_parts + 1
+    places = call(grib_decoder.messages, ByteRange(str(path), 0, path.stat().st_size), most)
     blob.spend("messages", parts=(total := len(places)))
     with path.open("rb") as file:
         file.seek(sum(places[-1]) if places else 0)
         if b"GRIB" in file.read(4096):
             raise Damaged(blob.name, "its last message is incomplete")
-    for message in (Stretch(str(path), *place) for place in places):
-        keys = call(grib_decoder.keys, message, _NAMING)
+    for message in (ByteRange(str(path), *place) for place in places):
+        keys = call(grib_decoder.keys, message, _NAME_KEYS)
         if keys["edition"] == 1 or (count := call(grib_decoder.count_fields, message, most)) == 1:
             yield message, keys
             continue
         blob.spend("messages", parts=(total := total + count - 1))
         for field in (message._replace(field=number) for number in range(count)):
-            yield field, call(grib_decoder.keys, field, _NAMING)
+            yield field, call(grib_decoder.keys, field, _NAME_KEYS)
 
 
 def _is_mrms(keys: Keys) -> bool:
@@ -155,7 +148,7 @@ def _is_mrms(keys: Keys) -> bool:
 
 
 def _is_unnamed_total(keys: Keys) -> bool:
-    """Returns whether it is a total of rain in mm that ecCodes, which goes by the centre too, may not call one."""
+    """Returns whether a message is a total of rain in mm, which ecCodes may not name so for every centre."""
     if keys["edition"] == 1:
         return keys["centre"] == NCEP and keys["indicatorOfParameter"] == 61 and keys["table2Version"] <= 3
     is_rain = (keys["discipline"], keys["parameterCategory"]) == (0, 1) and keys["parameterNumber"] in (7, 8, 52)
@@ -224,18 +217,13 @@ def _meaning(keys: Keys, name: str, grid: Grid, blob: Blob, query: Query) -> dic
         return found | {"doubt": f"{blob.name} {providers.DAILY_CYCLE}"}
     if stream in ("moda", "edmo"):
         start, end = month_of(end)
-        return (
-            found
-            | {"start": start, "end": end}
-            | ({"kind": "mean", "units": providers.per_day(unit)} if is_total else {})
-        )
+        found |= {"kind": "mean", "units": providers.per_day(unit)} if is_total else {}
+        return found | {"start": start, "end": end}
     if origin == "l5":  # Its steps read 1-2, 2-3, yet its totals are since 00 UTC.
         return found | ({"start": (end - 1) // DAY * DAY, "kind": "running"} if is_total else {})
-    is_stage4 = keys["centre"] == NCEP and (
-        keys["generatingProcessIdentifier"] == STAGE4_PROCESS or (grid is HRAP and not first)
-    )
-    if origin == "ea" or is_stage4:
-        return found  # Analyses, though their totals are coded as forecasts.
+    is_stage4 = keys["generatingProcessIdentifier"] == STAGE4_PROCESS or (grid is HRAP and not first)
+    if origin == "ea" or (is_stage4 and keys["centre"] == NCEP):
+        return found  # These are analyses, though their totals are coded as forecasts.
     if is_total and step != "accum" and name == RAIN and keys["centre"] != ECMWF:
         return found | _of_no_period(query.declared, issued, end, blob)
     if keys["marsType"] in ("an", "4v") or keys["dataType"] == "an":
@@ -254,7 +242,7 @@ def _of_no_period(declared: Declaration, issued: int, end: int, blob: Blob) -> d
     return {"doubt": declared.question(f"{blob.name} has totals with no period", "running-total", "period")}
 
 
-def _load(blob: Blob, message: Stretch, shape: tuple[int, int], is_mrms: bool, window: Window) -> np.ndarray:
+def _load(blob: Blob, message: ByteRange, shape: tuple[int, int], is_mrms: bool, window: Window) -> np.ndarray:
     with blob.reading():
         local = on_disk(blob)  # A packed file's copy may have been made again since.
         ends = [part.indices(side) for part, side in zip(window, shape, strict=True)]

@@ -1,6 +1,6 @@
-"""ecCodes in a process of its own, since a damaged message can make it abort, loop or take all the memory.
+"""Runs ecCodes in a process of its own, since a damaged message can make it abort, loop or take all the memory.
 
-`call` runs one of this file's functions there. That process runs it as a script, so it imports none of the project.
+`call` runs one of this file's functions in that process. It runs this file as a script, which imports ecCodes last.
 """
 
 import atexit
@@ -19,58 +19,58 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_GAP = 1e36  # The default is 9999, which a real field can hold.
+_FILL_VALUE = 1e36  # The default is 9999, which a real field can hold.
 _ONE_AT_A_TIME = threading.Lock()
 
 
-class Stretch(NamedTuple):
-    """Of a file: one message, or all of them."""
+class ByteRange(NamedTuple):
+    """A range of a file's bytes, which holds one message or all of them."""
 
     path: str
     offset: int
     size: int
-    field: int | None = None  # Which one, if the message has several.
+    field: int | None = None  # The number of the field, if the message has several.
 
 
-def call(function: Callable[..., Any], stretch: Stretch, *arguments: Any) -> Any:
-    """Raises `ValueError` for whatever ecCodes does about the content, and `MemoryError` if it is killed."""
+def call(function: Callable[..., Any], place: ByteRange, *arguments: Any) -> Any:
+    """Returns a function's result. Raises `ValueError` if ecCodes fails, and `MemoryError` if it is killed."""
     with _ONE_AT_A_TIME:
         for _ in range(2):  # An earlier file may have harmed it, so only a new process's crash is this one's fault.
             process = _process(os.getpid())  # A forked child must not share its parent's.
             try:
-                _send(process.stdin, [function.__name__, stretch], arguments)
-                complaint, result = _receive(process.stdout)
+                _send(process.stdin, [function.__name__, place], arguments)
+                failure, result = _receive(process.stdout)
             except BaseException as error:
                 _process.cache_clear()
                 _end(process, is_dead := isinstance(error, EOFError | OSError))
                 if not is_dead:
                     raise
             else:
-                if complaint:
-                    raise ValueError(complaint)
+                if failure:
+                    raise ValueError(failure)
                 return result
     if -process.returncode == getattr(signal, "SIGKILL", None):
         raise MemoryError
     raise ValueError("ecCodes crashes on it, or does not finish")
 
 
-def messages(stretch: Stretch, most: int) -> list[tuple[int, int]]:
-    """The offset and the size of each, up to `most` of them."""
-    found = eccodes.codes_extract_offsets_sizes(stretch.path, eccodes.CODES_PRODUCT_GRIB)
+def messages(place: ByteRange, most: int) -> list[tuple[int, int]]:
+    """Returns the offset and the size of each message, up to `most` of them."""
+    found = eccodes.codes_extract_offsets_sizes(place.path, eccodes.CODES_PRODUCT_GRIB)
     return [pair for _, pair in zip(range(most), found, strict=False)]
 
 
-def count_fields(stretch: Stretch, most: int) -> int:
+def count_fields(place: ByteRange, most: int) -> int:
     """Returns how many fields a message has, up to `most`. GRIB2 may repeat a message's later sections."""
-    found = keys(stretch, "edition offsetSection7:i section7Length:i")
-    if found["edition"] != 2 or found["offsetSection7"] + found["section7Length"] + len(b"7777") >= stretch.size:
+    found = keys(place, "edition offsetSection7:i section7Length:i")
+    if found["edition"] != 2 or found["offsetSection7"] + found["section7Length"] + len(b"7777") >= place.size:
         return 1
-    return len(_fields(_bytes(stretch), most))
+    return len(_fields(_bytes(place), most))
 
 
-def keys(stretch: Stretch, names: str) -> dict[str, Any]:
-    """`names` has spaces between them, and "name:i" asks for an integer. None is for those that the message lacks."""
-    handle, found = _handle(stretch), {}
+def keys(place: ByteRange, names: str) -> dict[str, Any]:
+    """Returns the keys in `names`, which spaces separate. "name:i" asks for an integer. A missing key is None."""
+    handle, found = _handle(place), {}
     for name, _, kind in (name.partition(":") for name in names.split()):
         try:
             found[name] = eccodes.codes_get(handle, name, int if kind else None)
@@ -79,29 +79,29 @@ def keys(stretch: Stretch, names: str) -> dict[str, Any]:
     return found
 
 
-def array(stretch: Stretch, name: str) -> np.ndarray:
-    return np.asarray(eccodes.codes_get_array(_handle(stretch), name))
+def array(place: ByteRange, name: str) -> np.ndarray:
+    return np.asarray(eccodes.codes_get_array(_handle(place), name))
 
 
-def gaussian_latitudes(stretch: Stretch) -> np.ndarray:
-    return np.array(list(eccodes.codes_get_gaussian_latitudes(eccodes.codes_get(_handle(stretch), "N"))))
+def gaussian_latitudes(place: ByteRange) -> np.ndarray:
+    return np.array(list(eccodes.codes_get_gaussian_latitudes(eccodes.codes_get(_handle(place), "N"))))
 
 
-def values(stretch: Stretch, shape: tuple[int, int], window: list[tuple[int, int, int]]) -> np.ndarray:
-    """With NaN for gaps. `window` has the start, stop and step along each axis."""
-    if eccodes.codes_get_size(handle := _handle(stretch), "values") != shape[0] * shape[1]:
+def values(place: ByteRange, shape: tuple[int, int], window: list[tuple[int, int, int]]) -> np.ndarray:
+    """Returns a field with NaN for gaps. `window` has the start, stop and step along each axis."""
+    if eccodes.codes_get_size(handle := _handle(place), "values") != shape[0] * shape[1]:
         raise ValueError("the number of its values contradicts its grid")
-    eccodes.codes_set(handle, "missingValue", _GAP)
+    eccodes.codes_set(handle, "missingValue", _FILL_VALUE)
     found = eccodes.codes_get_values(handle).reshape(shape)[*(slice(*part) for part in window)]
-    found[found == _GAP] = np.nan
+    found[found == _FILL_VALUE] = np.nan
     return found
 
 
-_latest: dict[bytes, Any] = {}  # By its bytes, the handle of one message, which several calls in a row ask about.
+_latest: dict[bytes, Any] = {}  # The handle of the latest message, which several calls in a row ask about.
 
 
-def _handle(stretch: Stretch) -> Any:
-    message = _bytes(stretch) if stretch.field is None else _fields(_bytes(stretch))[stretch.field]
+def _handle(place: ByteRange) -> Any:
+    message = _bytes(place) if place.field is None else _fields(_bytes(place))[place.field]
     if message not in _latest:
         if _latest:
             eccodes.codes_release(_latest.popitem()[1])
@@ -109,15 +109,15 @@ def _handle(stretch: Stretch) -> Any:
     return _latest[message]
 
 
-def _bytes(stretch: Stretch) -> bytes:
-    with Path(stretch.path).open("rb") as file:
-        file.seek(stretch.offset)
-        return file.read(stretch.size)
+def _bytes(place: ByteRange) -> bytes:
+    with Path(place.path).open("rb") as file:
+        file.seek(place.offset)
+        return file.read(place.size)
 
 
 @functools.lru_cache(1)
 def _fields(message: bytes, most: int | None = None) -> list[bytes]:
-    """Returns each field of a message as a message of its own. ecCodes parts them only when it reads a file."""
+    """Returns each field of a message as a message of its own. ecCodes separates them only when it reads a file."""
     fields: list[bytes] = []
     with tempfile.TemporaryFile() as file:
         file.write(message)
@@ -146,13 +146,13 @@ def _process(owner: int) -> Any:
 
 
 def _end(process: Any, is_dead: bool) -> None:
-    with contextlib.suppress(OSError), process:  # That closes its pipes and waits.
+    with contextlib.suppress(OSError), process:  # Leaving the block closes its pipes and waits for it.
         if not is_dead:
             process.kill()
 
 
 def _send(pipe: Any, label: Any, content: Any) -> None:
-    """A line of JSON. An array's bytes follow it."""
+    """Writes a line of JSON, followed by the bytes of any array."""
     is_array = isinstance(content, np.ndarray)
     line = json.dumps([label, is_array, [content.dtype.str, content.shape] if is_array else content])
     pipe.writelines([line.encode(), b"\n", np.ascontiguousarray(content).data if is_array else b""])
@@ -169,9 +169,9 @@ def _receive(pipe: Any) -> tuple[Any, Any]:
 
 
 def _serve(most_bytes: int, free_seconds: int, slowest_rate: int) -> None:
-    """Until the pipe closes, as it does when the parent ends in any way."""
+    """Answers requests until the pipe closes, as it does when the parent ends in any way."""
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # ecCodes prints.
+    os.dup2(2, 1)  # What ecCodes prints must not get among the replies.
     with contextlib.suppress(ImportError, ValueError):  # There may be no such limits, or a lower one.
         import resource
 
@@ -179,11 +179,11 @@ def _serve(most_bytes: int, free_seconds: int, slowest_rate: int) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
     alarm = getattr(signal, "alarm", lambda seconds: 0)  # It ends this process, where the system has one.
     while requests.peek(1):
-        (name, place), arguments = _receive(requests)
-        stretch = Stretch(*place)
-        alarm(free_seconds + stretch.size // slowest_rate)
+        (name, fields), arguments = _receive(requests)
+        place = ByteRange(*fields)
+        alarm(free_seconds + place.size // slowest_rate)
         try:
-            reply = "", globals()[name](stretch, *arguments)
+            reply = "", globals()[name](place, *arguments)
         except Exception as error:
             reply = str(error) or type(error).__name__, None
         alarm(0)

@@ -1,9 +1,4 @@
-"""What the radar formats that are built on HDF5 have in common.
-
-Radar composites in EUMETNET's ODIM HDF5, as OPERA and many national services write them.
-
-Radar totals and nowcasts in KNMI's own layout of HDF5.
-"""
+"""Reads radar in HDF5: composites in EUMETNET's ODIM layout, such as OPERA's, and KNMI's totals and nowcasts."""
 
 import functools
 import re
@@ -22,11 +17,10 @@ from downscaling.limits import require_shape
 from downscaling.readers.archives import Blob, on_disk
 from downscaling.readers.records import Query, Record
 
-SCAN_MINUTES = 15  # OPERA's. Scans that are closer together show that a product has more.
-CORNER_CELLS = 5
+OPERA_MINUTES = 15  # The minutes between OPERA's scans. Scans that are closer show that a product has more.
+CORNER_CELLS = 5  # A stated corner may be this many cells from the computed one.
 QUANTITIES = {"RATE": "mm/h", "ACRR": "mm"}
-
-TOTALS = ("ACCUMULATED_PRECIPITATION_[MM]", "ACCUMULATION_[MM]", "PRECIP_[MM]", "RAINFALL_[MM]")
+KNMI_TOTALS = ("ACCUMULATED_PRECIPITATION_[MM]", "ACCUMULATION_[MM]", "PRECIP_[MM]", "RAINFALL_[MM]")
 MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
 
 
@@ -90,9 +84,8 @@ def _odim_record(blob: Blob, data: Any, what: dict[str, Any]) -> Record:
     gain, offset = float(what.get("gain", 1)), float(what.get("offset", 0))
     if not gain or not np.isfinite(gain + offset):
         raise ValueError(f"it has a gain of {gain} and an offset of {offset}")
-    grid = _odim_grid(
-        *data.shape, where["projdef"], *(float(where[key]) for key in ("UL_lon", "UL_lat", "yscale", "xscale"))
-    )
+    place = (float(where[key]) for key in ("UL_lon", "UL_lat", "yscale", "xscale"))
+    grid = _odim_grid(*data.shape, where["projdef"], *place)
     if "LR_lon" in where and not _ends_at(grid, float(where["LR_lon"]), float(where["LR_lat"])):
         raise InputError(
             f"The corners of {blob.name} do not fit its xscale and yscale, so its place is not known. Correct them: "
@@ -102,11 +95,11 @@ def _odim_record(blob: Blob, data: Any, what: dict[str, Any]) -> Record:
     start, end = (_odim_time(what, key if what["quantity"] == "ACRR" else "") for key in ("start", "end"))
     undetect, nodata = (float(what.get(key, np.nan)) for key in ("undetect", "nodata"))
     load = functools.partial(_load_map, blob, data.name, gain, offset, (nodata,), undetect)
-    return Record(RAIN, QUANTITIES[what["quantity"]], start, end, grid, blob.name, load, scan_minutes=SCAN_MINUTES)
+    return Record(RAIN, QUANTITIES[what["quantity"]], start, end, grid, blob.name, load, scan_minutes=OPERA_MINUTES)
 
 
 def _odim_attributes(group: Any, kind: str) -> dict[str, Any]:
-    """Those of inner groups override those of outer ones."""
+    """Returns a group's attributes of one kind. Those of inner groups override those of outer ones."""
     found = {} if group.name == "/" else _odim_attributes(group.parent, kind)
     return found | (attributes(group[kind]) if kind in group else {})
 
@@ -133,7 +126,7 @@ def _odim_grid(rows: int, columns: int, crs: str, lon: float, lat: float, dy: fl
 def scan_knmi(blob: Blob, query: Query) -> Iterator[Record]:
     with h5py.File(on_disk(blob).name) as file:
         images = {name: attributes(file[name]) for name in file if re.fullmatch(r"image\d+", name)}
-        if not (rain := [name for name in images if images[name].get("image_geo_parameter") in TOTALS]):
+        if not (rain := [name for name in images if images[name].get("image_geo_parameter") in KNMI_TOTALS]):
             found = sorted({str(image.get("image_geo_parameter")) for image in images.values()})
             raise InputError(f"{blob.name} holds no rain, only {', '.join(found)}. Use a product of accumulations.")
         overview = attributes(file["overview"])
@@ -149,7 +142,7 @@ def scan_knmi(blob: Blob, query: Query) -> Iterator[Record]:
 
 
 def _knmi_time(text: str) -> int:
-    """The form is "26-AUG-2010;00:05:00.000", in English whatever the locale is."""
+    """Returns the seconds of a time such as "26-AUG-2010;00:05:00.000", which is in English in any locale."""
     day, month, year, hour, minute = re.split(r"[-;:]", text)[:5]
     return seconds(int(year), MONTHS.index(month.upper()) + 1, int(day), int(hour), int(minute))
 
@@ -165,7 +158,7 @@ def _knmi_calibration(group: Any) -> tuple[float, float, tuple[float, ...]]:
 
 
 def _knmi_grid(file: Any, shape: tuple[int, int]) -> Rectilinear:
-    """The offsets count cells from the origin to the outer corner. Lengths are in km, even the Earth's radii."""
+    """Returns the grid. Offsets count cells from the origin to the outer corner, and even the radii are in km."""
     place, projection = (attributes(file[name]) for name in ("geographic", "geographic/map_projection"))
     if (place["geo_dim_pixel"], place["geo_pixel_def"]) != ("KM,KM", "LU"):
         raise ValueError(f"its cells are defined as {place['geo_dim_pixel']} from {place['geo_pixel_def']}")

@@ -1,4 +1,4 @@
-"""The fields of NetCDF files and Zarr stores, as `cf` interprets them. The Met Office's PP comes through iris."""
+"""Reads NetCDF files, Zarr stores and xarray objects as `cf` interprets them, and the Met Office's PP by iris."""
 
 import dataclasses
 import functools
@@ -25,7 +25,7 @@ from downscaling.geometry.grids import Grid
 from downscaling.geometry.regridding import WHOLE, Window
 from downscaling.limits import LONGEST_AXIS, MOST_FIELDS, MOST_SERIES, require_at_most, require_shape
 from downscaling.readers.archives import Blob, on_disk
-from downscaling.readers.records import RAINS, Query, Record, at_pressure, optional
+from downscaling.readers.records import RAINS, Query, Record, at_pressure, import_optional
 
 NAMES = providers.NAMES | dict.fromkeys(["pr", "precip", "precipitationCal"], RAIN) | {"prc": "cp"}
 NAMES |= {"ua": "u", "va": "v", "ta": "t", "hus": "q", "x_wind": "u", "y_wind": "v", "air_temperature": "t"}
@@ -40,7 +40,7 @@ class OpenDataset:
         self.name, self.url, self.token = name, given if isinstance(given, str) else "", uuid.uuid4().hex
         advice = "Check that it can be reached, and that fsspec's package for any URL is installed."
         self.reading = functools.partial(opening.explained, f"Cannot read {name}", advice)
-        self.series = functools.cache(functools.partial(_series.__wrapped__, self, ""))  # No global cache may hold it.
+        self.series = functools.cache(functools.partial(_series.__wrapped__, self, ""))  # A global cache would keep it.
         with self.reading(), warnings.catch_warnings(action="ignore"):
             if isinstance(given, str):
                 given = xr.open_dataset(given, engine="zarr", decode_cf=False, create_default_indexes=False)
@@ -64,7 +64,7 @@ def _reopen(url: str, token: str) -> OpenDataset:
 
 def _read_by_chunk(field: xr.Variable) -> xr.Variable:
     """Returns the same values, so that a chunk of several maps is fetched only if it is needed, and only once."""
-    is_computed = "original_shape" not in field.encoding  # Then Dask computes a whole chunk of its own for any part.
+    is_computed = "original_shape" not in field.encoding  # If so, Dask computes a whole chunk to give any part.
     chunks = field.encoding.get("preferred_chunks") or {d: max(n) for d, n in field.chunksizes.items() if is_computed}
     if field._in_memory or math.prod(chunks.get(dim, 1) for dim in field.dims[:-2]) == 1:
         return field
@@ -77,14 +77,14 @@ def _read_by_chunk(field: xr.Variable) -> xr.Variable:
 
 @dataclasses.dataclass(frozen=True)
 class _Maps:
-    """One variable at one level and for one member. It holds no open file."""
+    """The maps of one variable at one level and for one member. It holds no open file."""
 
     blob: Blob | OpenDataset
     kind: str
     name: Hashable
     plane: tuple[Hashable, ...]  # The dimensions of a map.
-    along: dict[Hashable, int]  # The sizes of those of time, through which the maps are numbered.
-    place: dict[Hashable, int]  # In the others.
+    along: dict[Hashable, int]  # The sizes of the dimensions of time, along which the maps are numbered.
+    place: dict[Hashable, int]  # The index in each other dimension.
     is_rain: bool
     hides_zeros: bool = False
 
@@ -96,20 +96,20 @@ class _Maps:
             field = dataset.variables[self.name].isel(index, missing_dims="ignore")
             require_shape(field.shape, self.blob.name)
             field = field.load()
-            if "expver" in field.dims:  # The final version, or else the preliminary one; never their sum.
+            if "expver" in field.dims:  # The final version is used, or else the preliminary one, but never their sum.
                 versions = (field.isel(expver=n) for n in np.argsort(dataset["expver"].values))
                 field = functools.reduce(lambda final, other: final.fillna(other), versions)
             values = np.atleast_2d(field.transpose(*self.plane).values.astype(float))
-        # In one map of another field a lone high value may be real, such as the first cell of the dawn.
-        marks = opening.RAIN_MARKS if self.is_rain else opening.LOW_MARKS
-        opening.require_declared_gaps(values, f"{self.name!r} in {self.blob.name}", marks)
+        # In one map of another field a lone high value may be real, such as the first sunlight at dawn.
+        fill_values = opening.RAIN_MARKS if self.is_rain else opening.LOW_MARKS
+        opening.require_declared_gaps(values, f"{self.name!r} in {self.blob.name}", fill_values)
         if self.is_rain and (trace := opening.trace_of(dataset[self.name])):
             values[np.abs(values) <= trace] = 0
         return np.where(values == 0, np.nan, values) if self.hides_zeros else values
 
 
 class _Timing(NamedTuple):
-    """For each map of a variable."""
+    """The times and the status of each map of a variable."""
 
     starts: np.ndarray
     ends: np.ndarray
@@ -168,13 +168,13 @@ close_files = _open.cache_clear  # A file is opened again if it is still needed.
 
 
 def _from_pp(blob: Blob) -> Any:
-    iris, file = optional("iris", "pp", f"Reading {blob.name}"), tempfile.NamedTemporaryFile(suffix=".nc")  # noqa: SIM115
+    iris, file = import_optional("iris", "pp", f"Reading {blob.name}"), tempfile.NamedTemporaryFile(suffix=".nc")  # noqa: SIM115
     with warnings.catch_warnings(action="ignore"):
         try:
             cubes = iris.load(on_disk(blob).name)
             for cube in cubes:
                 cube.data  # noqa: B018 Reading it now tells a missing unpacker from a failed write.
-        except Exception as error:  # Iris has many kinds.
+        except Exception as error:  # Iris raises many kinds of error.
             if "mo_pack" in str(error):
                 raise InputError(f"{blob.name} is packed, which needs mo_pack. Install it from conda-forge.") from error
             raise
@@ -182,7 +182,7 @@ def _from_pp(blob: Blob) -> Any:
     return file
 
 
-@functools.lru_cache(16)  # A month's file serves many days.
+@functools.lru_cache(16)  # A month's file is read for many days.
 def _series(blob: Blob | OpenDataset, kind: str, names: frozenset[str] | None, declared: Declaration) -> list[_Series]:
     with blob.reading():
         dataset, found, query = _dataset(blob, kind), list[_Series](), Query(names)
@@ -197,7 +197,7 @@ def _series(blob: Blob | OpenDataset, kind: str, names: frozenset[str] | None, d
             for name in _wanted_names(dataset[key], key == rain, names):
                 if grid := axes.find_grid(dataset, dataset[key], blob.name):
                     maps = _Maps(blob, kind, key, grid[1], {}, {}, key == rain or name in RAINS)
-                    found += _variable(dataset, maps, name, grid[0], declared)
+                    found += _series_of(dataset, maps, name, grid[0], declared)
                 elif name == RAIN and names:
                     raise InputError(
                         f"{key!r} in {blob.name} is on no grid that can be placed on the Earth. Give it latitudes and "
@@ -217,14 +217,14 @@ def _wanted_names(field: xr.DataArray, is_the_rain: bool, wanted: frozenset[str]
     return [name for name in names if any(re.fullmatch(rf"{re.escape(name)}[\d.]*(hPa)?", one) for one in wanted)]
 
 
-def _variable(dataset: xr.Dataset, maps: _Maps, name: str, grid: Grid, declared: Declaration) -> Iterator[_Series]:
+def _series_of(dataset: xr.Dataset, maps: _Maps, name: str, grid: Grid, declared: Declaration) -> Iterator[_Series]:
     field, source = dataset[maps.name], maps.blob.name
     times = find_times(dataset, source, field.dims)
     along = dict(times.stamps.sizes) if times else {}
     others = [dim for dim in field.dims if dim not in (*maps.plane, *along, "expver")]
     require_at_most(math.prod(field.sizes[dim] for dim in others), MOST_SERIES, "levels and members", source)
     levels, labels = members.find_levels(field), members.find_members(dataset, field)
-    timing, meaning = _timed(dataset, field, times, declared, source, name, maps.is_rain)
+    timing, meaning = _timed(maps, times, declared, name)
     labelled = [dim for choices in (levels, labels) for dim in next(iter(choices.values()))]
     if times and (extra := [dim for dim in others if dim not in labelled and field.sizes[dim] > 1]):
         meaning["doubt"] = f"{field.name!r} in {source} has the dimensions {extra}. Select one entry of each."
@@ -233,7 +233,7 @@ def _variable(dataset: xr.Dataset, maps: _Maps, name: str, grid: Grid, declared:
     # Below ground, the Unified Model's pressure levels hold 0.
     is_unified = "um_stash_source" in field.attrs or re.search("Unified Model|UKCP", str(dataset.attrs.get("source")))
     meaning["is_along_grid"] = bool({field.name, field.attrs.get("standard_name")} & set(ALONG_GRID))
-    meaning["scan_minutes"] = int(field.attrs.get("scan_minutes", 0))  # `open_rainfall` gives it to a radar's scans.
+    meaning["scan_minutes"] = max(int(field.attrs.get("scan_minutes", 0)), 0)  # `open_rainfall` sets it for radar.
     meaning["model"] = tuple(members.model_names(dataset.attrs).items())
     for (level, at_level), (member, of_member) in itertools.product(levels.items(), labels.items()):
         place = dict.fromkeys(others, 0) | at_level | of_member
@@ -242,25 +242,17 @@ def _variable(dataset: xr.Dataset, maps: _Maps, name: str, grid: Grid, declared:
         yield _Series(Record(start=0, end=0, grid=grid, source=source, is_stated=False, **meaning), timing, own)
 
 
-def _timed(
-    dataset: xr.Dataset,
-    field: xr.DataArray,
-    times: Times | None,
-    declared: Declaration,
-    source: str,
-    name: str,
-    is_rain: bool,
-) -> tuple[_Timing, dict[str, Any]]:
+def _timed(maps: _Maps, times: Times | None, declared: Declaration, name: str) -> tuple[_Timing, dict[str, Any]]:
     """Returns the times of a variable's maps, and what their records have in common."""
-    is_the_rain = is_rain and name != "cp"
+    dataset, source, is_the_rain = _dataset(maps.blob, maps.kind), maps.blob.name, maps.is_rain and name != "cp"
+    field = dataset[maps.name]
     declared = declared if is_the_rain else dataclasses.replace(declared, units="")
     if times is None:
         doubt = f"{field.name!r} in {source} has no dates. Give it a coordinate 'time' with CF units and calendar."
         meaning = {"units": units.rain_units(field, declared), "doubt": doubt}
         return _Timing(np.zeros(1, int), np.zeros(1, int)), meaning
-    periods = find_periods(
-        dataset, [field.name], times, declared, source, is_rain=is_rain or units.resembles_rain(field)
-    )
+    is_rain = maps.is_rain or units.resembles_rain(field)
+    periods = find_periods(dataset, [field.name], times, declared, source, is_rain=is_rain)
     meaning = {"units": periods.units, "kind": periods.kind, "calendar": times.calendar, "doubt": periods.doubt}
     stamps, is_preliminary = times.stamps.values.ravel(), None
     if "expver" in field.coords and "expver" not in field.dims and providers.is_from_ecmwf(dataset, field):

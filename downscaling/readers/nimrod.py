@@ -1,4 +1,4 @@
-"""The Met Office's NIMROD format: big-endian records, each a header of 512 bytes and one field."""
+"""Reads the Met Office's NIMROD format, in which each big-endian record is a header of 512 bytes and one field."""
 
 import functools
 import re
@@ -21,8 +21,8 @@ UNSET = -32767
 SCAN_MINUTES = 5
 RAIN_CODES = (61, 63, 213, 214)  # The field codes of amounts and rates, from models and from radar.
 EXTREMES = 4096 | 8192  # The bits of the averaging type that mark a minimum and a maximum.
-SPREAD = -99  # In place of a member's number.
-_FIELDS = {  # With their offsets, which count the four bytes of length before the header.
+SPREAD = -99  # This stands in place of a member's number in a field of spread.
+_FIELDS = {  # The offsets count the four bytes of length before the header.
     "length": (">u4", 0),
     "time": ("(6,)>i2", 4),
     "type": (">i2", 26),
@@ -41,14 +41,14 @@ _FIELDS = {  # With their offsets, which count the four bytes of length before t
     "title": ("S24", 390),
     "threshold_type": (">i2", 414),  # It is set for probabilities and centiles.
     "period_seconds": (">i2", 514),
-    "lengths": ("(2,)>u4", 516),  # Of the header again, and of the data.
+    "lengths": ("(2,)>u4", 516),  # The length of the header again, and that of the data.
 }
 HEADER = np.dtype(_FIELDS)  # type: ignore[call-overload]
 _TYPES = {(0, 4): ">f4", (1, 1): "i1", (1, 2): ">i2", (1, 4): ">i4", (2, 1): "u1"}
 
 
 def scan(blob: Blob, query: Query) -> Iterator[Record]:
-    """Rates and totals of rain. A radar composite is a file's only field, so no more than its header is unpacked."""
+    """Yields rates and totals of rain. A radar composite is a file's only field, so only its header is unpacked."""
     offset, count = 0, 0
     with blob.open() as stream:
         while head := stream.read(HEADER.itemsize):

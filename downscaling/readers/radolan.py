@@ -1,4 +1,4 @@
-"""The German Weather Service's RADOLAN and RADVOR composites, which wradlib decodes."""
+"""Reads the German Weather Service's RADOLAN and RADVOR composites, which wradlib decodes."""
 
 import datetime
 import functools
@@ -15,12 +15,12 @@ from downscaling.geometry.grids import Rectilinear
 from downscaling.geometry.regridding import Window
 from downscaling.limits import MOST_RADOLAN_BYTES, require_shape
 from downscaling.readers.archives import Blob
-from downscaling.readers.records import Query, Record, optional
+from downscaling.readers.records import Query, Record, import_optional
 
-# The products that are totals in mm over the interval that ends at their time.
+# These products are totals in mm over the period that ends at their time.
 TOTALS = "RY RZ YW RW RH RB RL RU RV RQ EY EZ EH EB EW SQ SH SF W1 W2 W3 W4".split()  # noqa: SIM905
 HEADER_BYTES = 4096  # This is more than any header has.
-FIRST_ON_WGS84 = 5  # Of the format's versions. Earlier ones are on a sphere.
+FIRST_ON_WGS84 = 5  # Earlier versions of the format are on a sphere.
 
 
 def scan(blob: Blob, query: Query) -> Iterator[Record]:
@@ -36,7 +36,7 @@ def scan(blob: Blob, query: Query) -> Iterator[Record]:
 
 
 def _decoded(blob: Blob, size: int, **options: Any) -> tuple[np.ndarray, dict[str, Any]]:
-    wradlib = optional("wradlib", "radar", f"Reading {blob.name}")
+    wradlib = import_optional("wradlib", "radar", f"Reading {blob.name}")
     with blob.open() as stream, warnings.catch_warnings(action="ignore"):
         return wradlib.io.read_radolan_composite(io.BytesIO(stream.read(size)), missing=np.nan, **options)
 

@@ -1,4 +1,4 @@
-"""Rasters, through rasterio: stacks of rain such as CHIRPS and PRISM in GeoTIFF or BIL, and tiles of terrain."""
+"""Reads rasters through rasterio: rain such as CHIRPS and PRISM in GeoTIFF or BIL, and tiles of terrain."""
 
 import contextlib
 import dataclasses
@@ -15,7 +15,6 @@ import xarray as xr
 
 from downscaling.cf import opening, units
 from downscaling.cf.declaration import Declaration
-from downscaling.cf.opening import decoded
 from downscaling.cf.periods import find_periods
 from downscaling.cf.times import HOUR, find_times, seconds, to_dates
 from downscaling.cf.units import RAIN
@@ -23,13 +22,12 @@ from downscaling.errors import InputError
 from downscaling.geometry.grids import GEOGRAPHIC, Rectilinear
 from downscaling.geometry.regridding import Window
 from downscaling.limits import MOST_PIXELS, require_shape
-from downscaling.readers import records
 from downscaling.readers.archives import Blob, on_disk
-from downscaling.readers.records import Query, Record, optional
+from downscaling.readers.records import Query, Record, import_optional, require_on_earth
 
-UNDECLARED_GAP = -9999  # CHIRPS and others use it with no nodata value.
+UNDECLARED_FILL_VALUE = -9999  # CHIRPS and others use it with no nodata value.
 PRISM_DAY_ENDS = 12 * HOUR  # A PRISM day is named after the date on which it ends, at 12 UTC.
-# Only dates that start with the year, since no other order can be told from the digits.
+# Only dates that start with the year are read, since no other order can be told from the digits.
 _DATE = re.compile(
     r"(?<!\d)((?:18|19|2\d)\d\d)([-._]?)(0[1-9]|1[0-2])\2(0[1-9]|[12]\d|3[01])"
     r"(?:[-._T ]?S?([01]\d|2[0-3])(?:[-._:]?([0-5]\d)(?:[-._:]?[0-5]\d)?)?(?!km|deg|m|arc|p\d))?(?!\d)"
@@ -40,7 +38,7 @@ _MONTH = re.compile(r"(?<!\d)((?:18|19|2\d)\d\d)[-._]?(0[1-9]|1[0-2])(?![-._]?\d
 
 @contextlib.contextmanager
 def open_raster(blob: Blob) -> Iterator[Any]:
-    rasterio = optional("rasterio", "geotiff", f"Reading {blob.name}")
+    rasterio = import_optional("rasterio", "geotiff", f"Reading {blob.name}")
     local, driver = (_with_side_files(blob), "EHdr") if blob.side_files else (on_disk(blob), "GTiff")
     path = Path(local.name, "raster.bil") if blob.side_files else local.name
     # GDAL's cache would take a twentieth of the memory, though few blocks are read twice.
@@ -56,11 +54,11 @@ def open_raster(blob: Blob) -> Iterator[Any]:
 def raster_grid(raster: Any, source: str) -> Rectilinear:
     place = raster.transform
     if not raster.crs or place.b or place.d:
-        raise InputError(f"{source} has no coordinate system, or is turned against it. Reproject it with gdalwarp.")
+        raise InputError(f"{source} has no coordinate system, or is rotated within it. Reproject it with gdalwarp.")
     y, x = place.f + place.e * (np.arange(raster.height) + 0.5), place.c + place.a * (np.arange(raster.width) + 0.5)
     crs = GEOGRAPHIC if raster.crs.is_geographic else raster.crs.to_wkt()
     grid = Rectilinear(crs, y, x, (abs(place.e), abs(place.a)))
-    records.require_on_earth(grid, source)
+    require_on_earth(grid, source)
     return grid
 
 
@@ -98,9 +96,7 @@ def is_dated(blob: Blob) -> bool:
 def _described(raster: Any, blob: Blob, declared: Declaration) -> xr.Dataset:
     """Returns what a raster says about itself, as a dataset in CF's terms with no values."""
     tags, name = raster.tags() | raster.tags(1), raster.tags(1).get("NETCDF_VARNAME", RAIN)
-    attributes = {
-        key: tags[key] for key in ("standard_name", "long_name", "cell_methods", "period_hours") if key in tags
-    }
+    attributes = {k: tags[k] for k in ("standard_name", "long_name", "cell_methods", "period_hours") if k in tags}
     attributes.setdefault("long_name", raster.descriptions[0] or blob.file_name)
     unit = declared.units or raster.units[0] or tags.get("units", "")
     if other := re.match(r"(?i)prism_(?!ppt_)([a-z]+)_", blob.file_name):
@@ -120,11 +116,11 @@ def _described(raster: Any, blob: Blob, declared: Declaration) -> xr.Dataset:
 
 def _band_times(raster: Any, blob: Blob, declared: Declaration) -> xr.Variable | None:
     bands, tags = [raster.tags(band) for band in raster.indexes], raster.tags()
-    for dim in "valid_time", "time":  # As GDAL converts NetCDF.
+    for dim in "valid_time", "time":  # GDAL writes these tags when it converts NetCDF.
         if f"{dim}#units" in tags and all(f"NETCDF_DIM_{dim}" in band for band in bands):
             attributes = {key: tags[f"{dim}#{key}"] for key in ("units", "calendar") if f"{dim}#{key}" in tags}
             numbers = xr.Dataset({"time": ("band", [float(band[f"NETCDF_DIM_{dim}"]) for band in bands], attributes)})
-            return decoded(numbers, blob.name).variables["time"]
+            return opening.decoded(numbers, blob.name).variables["time"]
     found = [_date_in(text or "", declared) for text in raster.descriptions]
     if raster.count == 1 and found == [None]:
         found = [_date_in(blob.file_name, declared)]
@@ -156,11 +152,9 @@ def _with_side_files(blob: Blob) -> tempfile.TemporaryDirectory[str]:
 
 def _load(blob: Blob, band: int, window: Window) -> np.ndarray:
     with open_raster(blob) as raster:
-        (top, bottom, down), (left, right, across) = (
-            part.indices(n) for part, n in zip(window, raster.shape, strict=True)
-        )
-        raw = raster.read(band, window=((top, bottom), (left, right)), masked=True)[::down, ::across]
-        values = np.ma.masked_equal(raw.astype(float), UNDECLARED_GAP).filled(np.nan)
+        rows, columns = (part.indices(side) for part, side in zip(window, raster.shape, strict=True))
+        raw = raster.read(band, window=(rows[:2], columns[:2]), masked=True)[:: rows[2], :: columns[2]]
+        values = np.ma.masked_equal(raw.astype(float), UNDECLARED_FILL_VALUE).filled(np.nan)
         values = values * raster.scales[band - 1] + raster.offsets[band - 1]
     opening.require_declared_gaps(values, blob.name, opening.RAIN_MARKS)
     return values

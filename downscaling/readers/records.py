@@ -1,7 +1,4 @@
-"""One field of a provider's file, and the times that describe it.
-
-What any file must keep to, whatever its format. Sizes are checked before anything of that size is made.
-"""
+"""Records, each of which is one field of a provider's file at one time, and the checks that every format shares."""
 
 import dataclasses
 import functools
@@ -24,7 +21,7 @@ from downscaling.geometry.grids import Grid, Rectilinear, is_angular
 from downscaling.geometry.regridding import Window
 
 RAINS = (RAIN, "cp")  # They are read as rates in mm/h.
-LEAST_DIFFERENCE = -10  # In mm/h. Coarse packing makes the differences of running totals a little negative.
+LEAST_DIFFERENCE = -10  # Coarse packing can make the difference of running totals this negative, in mm/h.
 
 
 class Damaged(InputError):
@@ -39,9 +36,9 @@ class Query(NamedTuple):
     """What a reader may skip, and what the user says that the files are."""
 
     names: frozenset[str] | None = None
-    span: tuple[int, int] = (-(2**62), 2**62)  # In seconds. Periods that touch it are wanted.
+    span: tuple[int, int] = (-(2**62), 2**62)  # Periods that touch this span, in seconds, are wanted.
     declared: Declaration = Declaration()
-    most_times: int | None = None  # Of each field, if a few will do.
+    most_times: int | None = None  # The number of times that is enough for each field.
     without_members: frozenset[str] = frozenset()
 
     def wants(self, name: str) -> bool:
@@ -50,25 +47,25 @@ class Query(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Record:
-    """Times are seconds since 1970 in `calendar`."""
+    """One map of one field, which is read on demand. Times are seconds since 1970 in `calendar`."""
 
-    name: str  # With any pressure level in hPa: "u700".
+    name: str  # It includes any pressure level in hPa, as in "u700".
     units: str
     start: int
-    end: int  # The same as `start` for a snapshot.
+    end: int  # A snapshot ends at its start.
     grid: Grid
-    source: str  # Its file, for messages.
-    load: Callable[[Window], np.ndarray]  # In the file's own order and `units`, with NaN for gaps.
+    source: str  # The name of its file, for messages.
+    load: Callable[[Window], np.ndarray]  # It returns the file's own order and `units`, with NaN for gaps.
     kind: Kind = "mean"
     calendar: str = "standard"
     issued: int | None = None  # The start of its forecast.
     member: str = ""
     is_preliminary: bool = False
-    is_along_grid: bool = False  # For a wind: along the grid's axes, in place of east and north.
-    scan_minutes: int = 0  # For a radar's snapshot: how often the product has one.
+    is_along_grid: bool = False  # Whether a wind lies along the grid's axes, and not east and north.
+    scan_minutes: int = 0  # The minutes between a radar's scans.
     doubt: str = ""  # Why its period is not known, which is an error only if it is used.
-    before: "Record | None" = None  # The running total that is taken off it.
-    is_stated: bool = True  # For a running total: whether its format says so. If not, it is checked never to fall.
+    before: "Record | None" = None  # The earlier running total that is subtracted from it.
+    is_stated: bool = True  # Whether the format defines it as a running total. If not, it must never fall.
     rank: int = 0  # Where files give a field in several forms, such as totals and rates, the lowest rank is used.
     is_rain: bool = False  # Whether it is the file's rain, though it was asked for by another name.
     model: tuple[tuple[str, str], ...] = ()  # The attributes that name the climate model which made it.
@@ -78,8 +75,12 @@ class Record:
         return (self.end - self.start) / HOUR
 
     @property
+    def lead_hours(self) -> float | None:
+        return None if self.issued is None else (self.end - self.issued) / HOUR
+
+    @property
     def is_running(self) -> bool:
-        """Whether an earlier record of its run may have to be taken off it. Forecasts' means may run too."""
+        """Whether an earlier record of its run may have to be subtracted from it, as with some forecasts' means."""
         return self.kind in ("running", "counter") or (self.issued is not None and self.end > self.start)
 
     @property
@@ -87,7 +88,6 @@ class Record:
         return units.RAIN_UNITS if self.name in RAINS else self.units
 
     def convert(self, values: np.ndarray, wanted_units: str) -> np.ndarray:
-        """From `read_units`."""
         return units.convert(values, self.read_units, wanted_units, f"{self.name!r} in {self.source}")
 
     def read(self, window: Window) -> np.ndarray:
@@ -116,14 +116,14 @@ class Record:
 
 
 def at_pressure(name: str, level: str) -> str:
-    """CORDEX's names have their level already, and "u10" and "u100" are the winds at those heights in m."""
+    """Returns a name with its level. CORDEX's have theirs already, and "u10" and "u100" are at heights in m."""
     if name.endswith(level):
         return name
     return name + level + ("hPa" if name in ("u", "v") and level in ("10", "100") else "")
 
 
 def joined(records: Iterable[Record]) -> list[Record]:
-    """Consecutive steps of a running total become one, since each difference would add its packing's noise."""
+    """Returns the records with consecutive steps of a running total joined, as each difference adds packing noise."""
     result: list[Record] = []
     for record in records:
         if result and record.before and record.before.load is result[-1].load:
@@ -133,7 +133,7 @@ def joined(records: Iterable[Record]) -> list[Record]:
     return result
 
 
-def optional(module: str, extra: str, need: str) -> ModuleType:
+def import_optional(module: str, extra: str, need: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -143,8 +143,8 @@ def optional(module: str, extra: str, need: str) -> ModuleType:
 
 
 @dataclasses.dataclass
-class Allowance:
-    """What one file may still unpack to. All that is packed in it shares this, or nesting would multiply it."""
+class UnpackingBudget:
+    """The size to which one file may still unpack. All its members share it, or nesting would multiply it."""
 
     source: str
     size: int
@@ -157,36 +157,33 @@ class Allowance:
         return limits.FREE_PARTS + self.size // limits.SMALLEST_PART
 
     def spend(self, purpose: Hashable, size: int = 0, parts: int = 0) -> None:
-        """The totals so far for one `purpose`, so that to unpack something again costs nothing."""
+        """Records the totals so far for one `purpose`, so that unpacking something again costs nothing."""
         old_size, old_parts = self._spent.get(purpose, (0, 0))
         self._spent[purpose] = max(size, old_size), max(parts, old_parts)
         self._bytes += max(size - old_size, 0)
         self._parts += max(parts - old_parts, 0)
-        if self._bytes > (most := limits.FREE_BYTES + limits.LARGEST_RATIO * self.size):
-            excess = f"{most / 2**30:.1f} GiB"
-        elif self._parts > self.most_parts:
-            excess = f"{self.most_parts:,} files and fields"
-        else:
-            return
-        raise InputError(
-            f"{self.source} unpacks to over {excess}, the limit for a file of its size. "
-            "If you trust it, unpack it yourself."
-        )
+        most = limits.FREE_BYTES + limits.LARGEST_RATIO * self.size
+        if self._bytes > most or self._parts > self.most_parts:
+            limit = f"{most / 2**30:.1f} GiB" if self._bytes > most else f"{self.most_parts:,} files and fields"
+            raise InputError(
+                f"{self.source} unpacks to over {limit}, the limit for a file of its size. "
+                "If you trust it, unpack it yourself."
+            )
 
 
-def require_sound(record: Record) -> None:
+def require_valid(record: Record) -> None:
     if not EARLIEST <= record.start <= record.end <= LATEST:
         raise Damaged(record.source, f"a period of {record.name!r} runs backwards, or lies outside the years 1 to 9999")
     require_on_earth(record.grid, record.source)
 
 
 def require_on_earth(grid: Grid, source: str) -> None:
-    if fault := _fault(grid):
+    if fault := _grid_fault(grid):
         raise Damaged(source, f"its grid {fault}")
 
 
 @functools.lru_cache(16)
-def _fault(grid: Grid) -> str:
+def _grid_fault(grid: Grid) -> str:
     if not min(grid.shape):
         return "is empty"
     x, y = grid.centres()

@@ -405,7 +405,7 @@ def test_a_damaged_part_is_made_again_and_a_dataset_that_a_tool_has_rewritten_is
 LARGE = OWN | {"grid.resolution": 0.0008, "grid.factor": 50, "target.method": "nearest"}  # So a chunk is four hours.
 
 
-def test_a_killed_job_of_several_processes_goes_on(here, capsys):
+def test_a_killed_job_of_several_processes_resumes(here, capsys):
     options = LARGE | {"dates": "2018-01-01T00/2018-01-01T15"}
     with subprocess.Popen([sys.executable, "-m", "downscaling", *arguments(options, workers=2)]) as process:
         while len(list(here.glob(".out.nc.parts/*"))) < 2:  # The first is whole once the second is begun.

@@ -1,6 +1,7 @@
 """`prepare` as a Python function, on files, URLs and xarray objects, against what the command writes."""
 
 import collections
+import contextlib
 import gc
 import logging
 import os
@@ -25,6 +26,7 @@ from tests.providers.test_prepare import COARSE_DEPTHS, HOURS, OWN, SMALL, UK, h
 
 pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.filterwarnings("ignore:Consolidated metadata")]
 GRID = {"box": (51.5, 52.5, -0.5, 0.5), "resolution": 0.25, "factor": 2}
+AXES = writers.LAT, writers.LON
 SINGLE, LEVELS = "raw/era5/uk/single.nc", "raw/era5/uk/levels.nc"
 
 
@@ -86,13 +88,14 @@ def test_packed_values_and_winds_along_a_rotated_grid_keep_their_meaning_in_memo
 
 
 @pytest.mark.parametrize("form", ["memory", "lazy", "url"])
-def test_an_output_is_extended_and_changed_values_are_never_taken_for_current(form, url, chunks_made):
+def test_an_output_is_extended_and_changed_values_are_never_taken_for_current(form, url, chunks_made, request):
     def pressure(dataset, **options):
         given = {"memory": dataset, "lazy": dataset.chunk(), "url": url}[form]
-        with prepare(inputs=given, variables="sp", output="out.nc", **GRID, **options) as data:
-            return data["sp"].values[:, 0, 0] - 1e5
+        data = prepare(inputs=given, variables="sp", output="out.nc", **GRID, **options)
+        return still_open.enter_context(data)["sp"].values[:, 0, 0] - 1e5
 
-    era5 = xr.load_dataset(SINGLE)
+    era5, still_open = xr.load_dataset(SINGLE), contextlib.ExitStack()  # A notebook keeps its earlier results.
+    request.addfinalizer(still_open.close)
     era5.to_zarr(url)
     assert len(pressure(era5, dates="2018-01-01")) == 24
     np.testing.assert_allclose(pressure(era5, dates="2018-01-02"), np.arange(48))
@@ -102,6 +105,7 @@ def test_an_output_is_extended_and_changed_values_are_never_taken_for_current(fo
     era5["sp"][30] += 100
     era5[["sp"]].isel(valid_time=[30]).drop_vars(era5.coords).to_zarr(url, region={"valid_time": slice(30, 31)})
     assert pressure(era5, dates="2018-01-02")[30] == 130
+    assert xr.load_dataset("out.nc")["sp"][30, 0, 0] == 1e5 + 130
 
 
 @pytest.mark.parametrize("form", ["url", "lazy", "dask"])
@@ -150,6 +154,19 @@ def test_times_that_are_left_out_are_one_warning_and_a_shift_is_an_error(caplog,
 def test_bad_arguments_are_refused(options, message):
     with pytest.raises(InputError, match=message):
         prepare(**GRID | {"inputs": SINGLE} | options)
+
+
+def test_a_result_with_named_members_may_stay_open_while_its_file_is_read_and_extended():
+    rain = writers.climate("pr", np.arange(3)[:, None, None] * np.ones((9, 9)), "mm/day", "2000-01-01", AXES)
+    runs = [rain.assign_attrs(variant_label=f"r{number}i1p1f1") for number in (1, 2)]
+    with contextlib.ExitStack() as stack:
+        results = []
+        for day in 3, 3, 1:
+            data = prepare(runs, runs, period_hours=24, dates=f"2000-01-0{day}", output="out.nc", **GRID)
+            results.append(stack.enter_context(data))
+            assert xr.load_dataset("out.nc").sizes == data.sizes
+        np.testing.assert_allclose(results[0]["precipitation"], 2)
+        xr.testing.assert_identical(results[-1], xr.load_dataset("out.nc"))
 
 
 def test_it_holds_on_to_no_file_and_no_array():
