@@ -25,7 +25,7 @@ class Stopped(BaseException):
 
 
 @contextlib.contextmanager
-def in_python_terms(*keywords: str, **renamed: str) -> Iterator[None]:
+def in_python_terms(*keywords: str) -> Iterator[None]:
     """Rewrites the options that an error suggests, from a command's form to that of a Python function.
 
     `--config.train.steps=9` becomes `overrides={"train.steps": "9"}`. An option that is among `keywords`, or whose
@@ -35,8 +35,8 @@ def in_python_terms(*keywords: str, **renamed: str) -> Iterator[None]:
     def rewritten(match: re.Match[str]) -> str:
         is_field, name, value = match[1], match[2], (match[3] or "").strip("'")
         text = value if re.fullmatch(r"[\d.]+", value) else f'"{value}"' if value else "..."
-        if name in keywords or name.partition(".")[0] in keywords or name.rpartition(".")[2] in renamed:
-            return f"{renamed.get(field := name.rpartition('.')[2], field)}={text}"
+        if name in keywords or name.partition(".")[0] in keywords:
+            return f"{name.rpartition('.')[2]}={text}"
         return f'overrides={{"{name}": {text}}}' if is_field else match[0]
 
     try:
