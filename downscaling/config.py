@@ -1,4 +1,4 @@
-"""Config files and command-line overrides, and their passage to typed settings."""
+"""Reads config files and command-line overrides, and turns them into checked settings."""
 
 import dataclasses
 import difflib
@@ -32,12 +32,12 @@ class Run(NamedTuple):
     """One model of a study."""
 
     family: str
-    config: str  # As for `--config`.
-    changes: Mapping[str, Any] = {}  # By dotted names, as for `--config.NAME`.
+    config: str  # This has the form of `--config`.
+    changes: Mapping[str, Any] = {}  # The keys are dotted names, as in `--config.NAME`.
 
 
 def from_dict(family: Family, values: Mapping[str, Any]) -> Config:
-    """Fields that `values` lacks take their defaults."""
+    """Returns the checked config for nested `values`. Missing fields take their defaults."""
     sections: dict[str, Any] = {
         name: settings.build(kind, values.get(name, {}), f"{name}.") for name, kind in family.sections.items()
     }
@@ -51,7 +51,7 @@ def base_config(family: Family) -> ConfigDict:
 
 
 def require_variant(variant: str, *known: str) -> None:
-    """For a config file's `get_config(variant)`."""
+    """Raises `InputError` unless the `variant` that a config file was given is empty or one of the `known` ones."""
     if variant not in ("", *known):
         raise InputError(f"This config has no variant {variant!r}. Use {' or '.join(f':{k}' for k in known)}, or none.")
 
@@ -73,7 +73,7 @@ def read_config(config: str | os.PathLike[str] | ConfigDict | Family, family: Fa
 
 
 def config_values(config: str | os.PathLike[str] | ConfigDict, example: str) -> dict[str, Any]:
-    """Returns the nested values of a `ConfigDict`, or of what `get_config` gives in a config file."""
+    """Returns the nested values of a `ConfigDict`, or of what `get_config` returns in a config file."""
     if isinstance(config, ConfigDict):
         return config.to_dict()
     if not isinstance(config, str | os.PathLike):
@@ -82,7 +82,7 @@ def config_values(config: str | os.PathLike[str] | ConfigDict, example: str) -> 
 
 
 def call_config_file(argument: str, function: str, example: str, convert: Callable[[Any], Any] = lambda x: x) -> Any:
-    """Runs `FILE` or `FILE:VARIANT`. Outside a checkout, `configs/NAME.py` is the installed one."""
+    """Returns the result of `function` in `FILE[:VARIANT]`. Outside a checkout, `configs/` is the installed one."""
     path, variant = split_variant(argument)
     if not path.exists() and path.parent == Path("configs"):
         path = Path(__file__).parents[1] / path
@@ -91,7 +91,7 @@ def call_config_file(argument: str, function: str, example: str, convert: Callab
     try:
         get = runpy.run_path(str(path))[function]
         return convert(get(variant) if variant else get())
-    except Exception as error:  # It is the user's own code.
+    except Exception as error:  # The file is the user's own code, so it may raise anything.
         cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         raise InputError(f"Cannot get a config from {function}() in {path}: {cause}") from error
 
@@ -105,8 +105,8 @@ def require_known(values: Mapping[str, Any], defaults: Mapping[str, Any], source
     """Raises `InputError` if a config sets a field that the `defaults` of its kind lack."""
     if unknown := [name for name in flatten(values) if name not in flatten(defaults)]:
         raise InputError(
-            f"{source} sets config.{unknown[0]}, which a {kind} lacks. If it is for another kind of model or another "
-            f"command, run it with that; for this one, try {example}."
+            f"{source} sets config.{unknown[0]}, which a {kind} lacks. If the file is for another model or command, "
+            f"use that one. Otherwise, try {example}."
         )
 
 
@@ -122,7 +122,7 @@ def override(config: Config, overrides: Mapping[str, Any]) -> Config:
     """Returns the config with some fields changed, by their dotted names."""
     values = config.to_dict()
     if "sampler" in values and overrides.get("sampler.method") not in (None, values["sampler"]["method"]):
-        values["sampler"] = dataclasses.asdict(config.family.sections["sampler"]())  # Its steps were for the old one.
+        values["sampler"] = dataclasses.asdict(config.family.sections["sampler"]())  # The old `steps` no longer apply.
     return from_dict(config.family, with_overrides(values, overrides))
 
 
@@ -135,7 +135,7 @@ def require_fields(values: Mapping[str, Any], names: Iterable[str]) -> None:
 
 
 def with_overrides(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Sets fields by their dotted names, from Python values or from text as it was typed."""
+    """Sets fields of `values` by their dotted names, from Python values or from typed text, and returns `values`."""
     require_fields(values, overrides)
     current = flatten(values)
     for name, value in overrides.items():
@@ -145,13 +145,13 @@ def with_overrides(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict
 
 
 def ablated(config: Config) -> Config | None:
-    """The config of the second model that `evaluate.ablation` asks for, if it does."""
+    """Returns the config of the second model that `evaluate.ablation` asks for, or None if it asks for none."""
     if not (text := config.settings.evaluate.ablation.strip()):
         return None
     changes = dict(item.strip().partition("=")[::2] for item in re.split(r",(?=[^,]*=)", text))
     if shared := [name for name in changes if name.partition(".")[0] not in ("seed", "train", *config.sections)]:
         raise InputError(
-            f"config.evaluate.ablation changes {shared[0]!r}, but both models must be tested alike. Give "
+            f"config.evaluate.ablation changes {shared[0]!r}, but both models must be tested in the same way. Give "
             f"NAME=VALUE for seed, or for fields of train, {', '.join(config.sections)}."
         )
     return override(config, changes | {"evaluate.ablation": ""})

@@ -9,38 +9,38 @@ from downscaling.errors import InputError
 from downscaling.limits import LARGEST_SEED, MOST_LEVELS, MOST_MEMBERS
 
 _NAMED_PATH = r"\s*\w[\w.-]*\s*=(\\,|[^,])++"
-CLIMATES, VARIANTS = ("coast", "plains", "mountains", "islands"), ("hres", "rough", "smooth")  # Of synthetic weather.
+CLIMATES, VARIANTS = ("coast", "plains", "mountains", "islands"), ("hres", "rough", "smooth")  # These are synthetic.
 BASELINES = ("zeros", "climatology", "bilinear", "quantile_mapping", "rainfarm", "analogues", "glm")
 
 
 def between(low: float, high: float, *, default: Any) -> Any:
-    """A field for a number, or a tuple of numbers, within inclusive bounds."""
+    """Returns a dataclass field for a number, or a tuple of numbers, within inclusive bounds."""
     return dataclasses.field(default=default, metadata={"bounds": (low, high)})
 
 
 def one_of(*choices: str) -> Any:
-    """A field for one of several words; the first is the default."""
+    """Returns a dataclass field for one of several words; the first is the default."""
     return dataclasses.field(default=choices[0], metadata={"choices": choices})
 
 
 def some_of(*choices: str, default: str) -> Any:
-    """A field for one or more of several words, separated by commas."""
+    """Returns a dataclass field for one or more of several words, separated by commas."""
     return dataclasses.field(default=default, metadata={"items": choices})
 
 
 def matching(pattern: str, form: str) -> Any:
-    """A field for text that is empty, or else matches `pattern`, which `form` describes."""
+    """Returns a dataclass field for text that is empty, or else matches `pattern`, which `form` describes."""
     return dataclasses.field(default="", metadata={"pattern": pattern, "form": form})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Declaring:
-    """The fields of a section in which a user says what its files hold, where they do not say so themselves."""
+    """The fields in which a user declares what files hold, for files that do not state it."""
 
-    variable: str = ""  # The files' own name for the rain.
-    product: str = ""  # Such as "daily" or "running-total".
-    period_hours: float = between(0, 10**6, default=0.0)  # If not 0, each period is so long, and ends at its stamp.
-    units: str = ""  # Of the rain.
+    variable: str = ""  # This is the name of the rain variable in the files.
+    product: str = ""  # This says what the values are, such as "daily" or "running-total".
+    period_hours: float = between(0, 10**6, default=0.0)  # If not 0, each value covers these hours up to its stamp.
+    units: str = ""
 
 
 # These fields of a model's recipe may differ for the files of a new forecast.
@@ -49,37 +49,38 @@ INPUT_OVERRIDES = tuple(f"inputs.{name}" for name in (*Declaring.__dataclass_fie
 
 @dataclasses.dataclass(frozen=True)
 class DataSettings(Declaring):
-    paths: str = ""  # Paired datasets, separated by commas.
-    synthetic_times: int = between(0, 100_000, default=0)  # If not 0, that much synthetic weather replaces `paths`.
-    synthetic_kind: str = one_of("weather", "climate")  # Hours in four regions, or days of a climate run and its GCM.
+    paths: str = ""  # These are paired datasets, separated by commas.
+    synthetic_times: int = between(0, 100_000, default=0)  # If not 0, this many synthetic times replace `paths`.
+    synthetic_kind: str = one_of("weather", "climate")  # Weather is hourly. A climate is daily, and has a GCM.
     synthetic_regions: str = some_of(*CLIMATES, *(f"islands_{v}" for v in VARIANTS), default=",".join(CLIMATES))
-    predictors: str = ""  # Names, separated by commas; all of them if empty.
-    train: str = ""  # Date ranges such as "2016/2018". Those left empty share the other times 70/10/20.
+    predictors: str = ""  # The names are separated by commas. If empty, all predictors are used.
+    train: str = ""  # A split is given as date ranges, such as "2016/2018". Empty ones share the rest 70/10/20.
     validation: str = ""
     test: str = ""
-    split: str = one_of("time", "seasons", "random_days")  # How they share them. The last leaks between days.
-    periods: str = ""  # Date ranges of a climate run. If empty, a gap of over five years starts another.
+    split: str = one_of("time", "seasons", "random_days")  # Random days leak information between the splits.
+    periods: str = ""  # These date ranges are the climate periods. If empty, a gap of over five years starts one.
     scaling: str = one_of("paper", "standard", "peak")
-    patch: int = between(1, 10_000, default=200)  # The longest side of a patch, in fine cells.
-    min_observed: float = between(0, 1, default=1.0)  # The share of a patch that must be observed.
-    class_weights: tuple[float, ...] = between(0, 1e9, default=(0.4, 0.3, 0.2, 0.1))  # Driest first; () is natural.
-    on_misalignment: str = one_of("stop", "warn")  # If the coarse rain fits the target clearly better when shifted.
-    cache: str = ""  # Where training examples are kept; in the work directory if empty.
+    patch: int = between(1, 10_000, default=200)  # This is the longest side of a patch, in fine cells.
+    min_observed: float = between(0, 1, default=1.0)  # At least this fraction of a patch must be observed.
+    # These weight the classes of wetness, driest first. With (), every patch is equally likely.
+    class_weights: tuple[float, ...] = between(0, 1e9, default=(0.4, 0.3, 0.2, 0.1))
+    on_misalignment: str = one_of("stop", "warn")  # It applies if shifted coarse rain fits the target clearly better.
+    cache: str = ""  # Training examples are cached in this folder. If empty, they go in the work directory.
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainSettings:
     steps: int = between(1, 10**9, default=320_000)
     batch_size: int = between(1, 65_536, default=2)
-    microbatches: int = between(1, 65_536, default=1)  # A device takes its work in so many parts, to save memory.
-    profile_steps: int = between(0, 1000, default=0)  # So many are traced for the profiler.
-    checkpoints: int = between(1, 100_000, default=100)  # Evenly spaced. Those of the last third are validated.
-    # If not 0, they all are, and the run ends once so many steps have brought no better one.
+    microbatches: int = between(1, 65_536, default=1)  # A device works in this many parts, to save memory.
+    profile_steps: int = between(0, 1000, default=0)  # The profiler traces this many steps.
+    checkpoints: int = between(1, 100_000, default=100)  # They are evenly spaced. The last third is validated.
+    # If not 0, every checkpoint is validated, and training stops after this many steps without a better one.
     patience: int = between(0, 10**9, default=0)
-    validation_score: str = one_of("crps", "fair_crps")  # With few members the first favours too little spread.
-    decibel_cost: float = between(0, 100, default=0.0)  # In choosing one, 1 dB of RALSD counts as this share of CRPS.
-    calibration_fields: int = between(0, 10**7, default=0)  # So many are drawn to fit a calibration; if 0, none is.
-    start_from: str = ""  # A trained model to fine-tune.
+    validation_score: str = one_of("crps", "fair_crps")  # With few members, "crps" favours too little spread.
+    decibel_cost: float = between(0, 100, default=0.0)  # Validation counts 1 dB of RALSD as this share of CRPS.
+    calibration_fields: int = between(0, 10**7, default=0)  # This many fit a calibration. 0 turns it off.
+    start_from: str = ""  # This names a trained model to fine-tune.
     validation_times: int = between(1, 10**7, default=256)
     validation_members: int = between(1, 1000, default=10)
 
@@ -87,25 +88,25 @@ class TrainSettings:
 @dataclasses.dataclass(frozen=True)
 class SampleSettings:
     members: int = between(1, MOST_MEMBERS, default=50)
-    times: int = between(0, 10**7, default=256)  # How many times of the test period to forecast; all of them if 0.
+    times: int = between(0, 10**7, default=256)  # This many test times are forecast. 0 means all of them.
 
 
 @dataclasses.dataclass(frozen=True)
 class ProductSettings:
-    thresholds: tuple[float, ...] = between(1e-3, 1e4, default=())  # In mm. If empty, some that suit the period.
+    thresholds: tuple[float, ...] = between(1e-3, 1e4, default=())  # They are in mm. With (), defaults apply.
     quantiles: tuple[float, ...] = between(0, 1, default=(0.1, 0.5, 0.9))
 
 
 @dataclasses.dataclass(frozen=True)
 class EvaluateSettings(Declaring):
-    variogram_block: int = between(1, 1000, default=10)  # The variogram score is of means over blocks of this side.
-    ablation: str = ""  # Changes for a second model to compare with, such as "model.location_channels=0".
+    variogram_block: int = between(1, 1000, default=10)  # The variogram score averages blocks of this side.
+    ablation: str = ""  # A second model is trained with these changes, such as "model.location_channels=0".
     baselines: str = some_of(*BASELINES, default=",".join(BASELINES))
-    # Other people's forecasts as further baselines, and which of their leads to use.
+    # External forecasts become further baselines, and `leads` selects their lead times.
     forecasts: str = matching(rf"{_NAMED_PATH}(,{_NAMED_PATH})*", "NAME=PATH, separated by commas")
     leads: str = matching(r"\d+(\.\d+)?/\d+(\.\d+)?", "the shortest and the longest in hours, such as 7/18")
-    thresholds: tuple[float, ...] = between(1e-3, 1e4, default=())  # In mm. If empty, some that suit the period.
-    figures: str = one_of("pdf", "png", "svg", "none")  # The form of their files.
+    thresholds: tuple[float, ...] = between(1e-3, 1e4, default=())  # They are in mm. With (), defaults apply.
+    figures: str = one_of("pdf", "png", "svg", "none")
 
     def __post_init__(self) -> None:
         if self.leads and float(self.leads.partition("/")[0]) > float(self.leads.partition("/")[2]):
@@ -114,16 +115,16 @@ class EvaluateSettings(Declaring):
 
 @dataclasses.dataclass(frozen=True)
 class GcmSettings(Declaring):
-    paths: str = ""  # A global model's own fields to drive the trained model with, separated by commas.
+    paths: str = ""  # These files of a global climate model (GCM) drive the trained model. Commas separate them.
     inputs: str = one_of("adjusted", "unadjusted", "both")
-    times: str = one_of("all", "test")  # Or only those in the months of the test period.
+    times: str = one_of("all", "test")  # "test" keeps only the months of the test split.
     members: int = between(1, MOST_MEMBERS, default=3)
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     seed: int = between(0, LARGEST_SEED, default=0)
-    precision: str = one_of("bfloat16", "tf32", "float32")  # Of training on an accelerator; a CPU uses float32.
+    precision: str = one_of("bfloat16", "tf32", "float32")  # Only accelerators use it. A CPU trains in float32.
     data: DataSettings = DataSettings()
     train: TrainSettings = TrainSettings()
     sample: SampleSettings = SampleSettings()
@@ -132,9 +133,9 @@ class Settings:
     gcm: GcmSettings = GcmSettings()
 
 
-ALLOWANCES = {  # What a forecast refuses or leaves out unless it is asked for.
-    "static": "other static fields than those of training, on a training grid",
-    "cell-size": "cells of another size than those of training",
+ALLOWANCES = {  # A forecast refuses these, or leaves them out, unless the user allows them.
+    "static": "static fields that differ from those of training, on a training grid",
+    "cell-size": "a cell size that differs from that of training",
     "season": "dates far from the seasons of training",
     "gaps": "gaps in cells that had none in training",
     "small-values": "a predictor that is far smaller than it ever was in training",
@@ -159,7 +160,7 @@ class Allowed:
         return cls(found, is_command)
 
     def require(self, name: str, fault: str) -> None:
-        """Raises `InputError` unless `name` is allowed. `fault` ends with the usual remedy."""
+        """Raises `InputError` unless `name` is allowed. `fault` is the message, and ends with the usual remedy."""
         if name not in self.names:
             names = ",".join(sorted(self.names | {name}))
             option = f"--allow={names}" if self.is_command else f'allow="{names}"'
@@ -167,7 +168,7 @@ class Allowed:
 
 
 def build[Section](kind: type[Section], values: Mapping[str, Any], prefix: str = "") -> Section:
-    """The dataclass `kind` from the nested `values`, checked. Fields that they lack keep their defaults."""
+    """Returns the dataclass `kind` with the nested `values`, which it checks. Missing fields keep their defaults."""
     if not isinstance(values, Mapping):
         raise InputError(f"config.{prefix}* is {values!r}. Give it as fields with values.")
     arguments = {}
@@ -208,7 +209,7 @@ def _is_like(value: Any, default: Any) -> bool:
 
 
 def comma_separated(text: str) -> list[str]:
-    """A backslash keeps a comma within an item."""
+    """Returns the items of a comma-separated list. A comma after a backslash is part of its item."""
     return [item.strip().replace("\\,", ",") for item in re.split(r"(?<!\\),", text) if item.strip()]
 
 

@@ -129,7 +129,9 @@ def test_a_dry_run_writes_nothing_and_refuses_a_disk_that_is_too_small(tiny, tmp
     assert run(*tiny, "--dry-run", "--gpus=2") == 0 and "on each GPU, with 2" in capsys.readouterr().out
     assert run(*tiny, "--dry-run", "--config.data.predictors=snow") == 1 and "lacks ['snow']" in capsys.readouterr().err
     monkeypatch.setattr(shutil, "disk_usage", lambda path, usage=shutil.disk_usage: usage(path)._replace(free=1000))
-    assert run(*tiny, "--dry-run") == 1 and "Make room" in capsys.readouterr().err and not list(tmp_path.iterdir())
+    assert (
+        run(*tiny, "--dry-run") == 1 and "Free some space" in capsys.readouterr().err and not list(tmp_path.iterdir())
+    )
 
 
 @pytest.mark.parametrize(("gpu_bytes", "words"), [(60e9, "fit on it"), (0, "Give each task more cores")])

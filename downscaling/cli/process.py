@@ -1,4 +1,4 @@
-"""What every command does: it logs to the terminal, and shows a failure that the user can mend as one paragraph."""
+"""The process-wide work of every command: logging, errors, devices, the compilation cache and shared options."""
 
 import argparse
 import contextlib
@@ -18,23 +18,23 @@ from downscaling.runtime import cluster, cpu
 from downscaling.runtime.progress import log, quiet_libraries
 from downscaling.runtime.resuming import fingerprint
 
-STOPPED = 75  # The exit status after SIGTERM or SIGUSR1. It is EX_TEMPFAIL, "try again".
-SILENCE_SECONDS = 60  # After which a process counts as dead, and the others end.
+STOPPED = 75  # This is the exit status after SIGTERM or SIGUSR1. It is EX_TEMPFAIL, which means "try again".
+SILENCE_SECONDS = 60  # A process that is silent for this long counts as dead, and the others then exit.
 _STEP_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_NODELIST", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID")
 CACHE_BYTES = 2**32
-GPU_VARIABLES = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE")
+GPU_VARIABLES = {"SLURM_JOB_GPUS": "", "SLURM_STEP_GPUS": "", "SLURM_GPUS_ON_NODE": "0"}  # These values mean no GPU.
 GPU_REMEDY = (
     "Install 'jax[cuda12]' or 'jax[cuda13]', check the driver with nvidia-smi, and start one task for each GPU with no "
     "--gpus-per-task. To run on CPUs, set JAX_PLATFORMS=cpu."
 )
 _HUGE_PAGES = "glibc.malloc.hugetlb"
 # XLA ends the process if one device waits a minute for another, as it may on a busy machine. It reads only the flags.
-_PATIENCE = "--xla_cpu_collective_call_warn_stuck_timeout_seconds"
+_CPU_TIMEOUT_FLAG = "--xla_cpu_collective_call_warn_stuck_timeout_seconds"
 
 
 def run_command(command: Callable[[], None]) -> int:
-    """Gives the exit status."""
-    gc.set_threshold(100_000)  # Imports and tracing make millions of objects that last, and little garbage.
+    """Runs a command with logging to the terminal, and returns its exit status. A user's error gets no traceback."""
+    gc.set_threshold(100_000)  # Imports and tracing make millions of long-lived objects, and little garbage.
     handler = logging.StreamHandler()
     handler.addFilter(lambda record: cluster.is_leader())
     log.addHandler(handler)
@@ -42,25 +42,24 @@ def run_command(command: Callable[[], None]) -> int:
     log.propagate = False
     try:
         with cluster.handling_stop_signals(), quiet_libraries():
-            status, error = _outcome(command)
+            status, error = _run_and_report(command)
             if status and cluster.process_count() > 1:
                 cluster.leave(error)
                 sys.stdout.flush()
-                os._exit(status)  # JAX would wait minutes for the others to finish too.
+                os._exit(status)  # A normal exit would make JAX wait minutes for the other processes.
     finally:
         log.removeHandler(handler)
     return status
 
 
-def _outcome(command: Callable[[], None]) -> tuple[int, str]:
-    """The exit status and any error, which it has shown."""
+def _run_and_report(command: Callable[[], None]) -> tuple[int, str]:
+    """Runs a command and prints any error. Returns the exit status and the error's message."""
     try:
         command()
     except (Exception, KeyboardInterrupt, Stopped) as error:
-        if cluster.stop_is_requested() or not isinstance(
-            error, Exception
-        ):  # Workers and peers get the signal too, and end.
-            log.info("Stopped. Run the same command to go on.")
+        # A stop signal also ends workers and other processes, which can cause any error here.
+        if cluster.stop_is_requested() or not isinstance(error, Exception):
+            log.info("Stopped. Run the same command to resume.")
             return (130 if isinstance(error, KeyboardInterrupt) else STOPPED), ""
         if not isinstance(error, InputError | Diverged | PeerFailed | OSError | MemoryError):
             if cluster.process_count() == 1:
@@ -68,7 +67,7 @@ def _outcome(command: Callable[[], None]) -> tuple[int, str]:
             traceback.print_exc()
         message = " ".join(str(error).split())
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-            message = f"The disk is full ({message}). Make room, and run the same command to go on."
+            message = f"The disk is full ({message}). Free some space, and run the same command to resume."
         if isinstance(error, MemoryError):
             message = f"The memory is full ({message}). Use fewer members or a smaller area, or a larger machine."
         print("Error:", message, file=sys.stderr, flush=True)
@@ -77,9 +76,9 @@ def _outcome(command: Callable[[], None]) -> tuple[int, str]:
 
 
 def restart_with_huge_pages(module: str) -> None:
-    """For the start of `python -m module`. Only a new process can ask glibc's `malloc` for them.
+    """Restarts `python -m module` with huge memory pages, which glibc's `malloc` enables only in a new process.
 
-    XLA maps its working memory anew for each call, and faulting that in by small pages takes up to a third of a step.
+    XLA maps its working memory again for each call. With small pages, the page faults take up to a third of a step.
     """
     tunables, words = os.environ.get("GLIBC_TUNABLES", ""), sys.orig_argv
     # A debugger or a profiler that runs the command must not be restarted.
@@ -91,26 +90,24 @@ def restart_with_huge_pages(module: str) -> None:
 
 
 def start_devices() -> None:
-    """Joins the job's other processes, and makes sure of the devices."""
+    """Joins the job's other processes and starts JAX. Raises `InputError` if the job's GPUs cannot be used."""
     _join_cluster()
     import jax
 
-    if cluster.process_count() == 1:  # In every mode, since the devices are part of a cached program's key.
+    if cluster.process_count() == 1:  # Every mode does this, since the devices are part of a cached program's key.
         make_cpu_devices()
     try:
         backend = jax.default_backend()
-    except (RuntimeError, AssertionError) as error:  # The second is for JAX_PLATFORMS=cuda with no such plugin.
+    except (RuntimeError, AssertionError) as error:  # JAX asserts if JAX_PLATFORMS=cuda has no plugin.
         raise InputError(f"JAX cannot use this job's devices ({error!r}). {GPU_REMEDY}") from error
-    given = [
-        name for name in GPU_VARIABLES if os.environ.get(name) and (name, os.environ[name]) != (GPU_VARIABLES[2], "0")
-    ]
+    given = [name for name, no_gpu in GPU_VARIABLES.items() if os.environ.get(name, "") not in ("", no_gpu)]
     if given and backend == "cpu" and os.environ.get("JAX_PLATFORMS") != "cpu":
         raise InputError(f"Slurm gave this job GPUs ({given[0]} is set), but JAX finds none. {GPU_REMEDY}")
     keep_compiled_code()
 
 
 def keep_compiled_code() -> None:
-    """In the user's own cache, since loading it runs it. A home may be shared by nodes with different CPUs."""
+    """Caches compiled programs in the user's own folder, since loading a program from a shared one is unsafe."""
     import jax
     import numpy as np
 
@@ -118,12 +115,13 @@ def keep_compiled_code() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
         return
+    # Nodes with different CPUs may share a home, so each kind of CPU has its own folder.
     kind = fingerprint(platform.machine(), np.show_config(mode="dicts").get("SIMD Extensions"))
-    with contextlib.suppress(OSError, RuntimeError):  # With no home to write in, each run compiles.
+    with contextlib.suppress(OSError, RuntimeError):  # Without a writable home, each run compiles again.
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rainfall-downscaling", kind)
         folder.mkdir(0o700, parents=True, exist_ok=True)
         jax.config.update("jax_compilation_cache_dir", str(folder))
-        # JAX's own limit stops the cache for good if a job is killed between its two writes of an entry.
+        # JAX's own size limit disables the cache permanently if a job is killed while it writes an entry.
         entries, total = {path: path.stat() for path in folder.iterdir() if path.is_file()}, 0
         for path in sorted(entries, key=lambda path: -entries[path].st_mtime):
             if (total := total + entries[path].st_size) > CACHE_BYTES or not entries[path].st_size:
@@ -142,7 +140,7 @@ def _join_cluster() -> None:
     if not re.search(r"[,\[]", os.environ["SLURM_STEP_NODELIST"]):  # One node has no need to listen on the network.
         port = os.environ.get("JAX_COORDINATOR_PORT") or 61440 + int(os.environ["SLURM_JOB_ID"]) % 4096
         addresses = dict.fromkeys(("coordinator_address", "coordinator_bind_address"), f"127.0.0.1:{port}")
-    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from `stopping`.
+    jax.config.update("jax_enable_preemption_service", False)  # It would take over our SIGTERM handler.
     jax.distributed.initialize(
         cluster_detection_method="slurm",
         heartbeat_timeout_seconds=SILENCE_SECONDS,
@@ -153,13 +151,13 @@ def _join_cluster() -> None:
 
 
 def make_cpu_devices() -> None:
-    """Makes a device of each core, unless the user has set their number or JAX has already used one."""
+    """Makes one JAX device for each core, unless the user has set their number or JAX has already started."""
     import jax
 
     from downscaling.runtime.sharding import has_chosen_cpu_devices
 
-    if _PATIENCE not in (flags := os.environ.get("XLA_FLAGS", "")):
-        os.environ["XLA_FLAGS"] = f"{_PATIENCE}=600 {flags}"
+    if _CPU_TIMEOUT_FLAG not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{_CPU_TIMEOUT_FLAG}=600 {flags}"
     if not has_chosen_cpu_devices():
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", cpu.cores())
@@ -168,7 +166,7 @@ def make_cpu_devices() -> None:
 def parse_with_overrides(
     parser: argparse.ArgumentParser, owners: Sequence[argparse.ArgumentParser], argv: Sequence[str] | None
 ) -> tuple[argparse.Namespace, dict[str, str]]:
-    """The arguments, and the text of each `--config.NAME` by its name. `owners` are the parsers that take those."""
+    """Returns the arguments, and the text of each `--config.NAME` by name. Only the `owners` accept such options."""
     argv = sys.argv[1:] if argv is None else argv
     for flag in dict.fromkeys(word.partition("=")[0] for word in argv if word.startswith("--config.")):
         for owner in owners:
@@ -179,11 +177,8 @@ def parse_with_overrides(
 
 
 def add_no_scores(parser: argparse.ArgumentParser) -> None:
-    """Adds the option that lets a cluster's job give up its GPUs before the scoring, which has little use for them."""
-    about = (
-        "end once the forecasts are drawn, and remove any scores that may be out of date. "
-        "The same command without this option then scores them, on any machine"
-    )
+    """Adds `--no-scores`, which lets a cluster job release its GPUs before scoring, since that hardly uses them."""
+    about = "Stop after the forecasts, and delete outdated scores. Run again without this, on any machine, to score."
     parser.add_argument("--no-scores", dest="scores", action="store_false", help=about)
 
 

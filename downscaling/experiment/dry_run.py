@@ -7,7 +7,6 @@ import shutil
 import tempfile
 import zlib
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -27,19 +26,20 @@ from downscaling.training.fitting import make_trainer, training_cores
 from verification.platforms import planning_for
 
 SAMPLED_TIMES = 8
-# Assumed for an A100 of 80 GB: 60% of its peak in each precision, in operations a second, and of its bytes a second.
+# These assume an A100 of 80 GB at 60% of its peak, in operations a second and in bytes a second.
 GPU_RATES, GPU_BANDWIDTH = {"bfloat16": 187e12, "tf32": 94e12, "float32": 12e12}, 1.2e12
 GPU_BYTES = 60e9  # JAX takes three quarters of its memory.
-CORE_RATE = 40e9  # In operations a second.
-CORES_PER_GPU = 8  # As in `launch/`.
-READ_SECONDS, READ_CELLS = 3e-4, 4e7  # A core needs so long for any patch, and then reads so many cells a second.
-FORECAST_BYTES = 3.3  # For each value, compressed.
+CORE_RATE = 40e9  # A CPU core does this many operations a second.
+CORES_PER_GPU = 8  # The scripts in `launch/` ask for this many.
+# A core takes these seconds for each patch, and then reads this many cells a second.
+READ_SECONDS, READ_CELLS = 3e-4, 4e7
+FORECAST_BYTES = 3.3  # A compressed value takes this many bytes.
 GIB = 2**30
 
 
 @dataclasses.dataclass(frozen=True)
 class StepCost:
-    """On each device."""
+    """The cost of one training step on each device."""
 
     flops: float
     bytes_moved: float
@@ -49,7 +49,7 @@ class StepCost:
 
 
 def step_cost(config: Config, layout: Layout, devices: int, platform: str) -> StepCost:
-    """Traces the step as that many devices of that platform would run it."""
+    """Returns the cost of a training step, by tracing it for the given number of devices and platform."""
     with planning_for(platform):
         trainer = make_trainer(config, layout, abstract_mesh(devices))
         leading = trainer.batches_per_step, config.settings.train.batch_size
@@ -57,13 +57,12 @@ def step_cost(config: Config, layout: Layout, devices: int, platform: str) -> St
         batch = abstract_batch(layout, leading, config.family.takes_cells(config.sections["model"]))
         step = costs.live_part(jax.make_jaxpr(trainer.step)(state, batch))
     memory = costs.size_of(jax.tree.leaves(state)), costs.working_bytes(step, platform)
-    return StepCost(
-        costs.flops(step, platform), costs.bytes_moved(step, platform), *memory, math.prod(leading) / devices
-    )
+    examples = math.prod(leading) / devices
+    return StepCost(costs.flops(step, platform), costs.bytes_moved(step, platform), *memory, examples)
 
 
 def dry_run(config: Config, workdir: Workdir, gpus: int) -> None:
-    """With no `gpus`, the estimates are for this machine's CPU."""
+    """Checks an experiment and prints its estimated cost on `gpus` GPUs, or on this machine's CPU if that is 0."""
     workdir.check_config(config)
     settings, models = config.settings, 2 if ablated(config) else 1
     with tempfile.TemporaryDirectory() as scratch:
@@ -76,37 +75,33 @@ def dry_run(config: Config, workdir: Workdir, gpus: int) -> None:
             experiment.check_alignment()
             experiment.plan_scoring("test", list(experiment.with_ablation()))
             cache_bytes = sum(_cache_bytes(region, data) for region in data.split("train"))
-            examples_bytes = sum(_examples_bytes(region, data) for region in data.split("train"))
+            resident = sum(_examples_bytes(region, data) for region in data.split("train"))
             values = sum(_values(region, settings.sample.members) for region in experiment.times("test"))
             values += sum(_values(gcm.times, settings.gcm.members * len(gcm.kinds)) for gcm in experiment.gcms)
             layout = _layout(data, settings.data.patch)
             count = gpus or training_cores(config, layout, cpu.cores())
             cost = step_cost(config, layout, count, "cuda" if gpus else "cpu")
-    # One more checkpoint is there while it is written, and so is a second copy of a forecast.
-    own_bytes = (
-        models * (LATEST_KEPT + 2) * cost.state_bytes + (models + 1 / len(data.regions)) * values * FORECAST_BYTES
-    )
+    # While a checkpoint or a forecast is written, the disk holds one more copy of it.
+    checkpoint_bytes = models * (LATEST_KEPT + 2) * cost.state_bytes
+    own_bytes = checkpoint_bytes + (models + 1 / len(data.regions)) * values * FORECAST_BYTES
     cache = Path(settings.data.cache).expanduser() if settings.data.cache else workdir.root / "cache"
     lines = _check_disks({cache: 0 if _is_cached(cache, data) else cache_bytes, workdir.root: own_bytes}, workdir)
-    seconds, reasons = (
-        _gpu_seconds(cost, layout, examples_bytes, settings.precision) if gpus else (cost.flops / CORE_RATE, [])
-    )
+    seconds, notes = _gpu_seconds(cost, layout, resident, settings.precision) if gpus else (cost.flops / CORE_RATE, [])
     print(
-        "The config and a sample of the data are in order. These figures are rough estimates.",
+        "The config and a sample of the data are valid. These figures are rough estimates.",
         *lines,
         f"Memory to train: {(cost.state_bytes + cost.working_bytes) * (1 if gpus else count) / GIB:.2f} GiB on "
-        + (f"each GPU, with {gpus}." if gpus else "this machine's CPU, and about 1 for the program."),
+        + (f"each GPU, with {gpus}." if gpus else "this machine's CPU, plus about 1 GiB for the program."),
         f"Work: {cost.flops / 1e9:,.0f} GFLOP and {cost.bytes_moved / 1e9:,.1f} GB moved in a step, on each device.",
-        *reasons,
-        f"Time to train: {seconds:.3f} s a step and "
-        f"{models * settings.train.steps * seconds / 3600:,.2f} hours"
-        + (" on A100s, with no time for communication or validation." if gpus else "."),
+        *notes,
+        f"Time to train: {seconds:.3f} s a step and {models * settings.train.steps * seconds / 3600:,.2f} hours"
+        + (" on A100s, not counting communication or validation." if gpus else "."),
         sep="\n",
     )
 
 
 def _gpu_seconds(cost: StepCost, layout: Layout, examples_bytes: int, precision: str) -> tuple[float, list[str]]:
-    """Returns the time of a step, and a line about its input. Passes over memory do not overlap with products."""
+    """Returns the time of a step, and a line about its input. Memory traffic and arithmetic do not overlap."""
     busy = cost.flops / GPU_RATES[precision] + cost.bytes_moved / GPU_BANDWIDTH
     line = f"Input: each GPU needs {cost.examples / busy:,.0f} patches a second. "
     line += f"The examples ({examples_bytes / GIB:,.2f} GiB) "
@@ -118,7 +113,7 @@ def _gpu_seconds(cost: StepCost, layout: Layout, examples_bytes: int, precision:
 
 
 def _examples_bytes(region: Region, data: SplitData) -> int:
-    """Returns what a device needs to hold a training period."""
+    """Returns the memory that a device needs to hold a region's training split."""
     coarse = len(region.case_labels) * math.prod(region.grid.coarse_shape) * len(data.schema.predictors)
     return 4 * len(region) * (coarse + region.runs * math.prod(region.grid.shape))
 
@@ -134,7 +129,7 @@ def _values(region: Region, members: int) -> int:
 
 
 def _cache_bytes(region: Region, data: SplitData) -> float:
-    """From some of its times. Reading them checks their values too."""
+    """Estimates the size of a region's cached examples from a few times. Reading those also checks their values."""
     region.read_static(data.schema.static)
     sample = region.at_most(SAMPLED_TIMES)
     each = (
@@ -145,11 +140,11 @@ def _cache_bytes(region: Region, data: SplitData) -> float:
 
 
 def _is_cached(cache: Path, data: SplitData) -> bool:
-    """A guess: only reading all the data would tell whether the examples there are these."""
+    """Guesses whether the examples are cached. Only reading all the data could tell for certain."""
     return sum(path.is_dir() for path in cache.glob("examples/[!.]*")) >= len(data.regions)
 
 
-def _check_disks(needs: dict[Path, Any], workdir: Workdir) -> list[str]:
+def _check_disks(needs: dict[Path, float], workdir: Workdir) -> list[str]:
     by_disk: dict[int, tuple[Path, float]] = {}
     for path, size in needs.items():
         folder = files.nearest_folder(path)
@@ -160,5 +155,5 @@ def _check_disks(needs: dict[Path, Any], workdir: Workdir) -> list[str]:
         free = shutil.disk_usage(folder).free
         lines.append(f"Disk: {size / GIB:.2f} GiB, where {folder} has {free / GIB:.1f} free.")
         if size > free and not workdir.model.exists():
-            raise InputError(f"{lines[-1]} Make room, or move --workdir or --config.data.cache to another disk.")
+            raise InputError(f"{lines[-1]} Free some space, or move --workdir or --config.data.cache to another disk.")
     return lines

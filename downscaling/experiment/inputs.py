@@ -1,4 +1,4 @@
-"""The inputs that an experiment's config names: its paired datasets, and the GCMs that drive its model."""
+"""The inputs that a config names: paired datasets, and the global climate models (GCMs) that drive the model."""
 
 import dataclasses
 import functools
@@ -25,7 +25,7 @@ from downscaling.runtime.files import user_location
 from downscaling.runtime.progress import log
 from downscaling.settings import Settings, comma_separated
 
-LARGEST_DRIFT = 0.75  # Of a predictor's mean, in standard deviations.
+LARGEST_DRIFT = 0.75  # A predictor's mean may move by this many standard deviations without a warning.
 
 
 def open_data(config: Config, workdir: Workdir, sources: Sequence[Source] | None = None) -> SplitData:
@@ -34,9 +34,7 @@ def open_data(config: Config, workdir: Workdir, sources: Sequence[Source] | None
     cache = Path(settings.data.cache) if settings.data.cache else workdir.root / "cache"
     earlier = {name: saved["spans"] for name, saved in workdir.saved_regions().items()}
     if not (sources := sources or _data_paths(settings, workdir)[0]):
-        raise InputError(
-            f"{workdir.root} was trained on a Dataset in memory. Save that, and give --config.data.paths=FILE."
-        )
+        raise InputError(f"{workdir.root} was trained on a Dataset in memory. Save it, and set --config.data.paths.")
     parent = parent_of(config, workdir)
     return open_splits(sources, settings.data, cache, earlier, parent.schema if parent else None)
 
@@ -49,7 +47,7 @@ def parent_of(config: Config, workdir: Workdir) -> Model | None:
 
 
 def _data_paths(settings: Settings, workdir: Workdir) -> tuple[Sequence[Source], Sequence[Source]]:
-    """Returns the locations of the paired datasets and of the GCMs' inputs. It writes synthetic ones if need be."""
+    """Returns the locations of the paired datasets and of the GCMs' inputs. It writes synthetic ones if needed."""
     data, folder = settings.data, workdir.root / f"synthetic-{settings.data.synthetic_times}"
     paired, gcms = ([*map(user_location, comma_separated(text))] for text in (data.paths, settings.gcm.paths))
     if not data.synthetic_times:
@@ -62,28 +60,28 @@ def _data_paths(settings: Settings, workdir: Workdir) -> tuple[Sequence[Source],
 
 @dataclasses.dataclass(frozen=True)
 class Gcm:
-    """One of `config.gcm.paths`."""
+    """One global climate model of `config.gcm.paths`."""
 
     inputs: Region
-    training: Region  # The training period of the region on its grid.
-    times: Region  # Those to draw rain for.
+    training: Region  # This is the training split of the region that has the GCM's grid.
+    times: Region  # Rain is drawn for these times.
     periods: splits.ClimatePeriods
-    kinds: tuple[str, ...]  # "adjusted", "unadjusted" or both.
+    kinds: tuple[str, ...]  # This holds "adjusted", "unadjusted" or both.
 
     def files(self, workdir: Workdir, kind: str) -> dict[Path, Region]:
-        """One for each period."""
+        """Returns the path of each climate period's forecast, with the inputs of that climate period."""
         parts = {name: self.times[splits.within(self.times.stamps, [span])] for name, span in self.periods.items()}
         return {workdir.driven / self.inputs.name / f"{kind}-{name}.nc": part for name, part in parts.items() if part}
 
     def prepare(self, model: Model, folder: Path | None = None) -> Model:
-        """Checks the inputs, and gives the model the adjustment if it needs one. `folder` is where it is saved."""
+        """Checks the inputs, and returns the model with any needed adjustment. It saves a new one in `folder`."""
         model.check(self.inputs)
         if "adjusted" not in self.kinds or has_adjustment(model, self.inputs.name, self.inputs):
             return model
         return add_adjustment(model, self.inputs.name, self.inputs, self.training, folder)
 
     def sample(self, model: Model, workdir: Workdir, settings: Settings, on_change: Callable[[], None]) -> None:
-        """Draws the files that are missing or out of date, and deletes any others that another model or data left."""
+        """Writes the forecasts that are missing or out of date, and deletes outdated ones that are no longer wanted."""
         members, seed, rain_units = settings.gcm.members, settings.seed, self.training.target.units
         models, jobs = {"unadjusted": model}, {}
         if self.inputs.name in model.adjustments:
@@ -93,8 +91,8 @@ class Gcm:
                 inputs = times.stamps.tolist(), fingerprint_sources(times)
                 jobs[path] = kind, times, forecast_fingerprint(driven, times, inputs, members, seed, rain_units)
         folder = workdir.driven / self.inputs.name
-        there = cluster.by_leader(lambda: [path.name for path in folder.glob("*adjusted-*.nc")])
-        for path in sorted({*jobs, *(folder / name for name in there)}):
+        existing = cluster.by_leader(lambda: [path.name for path in folder.glob("*adjusted-*.nc")])
+        for path in sorted({*jobs, *(folder / name for name in existing)}):
             kind, times, wanted = jobs.get(path, ("", self.times, ""))
             if kind in self.kinds and not is_current(path, wanted):
                 on_change()
@@ -119,17 +117,16 @@ class Gcm:
             if size > LARGEST_DRIFT:
                 log.warning(
                     "Warning: from %s, %r in %s is %.1f standard deviations from its mean in training. The model will "
-                    "take that for weather. Train on such a climate too, or leave it out of config.data.predictors.",
+                    "treat that as weather. Train on such a climate too, or leave it out of config.data.predictors.",
                     *(times.months[0], name, times.source, size),
                 )
 
 
 def open_gcms(data: SplitData, settings: Settings, workdir: Workdir) -> list[Gcm]:
     gcms, kinds = [], ("adjusted", "unadjusted") if settings.gcm.inputs == "both" else (settings.gcm.inputs,)
+    _, paths = _data_paths(settings, workdir)
     try:
-        regions = open_regions(
-            _data_paths(settings, workdir)[1], data.schema.factor, declared_in(settings.gcm, "--config.gcm.")
-        )
+        regions = open_regions(paths, data.schema.factor, declared_in(settings.gcm, "--config.gcm."))
     except InputError as error:
         raise InputError(f"In config.gcm.paths, which takes one GCM for each region: {error}") from error
     for inputs in regions:
@@ -138,9 +135,9 @@ def open_gcms(data: SplitData, settings: Settings, workdir: Workdir) -> list[Gcm
         if settings.gcm.times == "test":
             is_wanted &= np.isin(inputs.months, data.regions[training.name]["test"].months)
         if not is_wanted.any():
-            raise InputError(f"{inputs.source} has no month of the test period. Set --config.gcm.times=all.")
+            raise InputError(f"{inputs.source} has no month of the test split. Set --config.gcm.times=all.")
         if len(spans) == 1:
-            log.info("%s is one period. To see its change, name two with --config.data.periods=A/B,C/D.", inputs.source)
+            log.info("%s has one climate period. To compare two, set --config.data.periods=A/B,C/D.", inputs.source)
         gcms.append(Gcm(inputs, training, inputs[is_wanted], spans, kinds))
     return gcms
 

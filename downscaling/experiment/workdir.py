@@ -1,7 +1,8 @@
-"""The work directory: where things go, and which experiment it belongs to."""
+"""The work directory: the paths of its files, and the checks that it belongs to one experiment."""
 
 import contextlib
 import dataclasses
+import functools
 import platform
 from collections.abc import Iterable, Iterator
 from importlib import metadata
@@ -16,7 +17,7 @@ from downscaling.runtime.files import expanded, is_url, user_path
 from downscaling.settings import comma_separated
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "xarray", "tensorflow-datasets", "grain")
-# What may differ when an experiment is taken up again. The data may move: it is recognised by its values.
+# These fields may change when an experiment resumes. Data is recognised by its values, so its files may move.
 CHANGEABLE = (
     "train.steps",
     "train.checkpoints",
@@ -47,50 +48,25 @@ class _Record(TypedDict):
     regions: dict[str, _Region]
 
 
+def _entry(name: str) -> functools.cached_property[Path]:
+    """Returns a property for the path of a file or folder in the work directory."""
+    return functools.cached_property(lambda workdir: workdir.root / name)
+
+
 @dataclasses.dataclass(frozen=True)
 class Workdir:
     root: Path
 
-    @property
-    def record(self) -> Path:
-        return self.root / "config.json"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.root / "checkpoints"
-
-    @property
-    def metrics(self) -> Path:
-        return self.root / "metrics.jsonl"
-
-    @property
-    def tensorboard(self) -> Path:
-        return self.root / "tensorboard"
-
-    @property
-    def model(self) -> Path:
-        return self.root / "model"
-
-    @property
-    def parent(self) -> Path:
-        """A copy of the model that this one is fine-tuned from."""
-        return self.root / "parent"
-
-    @property
-    def report(self) -> Path:
-        return self.root / "report.html"
-
-    @property
-    def figures(self) -> Path:
-        return self.root / "figures"
-
-    @property
-    def climate(self) -> Path:
-        return self.root / "climate"
-
-    @property
-    def driven(self) -> Path:
-        return self.root / "driven"
+    record = _entry("config.json")
+    checkpoints = _entry("checkpoints")
+    metrics = _entry("metrics.jsonl")
+    tensorboard = _entry("tensorboard")
+    model = _entry("model")
+    parent = _entry("parent")  # This is a copy of the model that this one is fine-tuned from.
+    report = _entry("report.html")
+    figures = _entry("figures")
+    climate = _entry("climate")
+    driven = _entry("driven")
 
     @property
     def ablation(self) -> "Workdir":
@@ -103,17 +79,16 @@ class Workdir:
         return self._results(split) / "scores.csv"
 
     def discard_scores(self, split: str) -> None:
-        """For when their model or forecasts are replaced, so that they cannot pass for those of the new ones."""
-        climate = (
-            path for pattern in ("scores.csv", "bias-*.nc", "change-*.nc") for path in self.climate.glob(pattern)
-        )
-        for path in [self.scores(split), *([self.report, *climate] if split == "test" else [])]:
-            path.unlink(missing_ok=True)
+        """Deletes a split's scores, so that they cannot be mistaken for those of a new model or new forecasts."""
+        self.scores(split).unlink(missing_ok=True)
         if split == "test":
+            climate = (path for name in ("scores.csv", "bias-*.nc", "change-*.nc") for path in self.climate.glob(name))
+            for path in [self.report, *climate]:
+                path.unlink(missing_ok=True)
             files.replace_listed(self.figures, {})
 
     def discard_results(self, regions: Iterable[str]) -> None:
-        """All that was made with a model that is about to be replaced."""
+        """Deletes the scores and forecasts of a model that is about to be replaced."""
         for split in "validation", "test":
             self.discard_scores(split)
         drawn = [self.forecast(split, name) for name in regions for split in ("validation", "test")]
@@ -125,20 +100,20 @@ class Workdir:
             raise InputError(f"{self.root} holds no experiment. Start one with --config=FILE, or correct --workdir.")
         record = files.read_json(self.record, _Record)
         if record["family"] != family.name:
-            raise self._taken(f"its model is a {record['family']}")
+            raise self._conflict(f"its model is a {record['family']}")
         try:
             return from_dict(family, record["config"])
         except InputError as error:
             raise InputError(f"In {self.record}, {error}") from error
 
     def saved_regions(self) -> dict[str, Any]:
-        """By region, the `spans` of its splits and the `fingerprints` of its data; empty for a new experiment."""
+        """Returns each region's split `spans` and data `fingerprints`. A new experiment has none."""
         return files.read_json(self.record, _Record)["regions"] if self._has_work() else {}
 
     @contextlib.contextmanager
     def claim(self, config: Config) -> Iterator[None]:
-        """Keeps other jobs out, provided that the directory is free or holds this experiment."""
-        self.check_config(config)  # Before the lock too, so that nothing is left in a directory that is refused.
+        """Locks the directory against other jobs. Raises `InputError` if it is in use or holds another experiment."""
+        self.check_config(config)  # Checking before the lock leaves no lock file in a refused directory.
         refusal = f"Another job is using {self.root}. Wait for it, or choose another --workdir."
         with files.lock(self.root / ".lock", refusal):
             self.check_config(config)
@@ -148,9 +123,9 @@ class Workdir:
         """Raises `InputError` unless the data to train and validate on is what the experiment began with."""
         if saved := self.saved_regions():
             if list(saved) != list(regions):
-                raise self._taken(f"its regions, named after their files, are {list(saved)}, not {list(regions)}")
+                raise self._conflict(f"its regions, named after their files, are {list(saved)}, not {list(regions)}")
             if changed := [name for name in saved if saved[name]["fingerprints"] != regions[name]["fingerprints"]]:
-                raise self._taken(f"the training or validation data of {changed} has changed")
+                raise self._conflict(f"the training or validation data of {changed} has changed")
 
     def register(self, config: Config, regions: dict[str, Any]) -> None:
         """Writes `config.json`. From then on the directory belongs to this experiment."""
@@ -160,7 +135,7 @@ class Workdir:
         files.write_json(self.record, record)
 
     def _has_work(self) -> bool:
-        """A run that failed before its first step has left nothing that a changed config or data could spoil."""
+        """Returns whether training has begun. Until it has, the config and the data may change freely."""
         has_steps = any(self.checkpoints.glob("[0-9]*")) or (self.metrics.exists() and self.metrics.stat().st_size > 0)
         return self.record.exists() and (has_steps or self.model.exists() or self.parent.exists())
 
@@ -168,11 +143,12 @@ class Workdir:
         return self.root if split == "test" else self.root / split
 
     def check_config(self, config: Config) -> None:
+        """Raises `InputError` if the directory holds another experiment, or files that a new one would overwrite."""
         if not self.record.exists():
             ours = [self.checkpoints, self.metrics, self.model, self.parent, self.report, self.scores("test")]
             ours += [self.forecast("test", "").parent, self._results("validation"), self.climate, self.driven]
             if found := [path.name for path in ours if path.exists()]:
-                raise self._taken(f"it has {', '.join(found)} but no config.json")
+                raise self._conflict(f"it has {', '.join(found)} but no config.json")
             return
         old, new = flatten(self.saved_config(config.family).to_dict()), flatten(config.to_dict())
         changed = [name for name in new if old[name] != new[name] and not name.startswith(CHANGEABLE)]
@@ -180,15 +156,20 @@ class Workdir:
         if new["train.steps"] < min(done, old["train.steps"]):
             changed.append("train.steps")
         if changed and self._has_work():
-            raise self._taken("; ".join(f"its {name} is {old[name]!r}, not {new[name]!r}" for name in changed))
+            raise self._conflict("; ".join(f"its {name} is {old[name]!r}, not {new[name]!r}" for name in changed))
 
-    def _taken(self, reason: str) -> InputError:
+    def _conflict(self, reason: str) -> InputError:
         if self.root.name == "ablation" and (self.root.parent / self.record.name).exists():
             return InputError(f"{self.root} holds another ablation: {reason}. Move or delete it, to train the new one.")
         return InputError(
             f"{self.root} holds a different experiment: {reason}. Nothing there was overwritten. Choose another "
-            "--workdir, or give --workdir with no --config to go on with the one that it holds."
+            "--workdir, or give --workdir with no --config to resume the one that it holds."
         )
+
+
+def missing_paths(text: str) -> str:
+    """Returns the local paths in a comma-separated list that do not exist, joined for a message."""
+    return ", ".join(path for path in expanded(text) if not (is_url(path) or user_path(path).exists()))
 
 
 def require_data(config: Config, is_given: bool = False) -> None:
@@ -201,14 +182,13 @@ def require_data(config: Config, is_given: bool = False) -> None:
                 "configs/own_region_diffusion.py."
             )
         return
-    missing = [path for path in paths if not (is_url(path) or user_path(path).exists())]
-    if missing or not (paths or is_given):
+    if (missing := missing_paths(data.paths)) or not (paths or is_given):
         splits = "; ".join(f"{s} {getattr(data, s)}" for s in ("train", "validation", "test") if getattr(data, s))
         raise InputError(
-            (f"Cannot find {', '.join(missing)}. " if missing else "This config names no data. ")
-            + "Make a paired dataset for each region, with 'python -m downscaling prepare' (docs/preparing.md) or as "
-            "NetCDF or Zarr (docs/data.md): the observed "
-            "precipitation(time, y, x), any static fields on (y, x), and the predictors "
+            (f"Cannot find {missing}. " if missing else "This config names no data. ")
+            + "Make a paired dataset for each region, with 'downscaling prepare' (docs/preparing.md) or as NetCDF or "
+            "Zarr (docs/data.md). It needs the observed precipitation(time, y, x), any static fields on (y, x), "
+            "and the predictors "
             + (f"{', '.join(comma_separated(data.predictors))} " if data.predictors else "")
             + "on (time, y_coarse, x_coarse)"
             + (f", for the splits {splits}" if splits else "")

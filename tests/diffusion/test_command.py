@@ -228,10 +228,10 @@ def test_the_papers_config_has_the_papers_settings():
     ("arguments", "message"),
     [
         (["--config=configs/ukcp18.py"], "data/ukcp18_cpm.nc"),
-        (["--config=configs/own_region.py"], "another kind of model"),
+        (["--config=configs/own_region.py"], "another model or command"),
         (["--config=configs/own_region_diffusion.py:gpu", "--config.sampler.method=ddim"], "dpm_solver"),
         (["--config=configs/ukcp18.py:demo", "--config.gcm.paths=none.nc"], "none.nc"),
-        (["--config=configs/ukcp18.py:demo", "--config.evaluate.ablation=data.test=2000"], "tested alike"),
+        (["--config=configs/ukcp18.py:demo", "--config.evaluate.ablation=data.test=2000"], "tested in the same way"),
         (["--config=configs/ukcp18.py:demo", "--config.evaluate.ablation=model.multipliers=1,2,seed=x"], "seed"),
         (["--config=configs/ukcp18.py:demo", "--config.model.multipliers="], "1 to 8 numbers"),
     ],
