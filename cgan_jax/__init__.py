@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def load(workdir: str | os.PathLike[str]) -> Model:
-    """The trained cGAN in a work directory, or in a copy of its `model/` folder."""
+    """Returns the trained cGAN in a work directory, or in a copy of its `model/` folder."""
     from cgan_jax.family import CGAN
     from downscaling.forecasting.storage import load as load_model
 

@@ -1,4 +1,4 @@
-"""The critic's part in WGAN-GP training."""
+"""The critic's losses and gradients in a Wasserstein GAN with a gradient penalty (WGAN-GP)."""
 
 import dataclasses
 import functools
@@ -14,7 +14,8 @@ from downscaling.family import Batch
 from downscaling.runtime.sharding import note_idle_devices, spread, summed_over_devices
 
 Metrics = dict[str, jax.Array]
-CriticInputs = tuple[Batch, jax.Array, jax.Array]  # With a fake for each example, and the share of truth in their mix.
+# These are a batch, a fake image for each example, and the share of the real image in the mix of the two.
+CriticInputs = tuple[Batch, jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,11 @@ class Adversary:
     microbatches: int
 
     def critic_gradients(self, params: Any, inputs: CriticInputs) -> tuple[Any, Metrics]:
-        """With devices to spare, one takes an example's gap and another its norm, which cost about the same."""
+        """Returns the gradients of the critic's loss, and its metrics.
+
+        If there are two devices for each example, one computes the difference of its scores and the other its gradient
+        norm. The two cost about the same.
+        """
         count = len(inputs[1])
         is_split = 2 * count <= self.mesh.size
         note_idle_devices("The critic's updates", count * (1 + is_split), self.mesh)
@@ -36,8 +41,8 @@ class Adversary:
             example = jax.tree.map(lambda a: a[device % count, None], inputs)
 
             def loss_of(term: int, params: Any) -> tuple[jax.Array, Metrics]:
-                gaps, norms = self.terms(params, example)
-                loss = self._loss(gaps, jnp.ones(1)) if term == 0 else self._loss(jnp.zeros(1), norms)
+                differences, norms = self.terms(params, example)
+                loss = self._loss(differences, jnp.ones(1)) if term == 0 else self._loss(jnp.zeros(1), norms)
                 return jax.tree.map(lambda a: a * (device < 2 * count) / count, loss)
 
             # The gradient is inside each branch, so an update waits for one choice and keeps only what its term needs.
@@ -50,28 +55,28 @@ class Adversary:
         return self._loss(*spread(self.terms, self.mesh, self.microbatches)(params, inputs))
 
     def generator_loss(self, params: Any, batch: Batch, fake: jax.Array) -> jax.Array:
-        judge = spread(lambda params, inputs: self.critic.apply(params, *inputs), self.mesh, self.microbatches)
-        return -judge(params, (*self._seen(batch), losses.hide_gaps(fake, batch.target))).mean()
+        score = spread(lambda params, inputs: self.critic.apply(params, *inputs), self.mesh, self.microbatches)
+        return -score(params, (*self._critic_inputs(batch), losses.hide_gaps(fake, batch.target))).mean()
 
     def terms(self, params: Any, inputs: CriticInputs) -> tuple[jax.Array, jax.Array]:
-        """For each example: the real score less the fake one, and the norm of the gradient at a mix of the two."""
+        """Returns each example's real score minus its fake score, and the gradient's norm at a mix of the images."""
         batch, fake, mix = inputs
-        critic, (predictors, static) = self.critic.bind(params), self._seen(batch)
+        critic, (predictors, static) = self.critic.bind(params), self._critic_inputs(batch)
         context = critic.condition(predictors, static), static
         real, fake = losses.hide_gaps(batch.target, batch.target), losses.hide_gaps(fake, batch.target)
         both = jax.tree.map(lambda *pair: jnp.concatenate(pair), (*context, real), (*context, fake))
-        real_scores, fake_scores = critic.judge(*both).reshape(2, -1)
+        real_scores, fake_scores = critic.score(*both).reshape(2, -1)
         norms = losses.gradient_norms(
-            lambda rain: self.critic.bind(params).judge(*context, losses.hide_gaps(rain, batch.target)),
+            lambda rain: self.critic.bind(params).score(*context, losses.hide_gaps(rain, batch.target)),
             mix * real + (1 - mix) * fake,
         )
         return real_scores - fake_scores, norms
 
-    def _loss(self, gaps: jax.Array, norms: jax.Array) -> tuple[jax.Array, Metrics]:
-        distance, penalty = gaps.mean(), jnp.mean((norms - 1) ** 2)
+    def _loss(self, differences: jax.Array, norms: jax.Array) -> tuple[jax.Array, Metrics]:
+        distance, penalty = differences.mean(), jnp.mean((norms - 1) ** 2)
         total = self.penalty_weight * penalty - distance
         return total, {"critic_loss": total, "wasserstein": distance, "gradient_penalty": penalty}
 
-    def _seen(self, batch: Batch) -> tuple[jax.Array, jax.Array]:
-        """Its inputs but for the rain. The numbers of the cells are for the generator alone."""
+    def _critic_inputs(self, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        """Returns the critic's inputs other than the rain. Only the generator gets the numbers of the cells."""
         return batch.predictors, batch.static[..., : self.critic.layout.static]

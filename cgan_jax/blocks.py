@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from downscaling import layers
 
 ALL = slice(None)
-# The two arrays of a block from which a backward pass can cheaply rebuild the rest.
+# A backward pass can cheaply recompute the rest of a block from these two arrays.
 HIDDEN, OUTPUT = "hidden", "output"
 
 
@@ -19,7 +19,7 @@ def activate(x: jax.Array) -> jax.Array:
 
 
 class Conv(nn.Module):
-    """A convolution whose windows do not overlap: `size` is also its stride. Computes in the type of its input."""
+    """A convolution whose windows do not overlap: `size` is also its stride. It computes in the type of its input."""
 
     channels: int
     features: int
@@ -31,7 +31,7 @@ class Conv(nn.Module):
         self.bias = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
 
     def product(self, x: jax.Array, channels: slice = ALL) -> jax.Array:
-        """What the given input channels add to the result."""
+        """Returns the contribution of the given input channels to the result, without the bias."""
         return layers.strided_conv(x, self.kernel[:, :, channels])
 
     @property
@@ -46,7 +46,7 @@ class Conv(nn.Module):
 
 
 class ActivatedConv3x3(Conv):
-    """The leaky ReLU, then a 3x3 convolution of stride 1."""
+    """The leaky ReLU, followed_by a 3x3 convolution of stride 1."""
 
     size: int = 3
 
@@ -58,7 +58,10 @@ class ActivatedConv3x3(Conv):
 
 
 class Branches(NamedTuple):
-    """A residual block after its first products. Those of a concatenation are the sum of those of its parts."""
+    """A residual block's two branches after their first convolutions, without biases.
+
+    The branches of a concatenation of inputs are the sum of the branches of its parts.
+    """
 
     skip: jax.Array
     hidden: jax.Array
@@ -91,12 +94,12 @@ class ResidualBlock(nn.Module):
         return self._join(self.skip.product(x), self.conv_in(x))
 
     def of_upsampled(self, x: jax.Array, factor: int) -> jax.Array:
-        """`self(upsample(x, factor))`. The skip commutes with interpolation, so it runs on the coarser grid."""
+        """Returns `self(upsample(x, factor))`. The skip commutes with interpolation, so it runs on the coarser grid."""
         skip = layers.upsample(self.skip.product(x), factor)
         return self._join(skip, self.conv_in(layers.upsample(x, factor)))
 
-    def then(self, output: Conv, x: jax.Array) -> jax.Array:
-        """`output(self(x))` in float32. A 1x1 `output` is multiplied into the kernels, leaving them few filters."""
+    def followed_by(self, output: Conv, x: jax.Array) -> jax.Array:
+        """Returns `output(self(x))` in float32. The 1x1 `output` is multiplied into the kernels, which saves work."""
 
         def fold(weights: jax.Array) -> jax.Array:
             return jnp.matmul(weights, output.kernel[0, 0], precision="highest")
@@ -107,14 +110,17 @@ class ResidualBlock(nn.Module):
         return output.add_bias(skip + residual) + fold(self.skip.bias + self.conv_out.bias).reshape(1, 1, 1, -1)
 
     def spatial_mean(self, x: jax.Array) -> jax.Array:
-        """The mean of `self(x)` over y and x, `[B, 1, 1, features]` in float32, taken before the last products."""
+        """Returns the mean of `self(x)` over y and x, `[B, 1, 1, features]`, in float32.
+
+        The mean is taken before the last convolutions, which saves work.
+        """
         skip = self.skip(x.mean(axis=(1, 2), keepdims=True, dtype=jnp.float32))
         residual = layers.mean_of_conv3x3(activate(self.conv_in(x)).astype(jnp.float32), self.conv_out.kernel)
         return skip + self.conv_out.add_bias(residual[:, None, None])
 
 
 class StaticReducer(nn.Module):
-    """Brings the static fields to the coarse grid, and puts them after the predictors."""
+    """Strided convolutions that bring the static fields to the coarse grid, where they follow the predictors."""
 
     channels: int
     features: int

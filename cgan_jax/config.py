@@ -1,4 +1,4 @@
-"""What the files in `configs/` start from."""
+"""The base configs of the cGAN, which the files in `configs/` start from."""
 
 from ml_collections import ConfigDict
 
@@ -6,7 +6,7 @@ from cgan_jax.family import CGAN
 from downscaling.config import base_config, require_variant
 
 __all__ = ["base", "cooper", "require_variant", "shrink_to_demo"]
-DATASETS = {  # With the synthetic region that stands for each.
+DATASETS = {  # Each dataset maps to the synthetic region that replaces it in a demo.
     "washington": "coast",
     "sioux_city": "plains",
     "portland": "mountains",
@@ -19,16 +19,16 @@ YEARS = {"train": ("2016/2018", "2018/2019"), "validation": ("2019", "2020"), "t
 
 
 def base() -> ConfigDict:
-    """The settings of Cooper et al., with no data. It is locked, so a misspelt field is an error."""
+    """Returns the config of Cooper et al., with no data. It is locked, so a misspelt field is an error."""
     return base_config(CGAN)
 
 
 def cooper(variant: str, *datasets: str) -> ConfigDict:
-    """The paper's experiment on some of the `DATASETS` that `configs/prepare_cooper.py` makes."""
+    """Returns the paper's experiment on some of the `DATASETS` that `configs/prepare_cooper.py` makes."""
     require_variant(variant, "demo")
     config = base()
     config.data.paths = ",".join(f"data/{name}.nc" for name in datasets)
-    config.data.cache = "data/cache"  # Large, so all experiments on this data share it.
+    config.data.cache = "data/cache"  # It is large, so all experiments on this data share it.
     config.data.predictors = "precipitation_coarse,cp,sp,tisr,cape,tclw,tcwv,u700,v700"
     for split, (years, in_portland) in YEARS.items():
         config.data[split] = f"{years},portland={in_portland}" if "portland" in datasets else years

@@ -1,4 +1,4 @@
-"""The cGAN as the shared code sees it."""
+"""The cGAN's `Family`, through which the shared code trains and samples it."""
 
 from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings, describe, require_a_loss
 from downscaling.family import Family, lazily

@@ -1,4 +1,4 @@
-"""The two generators behind one interface: how each begins, and how training draws its members."""
+"""One interface to the two generators, with which training initialises them and draws their members."""
 
 import dataclasses
 import math
@@ -17,7 +17,7 @@ from downscaling.family import Batch, Layout
 from downscaling.runtime.sharding import in_turns, note_idle_devices, spread
 from verification.platforms import on_cpu
 
-CPU_KEPT_SIZE = 2**26  # Numbers in one layer of all members. Beyond it, a CPU keeps only half of the layers.
+CPU_KEPT_SIZE = 2**26  # If a layer of all members has more values, a CPU stores only half of the layers.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,14 +41,17 @@ class Published(_Setup):
         note_idle_devices("The generator's update", examples * count, self.mesh)
 
     def members(self, params: Any, batch: Batch, key: jax.Array, count: int) -> jax.Array:
-        """`[count, B, H, W, 1]`. Each pair of example and member is a row, so a batch of 2 can fill many devices."""
+        """Returns `[count, B, H, W, 1]`.
+
+        Each pair of example and member is a row, so a batch of 2 fills many devices.
+        """
         predictors, static = (jnp.repeat(a, count, axis=0) for a in (batch.predictors, batch.static))
         noise = jax.random.normal(key, (*predictors.shape[:3], self.model.noise_channels))
         row_size = math.prod(static.shape[1:3]) * self.model.features
-        is_too_much = on_cpu() and len(static) * row_size > CPU_KEPT_SIZE
+        is_too_large = on_cpu() and len(static) * row_size > CPU_KEPT_SIZE
         generate = jax.checkpoint(
             lambda params, inputs: self.network.apply(params, *inputs),
-            policy=jax.checkpoint_policies.save_only_these_names(HIDDEN, *([] if is_too_much else [OUTPUT])),
+            policy=jax.checkpoint_policies.save_only_these_names(HIDDEN, *([] if is_too_large else [OUTPUT])),
         )
         rows = predictors, static, noise
         members = spread(in_turns(generate, row_size), self.mesh, self.microbatches, count)(params, rows)
@@ -68,7 +71,7 @@ class Tapered(_Setup):
         note_idle_devices("The generator's update", examples, self.mesh)
 
     def members(self, params: Any, batch: Batch, key: jax.Array, count: int) -> jax.Array:
-        """`[count, B, H, W, 1]`. An example is a row, since its members share much of their work."""
+        """Returns `[count, B, H, W, 1]`. Each example is one row, since its members share much of their work."""
 
         def generate(params: Any, rows: tuple[jax.Array, ...]) -> Any:
             keys = jax.random.wrap_key_data(rows[2])

@@ -1,4 +1,4 @@
-"""Makes a model folder of a Keras generator: `python -m cgan_jax.import_keras --help`."""
+"""Converts a Keras generator to a model folder: `python -m cgan_jax.import_keras --help`."""
 
 from __future__ import annotations
 
@@ -25,11 +25,12 @@ EXAMPLE = "configs/keras_sewaa.py"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    about = "Imports a generator of the original Keras cGAN, to forecast with or to fine-tune."
+    about = "Imports a generator of the original Keras cGAN (conditional GAN), to forecast with or to fine-tune."
     parser = argparse.ArgumentParser(prog="python -m cgan_jax.import_keras", description=about, allow_abbrev=False)
-    parser.add_argument("weights", metavar="FILE", type=user_path, help="such as gen_weights-0163840.h5")
-    parser.add_argument("--config", metavar="FILE", required=True, help=f"that describes its inputs, like {EXAMPLE}")
-    parser.add_argument("--output", metavar="DIR", type=user_path, required=True, help="a new folder for the model")
+    add = parser.add_argument
+    add("weights", metavar="FILE", type=user_path, help="Read these weights, such as gen_weights-0163840.h5.")
+    add("--config", metavar="FILE", required=True, help=f"This file describes the inputs, as {EXAMPLE} does.")
+    add("--output", metavar="DIR", type=user_path, required=True, help="Write the model to this new folder.")
     arguments = parser.parse_args(argv)
     return run_command(lambda: _import(arguments.weights, arguments.config, arguments.output))
 
@@ -37,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _import(weights: Path, config: str, output: Path) -> None:
     description = call_config_file(config, "get_description", EXAMPLE)
     if not isinstance(description, Description):
-        raise InputError(f"get_description() in {config} must give a Description, as that of {EXAMPLE} does.")
+        raise InputError(f"get_description() in {config} must return a Description, as the one in {EXAMPLE} does.")
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise InputError(f"{output} exists. Remove it, or choose another --output.")
     from downscaling.forecasting.storage import save_model
@@ -48,6 +49,7 @@ def _import(weights: Path, config: str, output: Path) -> None:
 
 
 def imported_model(weights: Path, description: Description) -> Model:
+    """Returns the model that has the Keras `weights`, and takes the inputs in the `description`."""
     from cgan_jax.keras_weights import read_generator
     from downscaling.data.schema import Schema, Target
     from downscaling.data.target_transforms import LogTransform
@@ -72,13 +74,13 @@ def imported_model(weights: Path, description: Description) -> Model:
 
 
 def _channel(field: Field) -> Channel:
-    """Its range in training is unknown. One from its scale is enough to catch a wrong unit."""
+    """Returns a field's channel. Its range in training is unknown, but one from its scale catches a wrong unit."""
     from downscaling.cf import units
     from downscaling.data.schema import RAIN_FIELDS
     from downscaling.data.transforms import Channel
 
     if not units.converts(field.units, field.units):
-        raise InputError(f"{field.name!r} has the units {field.units!r}, which are unknown. Spell them as CF does.")
+        raise InputError(f"{field.name!r} has the units {field.units!r}, which are unknown. Use their CF spelling.")
     is_usual_rain = field.is_logarithmic and (field.offset, field.scale) == (0, 1) and field.units == units.RAIN_UNITS
     if field.name in RAIN_FIELDS and not is_usual_rain:
         raise InputError(

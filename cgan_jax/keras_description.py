@@ -1,4 +1,4 @@
-"""What a file of Keras weights does not say: which fields the generator takes, and how they were scaled."""
+"""A description of a Keras generator's inputs and their scaling, which its file of weights does not hold."""
 
 import dataclasses
 import math
@@ -10,25 +10,26 @@ from downscaling.errors import InputError
 
 
 class Field(NamedTuple):
-    """One channel: `(x - offset) / scale`, where x is the field in `units`, raised to any `floor`."""
+    """One input channel, `(x - offset) / scale`. Here x is the field in `units`, with `floor` as any lower limit."""
 
     name: str
     units: str
     offset: float = 0.0
     scale: float = 1.0
     floor: float | None = None
-    is_logarithmic: bool = False  # If so, x is `log10(1 + the field)`.
+    is_logarithmic: bool = False  # If true, x is `log10(1 + the field)`.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Description:
-    predictors: Sequence[Field]  # In the order of the network's channels, like `static`.
+    predictors: Sequence[Field]  # The predictors and the static fields are in the order of the channels.
     static: Sequence[Field]
-    period_hours: float  # The generator gives `log10(1 + the mean mm/h over so many hours)`.
-    padding: str  # As in its config. Nothing in the weights tells it.
+    period_hours: float  # The generator returns `log10(1 + the mean mm/h over this many hours)`.
+    padding: str  # Copy this from the generator's config, since the weights do not show it.
     noise_channels: int = 4
-    cap: float = 100.0  # In mm/h.
-    dates_seen: Sequence[tuple[str, str]] = ()  # First and last dates of training and validation. No score uses those.
+    cap: float = 100.0  # This is the highest rain rate, in mm/h.
+    # These pairs are the first and last dates of training and validation. No score uses those dates.
+    dates_seen: Sequence[tuple[str, str]] = ()
 
     def __post_init__(self) -> None:
         if self.padding != "reflect":
@@ -43,7 +44,7 @@ class Description:
                 raise InputError(f"Two channels have the name {field.name!r}. Give each its own.")
             if not (field.scale and math.isfinite(field.scale + field.offset)):
                 raise InputError(
-                    f"{field.name!r} cannot be scaled so. Give it a finite offset and a scale other than 0."
+                    f"{field.name!r} has an invalid scaling. Give it a finite offset and a scale other than 0."
                 )
 
 

@@ -1,4 +1,4 @@
-"""Reads a generator that the code of Harris et al. (2022), or a descendant of it, saved with Keras 2."""
+"""Reads a generator that the code of Harris et al. (2022), or code derived from it, saved with Keras 2."""
 
 import math
 import re
@@ -18,7 +18,7 @@ from downscaling.settings import build
 MOST_BYTES = 2**32
 REMEDY = "Give a generator's file, such as gen_weights-0163840.h5, that Keras 2 wrote in the mode 'GAN' with no norm."
 
-Layer = dict[str, np.ndarray]  # Its kernel and its bias.
+Layer = dict[str, np.ndarray]  # The keys are "kernel" and "bias".
 
 
 class KerasGenerator(NamedTuple):
@@ -28,11 +28,11 @@ class KerasGenerator(NamedTuple):
 
 
 def read_generator(path: Path, predictors: int, static: int, noise_channels: int) -> KerasGenerator:
-    """Its widths, depth and factor are found from the shapes of its layers."""
+    """Returns the generator in a Keras file. Its widths, depth and factor come from the shapes of its layers."""
     try:
         plain, padded, output = _layers(path)
         (*_, inputs, features), blocks = padded[0]["kernel"].shape, len(padded) // 2
-        # Only the static reducer's steps and the blocks' skips are plain, and a step of 1 is always alone.
+        # Only the static reducer and the skips have no padding. A step of 1 is always the only step.
         reducer = plain[: max(1, sum(len(layer["kernel"]) > 1 for layer in plain))]
         steps, fields = tuple(len(layer["kernel"]) for layer in reducer), reducer[0]["kernel"].shape[2]
     except (OSError, KeyError, IndexError, ValueError) as error:
@@ -64,7 +64,7 @@ def read_generator(path: Path, predictors: int, static: int, noise_channels: int
 
 
 def _layers(path: Path) -> tuple[list[Layer], list[Layer], Layer]:
-    """The plain convolutions and the padded ones, each in the order of their making, and the output layer."""
+    """Returns the plain convolutions and the padded ones, each in the order of creation, and the output layer."""
     found: dict[str, dict[str, Any]] = {}
 
     def visit(name: str, item: Any) -> None:
@@ -92,7 +92,7 @@ def _layers(path: Path) -> tuple[list[Layer], list[Layer], Layer]:
 
 
 def _blocks(padded: list[Layer], skips: list[Layer]) -> list[dict[str, Any]]:
-    """The architecture "normal" has no skip where a block keeps its width, so the identity stands for it."""
+    """Returns the residual blocks. A skip that the architecture "normal" leaves out becomes the identity."""
     blocks: list[dict[str, Any]] = []
     remaining, has_all = iter(skips), len(skips) >= len(padded) // 2
     for conv_in, conv_out in zip(padded[::2], padded[1::2], strict=False):
@@ -100,7 +100,7 @@ def _blocks(padded: list[Layer], skips: list[Layer]) -> list[dict[str, Any]]:
         identity = {"kernel": np.eye(features, dtype=np.float32)[None, None], "bias": np.zeros(features, np.float32)}
         skip = next(remaining, None) if has_all or channels != features else identity
         blocks.append({"skip": skip, "conv_in": conv_in, "conv_out": conv_out})
-    blocks[-1] |= {"unused": left} if (left := list(remaining)) else {}  # For the check of shapes to refuse.
+    blocks[-1] |= {"unused": left} if (left := list(remaining)) else {}  # `_require_shapes` refuses these.
     return blocks
 
 

@@ -11,22 +11,25 @@ from cgan_jax.blocks import Branches, Conv, ResidualBlock, StaticReducer, join
 from cgan_jax.settings import ModelSettings
 from downscaling.family import Layout
 
-BLOCKS = 3  # Of the generator, on each of the two grids.
+BLOCKS = 3  # The generator has this many residual blocks on each of the two grids.
 
 
 def upsampling_steps(factor: int) -> tuple[int, ...]:
-    """The prime factors, largest first: (5, 2) for 10. A factor of 1 is one step that changes nothing."""
+    """Returns the prime factors, largest first: (5, 2) for 10. A factor of 1 is one step that changes nothing."""
     smallest = next((prime for prime in range(2, factor) if factor % prime == 0), None)
     return (factor,) if smallest is None else (*upsampling_steps(factor // smallest), smallest)
 
 
 class Generator(nn.Module):
-    """Predictors, static fields and coarse noise to one member. A call runs `condition`, `add_noise` and `refine`."""
+    """The network that turns predictors, static fields and coarse noise into one member.
+
+    A call runs `condition`, `add_noise` and `refine`.
+    """
 
     layout: Layout
     features: int
     noise_channels: int
-    dtype: DTypeLike = jnp.float32  # Of the arithmetic; parameters and the result stay float32.
+    dtype: DTypeLike = jnp.float32  # This is the type of the arithmetic. Parameters and the result stay float32.
     coarse_blocks: int = BLOCKS
 
     @classmethod
@@ -47,12 +50,12 @@ class Generator(nn.Module):
         return self.refine(self.add_noise(self.condition(predictors, static), noise), static)
 
     def condition(self, predictors: jax.Array, static: jax.Array) -> Branches:
-        """All that does not depend on the noise."""
+        """Returns the part of the computation that does not depend on the noise."""
         inputs = self.static(predictors.astype(self.dtype), static.astype(self.dtype))
         return self.coarse[0].begin(inputs, slice(inputs.shape[-1]))
 
     def add_noise(self, condition: Branches, noise: jax.Array) -> jax.Array:
-        """The features of one member on the coarse grid."""
+        """Returns the features of one member on the coarse grid."""
         first, *others = self.coarse
         x = first.finish(condition.plus(first.begin(noise.astype(self.dtype), slice(-self.noise_channels, None))))
         for block in others:
@@ -60,26 +63,30 @@ class Generator(nn.Module):
         return x
 
     def refine(self, x: jax.Array, static: jax.Array) -> jax.Array:
-        """Coarse features to fine rain, `[B, H, W, 1]`."""
+        """Returns the fine rain, `[B, H, W, 1]`, for features on the coarse grid."""
         for block, step in zip(self.upsampling, upsampling_steps(self.layout.factor), strict=True):
             x = block.of_upsampled(x, step)
         x = join(x, static)
         *others, last = self.fine
         for block in others:
             x = block(x)
-        return nn.softplus(last.then(self.output, x))
+        return nn.softplus(last.followed_by(self.output, x))
 
 
 def halos(factor: int, coarse_blocks: int = BLOCKS) -> tuple[int, int]:
-    """How many coarse cells the generator's `add_noise` and `refine` each see to either side."""
+    """Returns how many coarse cells the generator's `add_noise` and `refine` each see to either side."""
     reach = 2 * BLOCKS
     for step in reversed(upsampling_steps(factor)):
-        reach = math.ceil((reach + 2 - 0.5) / step + 0.5)  # One block, then the cells that interpolation reads.
+        # This adds one block, and the cells that interpolation reads.
+        reach = math.ceil((reach + 2 - 0.5) / step + 0.5)
     return 2 * coarse_blocks, reach
 
 
 class Critic(nn.Module):
-    """Predictors, static fields and rain to a score that is high for real rain. A call runs `condition` and `judge`."""
+    """The network that scores rain, given its predictors and static fields.
+
+    Real rain should score high. A call runs `condition` and `score`.
+    """
 
     layout: Layout
     features: int
@@ -98,17 +105,17 @@ class Critic(nn.Module):
         self.output = Conv(64, 1)
 
     def __call__(self, predictors: jax.Array, static: jax.Array, rain: jax.Array) -> jax.Array:
-        return self.judge(self.condition(predictors, static), static, rain)
+        return self.score(self.condition(predictors, static), static, rain)
 
     def condition(self, predictors: jax.Array, static: jax.Array) -> Branches:
-        """All that does not depend on the rain, and so serves real, fake and mixed images alike."""
+        """Returns the part that does not depend on the rain, which real, fake and mixed images share."""
         x = self.static(predictors.astype(self.dtype), static.astype(self.dtype))
         for block in self.coarse:
             x = block(x)
         return self.joint[0].begin(x, slice(x.shape[-1]))
 
-    def judge(self, condition: Branches, static: jax.Array, rain: jax.Array) -> jax.Array:
-        """A float32 score for each image, `[B]`."""
+    def score(self, condition: Branches, static: jax.Array, rain: jax.Array) -> jax.Array:
+        """Returns a float32 score for each image, `[B]`."""
         x = join(rain.astype(self.dtype), static)
         for strided, block in zip(self.strided, self.fine, strict=True):
             x = block(nn.relu(strided(x)))

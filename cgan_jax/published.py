@@ -1,4 +1,4 @@
-"""The figures of Cooper et al. (2023), tables 2 to 7, and how to tell their regions and models among ours."""
+"""The figures in tables 2 to 7 of Cooper et al. (2023), and functions that recognise their regions and models."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -18,8 +18,8 @@ NOTE = (
 )
 
 _N = None
-# For each forecast and score, the four regions in the order of `CORNERS`.
-_CROSS: dict[str, dict[str, tuple[float | None, ...]]] = {
+# Each score and forecast has a figure for each of the four regions, in the order of `CORNERS`.
+_IN_EVERY_REGION: dict[str, dict[str, tuple[float | None, ...]]] = {
     "crps": {
         "portland": (0.068, 0.106, 0.278, 0.231),
         "sioux_city": (0.069, 0.060, 0.137, 0.120),
@@ -72,8 +72,8 @@ _CROSS: dict[str, dict[str, tuple[float | None, ...]]] = {
     },
 }
 _METRICS = ("crps", "rmseem", "ralsd", "variogram", "ralsd_first_half", "ralsd_last_half")
-# Tables 6 and 7, each model in its own region.
-_AT_HOME: dict[tuple[str, str], tuple[float | None, ...]] = {
+# Tables 6 and 7 score each model in its own region.
+_IN_OWN_REGION: dict[tuple[str, str], tuple[float | None, ...]] = {
     ("uk", "uk_gmted2010"): (0.0970, 0.459, 1.736, 2.357, _N, _N),
     ("uk", "uk_ifs_operational"): (0.0970, 0.432, 2.197, 2.336, _N, _N),
     ("portland", "portland"): (_N, _N, _N, _N, 1.800, 1.441),
@@ -88,7 +88,7 @@ _AT_HOME: dict[tuple[str, str], tuple[float | None, ...]] = {
 
 
 def beside(cards: Sequence[Scorecard], models: Mapping[str, Model]) -> tuple[Published, str]:
-    """Returns their figures to show beside ours, and a note. There are none unless one of our models is theirs."""
+    """Returns the published figures to show beside ours, and a note. There are none unless a model matches theirs."""
     theirs: dict[str, str] = {}
     for name, model in models.items():
         theirs[name] = model_name(model, list(theirs.values()))
@@ -104,18 +104,19 @@ def beside(cards: Sequence[Scorecard], models: Mapping[str, Model]) -> tuple[Pub
 
 
 def _figures(region: Region, forecast: str) -> dict[str, float]:
-    """By metric; empty unless the region is one of theirs, with real hourly rain in their units."""
-    place = _place(region.grid)
+    """Returns the published figures by metric. There are none unless the region is theirs, with real hourly mm/h."""
+    place = _region_name(region.grid)
     if not place or region.is_synthetic or (region.period_hours, region.target.units) != (1, "mm/h"):
         return {}
-    at_home = dict(zip(_METRICS, _AT_HOME.get((place, forecast), ()), strict=False))
-    crossed = {m: rows[forecast][list(CORNERS).index(place)] for m, rows in _CROSS.items() if forecast in rows}
-    return {metric: value for metric, value in (at_home | crossed).items() if value is not None}
+    own = dict(zip(_METRICS, _IN_OWN_REGION.get((place, forecast), ()), strict=False))
+    column = list(CORNERS).index(place)
+    crossed = {m: rows[forecast][column] for m, rows in _IN_EVERY_REGION.items() if forecast in rows}
+    return {metric: value for metric, value in (own | crossed).items() if value is not None}
 
 
 def model_name(model: Model, taken: Collection[str]) -> str:
-    """Which of their models one of ours stands for, or "". The second to claim a name is its repeat."""
-    places = [_place(domain.grid) for domain in model.domains.values()]
+    """Returns the name of the published model that `model` reproduces, or "". A second match is the repeat run."""
+    places = [_region_name(domain.grid) for domain in model.domains.values()]
     if model.history["description"] != COOPER_MODEL or not (places and all(places)):
         return ""
     if len(places) > 1:
@@ -125,7 +126,7 @@ def model_name(model: Model, taken: Collection[str]) -> str:
     return next((choice for choice in (name, f"{name}_repeat") if choice not in taken), "")
 
 
-def _place(grid: NestedGrid) -> str:
+def _region_name(grid: NestedGrid) -> str:
     for name, (south, west) in CORNERS.items() if grid.bounds else ():
         if np.allclose(np.array(grid.bounds), (south, south + SIDE, west, west + SIDE), rtol=0, atol=0.5):
             return name

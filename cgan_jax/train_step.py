@@ -25,10 +25,10 @@ class Learner(NamedTuple):
 
 class State(NamedTuple):
     step: jax.Array
-    key: jax.Array  # Never advanced: each step folds in its own number.
+    key: jax.Array  # The key never changes. Each step folds in its own number.
     generator: Learner
-    critic: Any  # A `Learner`, or None.
-    average: Any  # Of the generator's parameters.
+    critic: Any  # This is a `Learner`, or None if there is no critic.
+    average: Any  # This is the moving average of the generator's parameters.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,34 +73,40 @@ class Trainer:
         return state._replace(generator=self._learner(weights), average=weights)
 
     def step(self, state: State, batches: Batch) -> tuple[State, Metrics]:
-        """Each update takes its own batch, the generator the last one. The caller jits and shards this."""
+        """Takes one step, with a batch for each update.
+
+        The generator's update takes the last batch. The caller jits and shards this.
+        """
         fake_key, mix_key, member_key = jax.random.split(jax.random.fold_in(state.key, state.step), 3)
         for_critic, batch = jax.tree.map(lambda a: a[:-1], batches), jax.tree.map(lambda a: a[-1], batches)
         with matmul_precision(self.precision):
-            critic, metrics = self._teach_critic(state, for_critic, fake_key, mix_key) if state.critic else (None, {})
+            critic, metrics = self._update_critic(state, for_critic, fake_key, mix_key) if state.critic else (None, {})
             gradients, terms = jax.grad(self._loss, has_aux=True)(state.generator.params, critic, batch, member_key)
         metrics |= terms | {"generator_gradient_norm": optax.tree.norm(gradients)}
         if self.optimizer.clip_norm:
             gradients, _ = optax.clip_by_global_norm(self.optimizer.clip_norm).update(gradients, optax.EmptyState())
-        rate = self._rate_share(state.step) * self.optimizer.generator_rate
-        generator = self._descend(state.generator, gradients, rate, self.optimizer.weight_decay)
-        # Early on the mean is over the last tenth of the steps, so that it forgets the random start.
+        learning_rate = self._schedule(state.step) * self.optimizer.generator_rate
+        generator = self._adam_update(state.generator, gradients, learning_rate, self.optimizer.weight_decay)
+        # Early in training the average covers the last tenth of the steps, so that it forgets the random start.
         memory = jnp.minimum(self.optimizer.average_steps, state.step // 10)
         average = optax.incremental_update(generator.params, state.average, 1 / (1 + memory))
         return State(state.step + 1, state.key, generator, critic, average), metrics
 
-    def _rate_share(self, step: jax.Array) -> jax.Array:
-        """It does not depend on the length of the run, which may end early or be extended."""
-        warmth, decay = jnp.minimum(1, (step + 1) / (self.optimizer.warmup_steps + 1)), self.optimizer.decay_steps
-        return warmth * jax.lax.rsqrt(1 + step / decay) if decay else warmth
+    def _schedule(self, step: jax.Array) -> jax.Array:
+        """Returns the factor on the learning rates.
 
-    def _teach_critic(self, state: State, batches: Batch, fake_key: jax.Array, mix_key: jax.Array) -> tuple[Any, Any]:
+        It ignores the run's length, since a run may stop or be extended.
+        """
+        warmup, decay = jnp.minimum(1, (step + 1) / (self.optimizer.warmup_steps + 1)), self.optimizer.decay_steps
+        return warmup * jax.lax.rsqrt(1 + step / decay) if decay else warmup
+
+    def _update_critic(self, state: State, batches: Batch, fake_key: jax.Array, mix_key: jax.Array) -> tuple[Any, Any]:
         def update(critic: Learner, inputs: CriticInputs) -> tuple[Learner, Metrics]:
             gradients, metrics = self.adversary.critic_gradients(critic.params, inputs)
-            critic = self._descend(critic, gradients, self._rate_share(state.step) * self.optimizer.critic_rate)
+            critic = self._adam_update(critic, gradients, self._schedule(state.step) * self.optimizer.critic_rate)
             return critic, metrics | {"critic_gradient_norm": optax.tree.norm(gradients)}
 
-        # The generator stands still while the critic learns, so all the fakes can be made at once.
+        # The generator does not change while the critic learns, so all the fakes can be made at once.
         examples = jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), batches)
         fakes = self.generator.members(state.generator.params, examples, fake_key, 1).reshape(batches.target.shape)
         mixes = jax.random.uniform(mix_key, (*fakes.shape[:2], 1, 1, 1))
@@ -108,7 +114,8 @@ class Trainer:
         return critic, jax.tree.map(jnp.mean, metrics)
 
     def _loss(self, params: Any, critic: Learner | None, batch: Batch, key: jax.Array) -> tuple[jax.Array, Metrics]:
-        loss, target, count = self.loss, batch.target, self.loss.members + bool(critic)  # A critic gets its own.
+        loss, target = self.loss, batch.target
+        count = loss.members + bool(critic)  # A critic gets a member of its own.
         self.generator.note_idle_devices(len(target), count)
         outputs = self.generator.members(params, batch, key, count)
         fake, members = jax.nn.relu(outputs[0]), jax.nn.relu(outputs[-loss.members :])
@@ -133,8 +140,8 @@ class Trainer:
     def _learner(self, params: Any) -> Learner:
         return Learner(params, self._adam.init(params))
 
-    def _descend(self, learner: Learner, gradients: Any, rate: jax.Array, decay: float = 0.0) -> Learner:
+    def _adam_update(self, learner: Learner, gradients: Any, learning_rate: jax.Array, decay: float = 0.0) -> Learner:
         direction, optimizer = self._adam.update(gradients, learner.optimizer)
         if decay:
             direction = jax.tree.map(lambda d, p: d + decay * p if p.ndim > 1 else d, direction, learner.params)
-        return Learner(optax.tree.add_scale(learner.params, -rate, direction), optimizer)
+        return Learner(optax.tree.add_scale(learner.params, -learning_rate, direction), optimizer)

@@ -11,9 +11,9 @@ if TYPE_CHECKING:
 
 
 def load(workdir: str | os.PathLike[str], *, method: str | None = None, steps: int | None = None) -> Model:
-    """The trained emulator in a work directory, or in a copy of its `model/` folder.
+    """Returns the trained emulator in a work directory, or in a copy of its `model/` folder.
 
-    It samples as it was validated, unless `method` or `steps` say otherwise: see `config.sampler`.
+    It uses the sampler that it was validated with, unless you give `method` or `steps`. See `config.sampler`.
     """
     from diffusion_jax.family import DIFFUSION
     from diffusion_jax.settings import SamplerSettings

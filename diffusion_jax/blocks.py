@@ -10,9 +10,9 @@ import numpy as np
 
 from downscaling.layers import conv3x3, resample, strided_conv
 
-# Not quite 0: of two convolutions in a row that both start at 0, neither would ever get a gradient.
+# This is not exactly 0, because two convolutions in a row that both start at 0 would never get a gradient.
 NEARLY_ZERO = 1e-10
-FIR = np.array([1, 3, 3, 1]) / 8
+FIR = np.array([1, 3, 3, 1]) / 8  # This finite impulse response filter smooths a field before it is subsampled.
 
 
 def initializer(variance: float = 1.0) -> nn.initializers.Initializer:
@@ -24,7 +24,7 @@ def halve(x: jax.Array) -> jax.Array:
 
 
 def double(x: jax.Array) -> jax.Array:
-    """Bilinear, with zeros beyond the edge."""
+    """Doubles the height and the width bilinearly, with zeros beyond the edge."""
     return resample(x, np.array([[1, 3, 0], [0, 3, 1]]) / 4, 1, "constant")
 
 
@@ -45,7 +45,7 @@ class Dense(nn.Module):
 
 
 class Conv(nn.Module):
-    """3x3, padded with zeros. If it `halves`, it has a stride of 2 and follows the FIR filter."""
+    """A 3x3 convolution, padded with zeros. If it `halves`, it has a stride of 2 and follows the FIR filter."""
 
     features: int
     variance: float = 1.0
@@ -63,7 +63,10 @@ class Conv(nn.Module):
 
 
 class GroupNorm(nn.Module):
-    """Over `min(C / 4, 32)` groups, or the most below that which divide C. Statistics are in float32."""
+    """Group normalisation, with statistics in float32.
+
+    The number of groups is the largest divisor of C that is at most `min(C / 4, 32)`.
+    """
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -73,7 +76,7 @@ class GroupNorm(nn.Module):
         bias = self.param("bias", nn.initializers.zeros, (channels,))
 
         def group_mean(values: jax.Array) -> jax.Array:
-            # Channel by channel first, which reads memory in order.
+            # Averaging each channel first reads memory in order.
             means = values.mean(axis=(1, 2)).reshape(len(x), groups, -1).mean(axis=-1)
             return jnp.repeat(means, channels // groups, axis=-1)[:, None, None]
 
@@ -90,7 +93,10 @@ class ResidualBlock(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, embedding: jax.Array, keys: jax.Array | None) -> jax.Array:
-        """`keys` has one for each example's dropout, so that it does not depend on the batch. None turns it off."""
+        """Applies the block.
+
+        Dropout has a key for each example, so it does not depend on the batch. None turns it off.
+        """
         h = nn.silu(GroupNorm(name="norm_in")(x))
         if self.resize:
             h, x = self.resize(h), self.resize(x)
@@ -104,7 +110,7 @@ class ResidualBlock(nn.Module):
 
 
 class Attention(nn.Module):
-    """One head over all positions."""
+    """Self-attention with one head over all positions."""
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -116,7 +122,7 @@ class Attention(nn.Module):
 
 
 def _drop(key: jax.Array, x: jax.Array, rate: float) -> jax.Array:
-    """Dropout, with the rate rounded to 256ths: random words are dear, and each then serves four values."""
+    """Applies dropout, with the rate rounded to 256ths. Random bits are slow, so 32 of them serve four values."""
     words = jax.random.bits(key, (math.ceil(x.size / 4),), jnp.uint32)
     draws = jax.lax.bitcast_convert_type(words, jnp.uint8).ravel()[: x.size].reshape(x.shape)
     cut = round(256 * rate)

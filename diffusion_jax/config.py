@@ -1,4 +1,4 @@
-"""What the files in `configs/` start from."""
+"""The base configs of the diffusion model, which the files in `configs/` start from."""
 
 from ml_collections import ConfigDict
 
@@ -9,7 +9,7 @@ __all__ = ["addison", "base", "require_variant", "shrink_to_cpu", "shrink_to_dem
 
 
 def base() -> ConfigDict:
-    """The settings of Addison et al., with no data. It is locked, so a misspelt field is an error."""
+    """Returns the config of Addison et al., with no data. It is locked, so a misspelt field is an error."""
     config = base_config(DIFFUSION)
     config.data.update(scaling="peak", patch=64, min_observed=0.0, class_weights=())
     config.train.update(steps=100_000, batch_size=16, checkpoints=20, validation_members=3)
@@ -19,7 +19,10 @@ def base() -> ConfigDict:
 
 
 def addison(variant: str) -> ConfigDict:
-    """The paper's experiment: with and without the location map, driven by coarsened output and by the GCM."""
+    """Returns the paper's experiment, with and without the location map.
+
+    The models are driven by coarsened output and by the global climate model (GCM).
+    """
     require_variant(variant, "demo")
     config = base()
     config.data.update(paths="data/ukcp18_cpm.nc", predictors="vo850", split="seasons")
@@ -31,7 +34,7 @@ def addison(variant: str) -> ConfigDict:
 
 
 def shrink_to_cpu(config: ConfigDict) -> None:
-    """A network with a two-hundredth of the work, and the training that gets the most from a short run."""
+    """Shrinks the network to a two-hundredth of the work, and tunes the training for a short run."""
     config.data.scaling = "standard"
     config.model.update(features=24, multipliers=(1, 2, 2), blocks=1, attention_level=3, location_channels=4)
     config.model.update(preconditioning="edm", head_convolutions=1, fold=2)

@@ -1,4 +1,4 @@
-"""The diffusion emulator as the shared code sees it."""
+"""The diffusion emulator's `Family`, through which the shared code trains and samples it."""
 
 from diffusion_jax.settings import LossSettings, ModelSettings, OptimizerSettings, SamplerSettings
 from downscaling.family import Family, lazily

@@ -30,7 +30,8 @@ Block = Callable[..., jax.Array]
 class NCSNpp(nn.Module):
     layout: Layout
     model: ModelSettings
-    dtype: DTypeLike = jnp.float32  # Of the arithmetic; parameters, the embedding and the head stay float32.
+    # This is the type of the arithmetic. Parameters, the embedding and the head stay float32.
+    dtype: DTypeLike = jnp.float32
 
     def setup(self) -> None:
         if self.model.location_channels:
@@ -38,7 +39,7 @@ class NCSNpp(nn.Module):
             self.location_map = self.param("location_map", nn.initializers.zeros, shape)
 
     def condition(self, predictors: jax.Array, static: jax.Array, cells: jax.Array) -> jax.Array:
-        """Returns all that goes beside the noisy rain, on the network's grid.
+        """Returns the inputs other than the noisy rain, on the network's grid.
 
         Args:
             predictors: `[B, h, w, P]`.
@@ -57,7 +58,10 @@ class NCSNpp(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, time: jax.Array, condition: jax.Array, keys: jax.Array | None = None) -> jax.Array:
-        """`[B, H, W]` -> the same. `time` is `[B]`, and so are the `keys` of dropout, which is off without them."""
+        """Maps `x`, `[B, H, W]`, to the same shape.
+
+        `time` and the dropout `keys` are `[B]`. No keys means no dropout.
+        """
         model, numbers = self.model, itertools.count()
         embedding = self._embed(time)
 
@@ -88,7 +92,7 @@ class NCSNpp(nn.Module):
 
     @nn.nowrap
     def _down(self, inputs: jax.Array, block: Block) -> list[jax.Array]:
-        """Gives what each step leaves for the way up."""
+        """Runs the contracting half of the U-Net, and returns the skip connection of each step."""
         skips, pyramid = [Conv(self.model.features, name="stem")(inputs)], inputs
         for level, width in enumerate(self._widths):
             for number in range(self.model.blocks):

@@ -1,4 +1,4 @@
-"""Members from a trained network, on a grid of any size."""
+"""Draws members from a trained network, on a grid of any size."""
 
 import dataclasses
 from typing import Any
@@ -35,7 +35,7 @@ class Sampler:
         network, scaling = self._network(weights, predictors, static, cells), preconditioning(self.model, self.layout)
 
         def predict_noise(noisy: jax.Array, level: jax.Array) -> jax.Array:
-            # The network never learnt the cells that were never observed, and they are hidden as they were in training.
+            # The network did not learn the cells that were never observed. They are hidden, as in training.
             noise = scaling.predict_noise(lambda x, time: network(jnp.where(is_modelled, x, 0), time), noisy, level)
             return jnp.where(is_modelled, noise, (noisy - mean) / level[:, None, None])
 
@@ -48,7 +48,10 @@ class Sampler:
             return solvers.METHODS[method](problem, self.sampler.steps or USUAL_STEPS[method])[..., None]
 
     def _network(self, weights: Any, predictors: jax.Array, static: jax.Array, cells: jax.Array) -> Network:
-        """Its norms and its attention span its whole input, so it is never given more than it saw in training."""
+        """Returns the network for a grid, in windows if the grid is larger than a training patch.
+
+        The normalisation and the attention span the whole input, so a larger input would change their statistics.
+        """
         network, patch = NCSNpp(self.layout, self.model, compute_dtype(self.precision)), self.layout.patch
 
         def for_area(*inputs: jax.Array) -> Network:

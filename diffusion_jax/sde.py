@@ -1,6 +1,7 @@
-"""The sub-VP SDE of Song et al. (2021), `dx = -beta x / 2 dt + g dw`, for t in (0, 1].
+"""The sub-variance-preserving (sub-VP) stochastic differential equation (SDE) of Song et al. (2021).
 
-It gives `x = alpha y + sigma z`. Divided by alpha, that is `u = y + level z`: the form that all samplers share.
+It is `dx = -beta x / 2 dt + g dw`, for t in (0, 1], and it gives `x = alpha y + sigma z` for data y and noise z.
+Divided by alpha, that is `u = y + level z`, which is the form that all samplers share.
 """
 
 import math
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 BETA_START, BETA_SLOPE = 0.1, 19.9
-HIGHEST_LEVEL = 2 * math.sinh((BETA_START + BETA_SLOPE / 2) / 2)  # At t = 1.
+HIGHEST_LEVEL = 2 * math.sinh((BETA_START + BETA_SLOPE / 2) / 2)  # This is the level at t = 1.
 
 
 def beta(time: ArrayLike) -> jax.Array:
@@ -22,7 +23,7 @@ def alpha(time: ArrayLike) -> jax.Array:
 
 
 def sigma(time: ArrayLike) -> jax.Array:
-    """`1 - alpha^2`: the standard deviation, with no root."""
+    """Returns the standard deviation of the noise. In this SDE that is `1 - alpha^2`, with no square root."""
     return -jnp.expm1(-_integral(time))
 
 
@@ -40,5 +41,5 @@ def time_at(level: ArrayLike) -> jax.Array:
 
 
 def _integral(time: ArrayLike) -> jax.Array:
-    """Of beta."""
+    """Returns the integral of beta from 0 to `time`."""
     return jnp.multiply(time, BETA_START + BETA_SLOPE / 2 * time)

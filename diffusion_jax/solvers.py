@@ -1,4 +1,4 @@
-"""From noise to samples. Each method is one XLA loop, and treats each example apart from the others of its batch."""
+"""The solvers that turn noise into samples. Each is one XLA loop, and keeps the examples of a batch independent."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,45 +9,55 @@ import numpy as np
 
 from diffusion_jax import sde
 
-LAST_TIME = 1e-3  # Of the paper's methods.
-LOWEST_LEVEL = 0.002  # Of the fast ones.
-BUSY_LEVELS = 20, 0.04  # In standard deviations of the data. Little changes above the first or below the second.
-SIGNAL_TO_NOISE = 0.16  # Of the corrector.
-TOLERANCE = 1e-5  # Of the probability flow, both absolute and relative.
+LAST_TIME = 1e-3  # The paper's methods stop at this time.
+LOWEST_LEVEL = 0.002  # The fast methods stop at this noise level.
+ACTIVE_LEVELS = 20, 0.04  # Little changes outside these levels, which are in standard deviations of the data.
+SIGNAL_TO_NOISE = 0.16  # This sets the step size of the corrector.
+TOLERANCE = 1e-5  # The probability flow has this tolerance, both absolute and relative.
 
-Arrays = Any  # A tuple of them.
+Arrays = Any  # This is a tuple of arrays.
 
 
 class Problem(NamedTuple):
-    predict_noise: Callable[[jax.Array, jax.Array], jax.Array]  # Of `u = y + level z`, `[B, H, W]`, and `level`, `[B]`.
-    normal: Callable[[jax.Array | int], jax.Array]  # The draw of that number, `[B, H, W]`.
-    mean: float  # Roughly, of y.
-    is_sure_at_start: bool = True  # Whether its denoised field can be trusted at the highest level.
-    std: float = 0.5  # Roughly, of y.
+    """What a solver needs in order to sample the data y.
+
+    Attributes:
+        predict_noise: Returns z for `u = y + level z`, `[B, H, W]`, and for `level`, `[B]`.
+        normal: Returns the standard normal draw with a given number, `[B, H, W]`.
+        mean: The approximate mean of y.
+        is_sure_at_start: Whether the denoised field is reliable at the highest noise level.
+        std: The approximate standard deviation of y.
+    """
+
+    predict_noise: Callable[[jax.Array, jax.Array], jax.Array]
+    normal: Callable[[jax.Array | int], jax.Array]
+    mean: float
+    is_sure_at_start: bool = True
+    std: float = 0.5
 
 
 def dpm_solver(problem: Problem, steps: int, *, stochastic: bool = False) -> jax.Array:
-    """At levels that are even in the logarithm. The stochastic form renews part of the noise at each step."""
+    """Samples at logarithmically spaced noise levels. The stochastic form renews part of the noise at each step."""
     return _multistep(problem, np.geomspace(sde.HIGHEST_LEVEL, LOWEST_LEVEL, steps), stochastic)
 
 
 def short_dpm_solver(problem: Problem, steps: int) -> jax.Array:
-    """The first call finds this case's mean, and the others go only to the levels where rain departs from that."""
-    top, bottom = problem.std * np.array(BUSY_LEVELS)
+    """Samples in few steps. The first finds this case's mean, and the others cover only the `ACTIVE_LEVELS`."""
+    top, bottom = problem.std * np.array(ACTIVE_LEVELS)
     return _multistep(problem, np.append(sde.HIGHEST_LEVEL, np.geomspace(top, bottom, steps - 1)), stochastic=False)
 
 
 def _multistep(problem: Problem, levels: np.ndarray, stochastic: bool) -> jax.Array:
-    """DPM-Solver++ 2M (Lu et al. 2022): second order, with one network call a step."""
-    following = np.append(levels[1:], 0)  # So the last step gives the denoised field itself.
+    """Runs DPM-Solver++ 2M (Lu et al. 2022), which is of second order and calls the network once a step."""
+    following = np.append(levels[1:], 0)  # The last step then gives the denoised field itself.
     kept, lengths = (following / levels) ** (2 if stochastic else 1), np.diff(np.log(levels))
-    reaches = np.zeros(len(levels))  # To the middle of a step, in lengths of the one before.
+    reaches = np.zeros(len(levels))  # Each is half of a step's length, relative to the step before.
     reaches[1:-1] = lengths[1:] / lengths[:-1] / 2
 
     def step(state: Arrays, inputs: Arrays) -> tuple[Arrays, None]:
         (noisy, previous), (number, level, keep, reach, fresh) = state, inputs
         denoised = noisy - level * problem.predict_noise(noisy, jnp.full(len(noisy), level))
-        # A flow never forgets its start, and one that is not centred on this case's own mean flattens wet days.
+        # The result depends on the start. Unless that is centred on this case's own mean, wet days get too dry.
         noisy += jnp.where((number == 0) & problem.is_sure_at_start, denoised - problem.mean, 0)
         noisy = keep * noisy + (1 - keep) * (denoised + reach * (denoised - previous))
         return (noisy + fresh * problem.normal(1 + number) if stochastic else noisy, denoised), None
@@ -58,7 +68,7 @@ def _multistep(problem: Problem, levels: np.ndarray, stochastic: bool) -> jax.Ar
 
 
 def euler_maruyama(problem: Problem, steps: int, *, corrects: bool = False) -> jax.Array:
-    """The reverse SDE, to first order. If it `corrects`, a Langevin step comes before each of its own."""
+    """Solves the reverse SDE to first order. If `corrects` is true, a Langevin step comes before each step."""
 
     def step(state: Arrays, inputs: Arrays) -> tuple[Arrays, None]:
         x, (number, time) = state[0], inputs
@@ -74,12 +84,12 @@ def euler_maruyama(problem: Problem, steps: int, *, corrects: bool = False) -> j
 
 
 def probability_flow(problem: Problem, steps: int) -> jax.Array:
-    """The ODE with the SDE's marginals, by Dormand and Prince's RK45, and then one reverse step with no noise.
+    """Solves the ODE that has the SDE's marginals by Dormand and Prince's RK45, and takes a last step with no noise.
 
     Each example has its own step size, of at least `1 / steps`.
     """
 
-    def slope(x: jax.Array, time: jax.Array) -> jax.Array:  # Backwards in time.
+    def slope(x: jax.Array, time: jax.Array) -> jax.Array:  # This is the slope backwards in time.
         return (sde.beta(time) * x + sde.g_squared(time) * _score(problem, x, time)) / 2
 
     def step(state: Arrays) -> Arrays:
@@ -87,11 +97,11 @@ def probability_flow(problem: Problem, steps: int) -> jax.Array:
         size = jnp.minimum(jnp.maximum(size, 1 / steps), left)
         moved, last_slope, error = runge_kutta(slope, x, first_slope, LAST_TIME + left, size)
         excess = _rms(error / (TOLERANCE * (1 + jnp.maximum(jnp.abs(x), jnp.abs(moved)))))
-        is_refused = (excess > 1) & (size > 1 / steps)
+        is_rejected = (excess > 1) & (size > 1 / steps)
         return (
-            jnp.where(is_refused, x, moved),
-            jnp.where(is_refused, first_slope, last_slope),
-            jnp.where(is_refused, left, left - size),
+            jnp.where(is_rejected, x, moved),
+            jnp.where(is_rejected, first_slope, last_slope),
+            jnp.where(is_rejected, left, left - size),
             size * jnp.clip(0.9 * excess**-0.2, 0.2, 10),
         )
 
@@ -105,7 +115,7 @@ def probability_flow(problem: Problem, steps: int) -> jax.Array:
 def runge_kutta(
     slope: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, first: jax.Array, time: jax.Array, size: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """One step of fifth order back from `time`, given the `first` slope: the new x, its slope, and the error."""
+    """Takes a fifth-order step back from `time`, given the `first` slope. Returns the new x, its slope and error."""
     from scipy.integrate import RK45  # JAX requires SciPy, but does not load it.
 
     weights = jnp.asarray(np.pad(np.vstack([np.pad(RK45.A, ((0, 0), (0, 1))), RK45.B]), ((0, 0), (0, 1))), x.dtype)
@@ -132,7 +142,7 @@ METHODS: dict[str, Callable[[Problem, int], jax.Array]] = {
 
 
 def _score(problem: Problem, x: jax.Array, time: jax.Array) -> jax.Array:
-    """`time` is a scalar, or `[B, 1, 1]`."""
+    """Returns the score function at `x`. `time` is a scalar, or `[B, 1, 1]`."""
     level = jnp.broadcast_to(sde.level_at(time).ravel(), len(x))
     return -problem.predict_noise(x / sde.alpha(time), level) / sde.sigma(time)
 

@@ -19,10 +19,10 @@ from downscaling.runtime.sharding import note_idle_devices, spread
 
 class State(NamedTuple):
     step: jax.Array
-    key: jax.Array  # Never advanced: each step folds in its own number.
+    key: jax.Array  # The key never changes. Each step folds in its own number.
     params: Any
     optimizer: Any
-    average: Any  # Of the parameters.
+    average: Any  # This is the moving average of the parameters.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,24 +62,25 @@ class Trainer:
         return state._replace(params=weights, average=weights)
 
     def step(self, state: State, batches: Batch) -> tuple[State, dict[str, jax.Array]]:
-        """The caller jits and shards this."""
+        """Takes one step, and returns the new state and the metrics. The caller jits and shards this."""
         batch, key = jax.tree.map(lambda a: a[0], batches), jax.random.fold_in(state.key, state.step)
         with matmul_precision(self.precision):
             loss, gradients = jax.value_and_grad(self.mean_loss)(state.params, batch, key)
         gradients = jax.tree.map(in_usual_order, gradients)
         direction, optimizer = self._adam.update(gradients, state.optimizer)
         warmup = self.optimizer.warmup_steps
-        rate = self.optimizer.rate * (jnp.minimum(state.step / warmup, 1) if warmup else 1)
-        rate *= jax.lax.rsqrt(1 + state.step / self.optimizer.decay_steps) if self.optimizer.decay_steps else 1
-        params, step = optax.tree.add_scale(state.params, -rate, direction), state.step + 1
-        # Early on the mean is over the last tenth of the steps, so that it forgets the random start.
+        learning_rate = self.optimizer.rate * (jnp.minimum(state.step / warmup, 1) if warmup else 1)
+        if self.optimizer.decay_steps:
+            learning_rate *= jax.lax.rsqrt(1 + state.step / self.optimizer.decay_steps)
+        params, step = optax.tree.add_scale(state.params, -learning_rate, direction), state.step + 1
+        # Early in training the average covers the last tenth of the steps, so that it forgets the random start.
         decay = jnp.minimum(self.optimizer.average_decay, (1 + step) / (10 + step))
         average = optax.incremental_update(params, state.average, 1 - decay)
         metrics = {"loss": loss, "gradient_norm": optax.tree.norm(gradients)}
         return State(step, state.key, params, optimizer, average), metrics
 
     def mean_loss(self, params: Any, batch: Batch, key: jax.Array) -> jax.Array:
-        """The weighted squared error of the predicted noise, over the observed cells."""
+        """Returns the weighted squared error of the predicted noise, over the observed cells."""
         level_key, key = jax.random.split(key)
         count = len(batch.target)
         note_idle_devices("The network", count, self.mesh)
@@ -89,7 +90,7 @@ class Trainer:
         return jnp.sum(weights * errors) / jnp.maximum(jnp.sum(~jnp.isnan(batch.target)), 1)
 
     def _squared_errors(self, params: Any, rows: tuple[Batch, jax.Array, jax.Array]) -> jax.Array:
-        """Summed over each example."""
+        """Returns the sum of the squared errors of each example."""
         (predictors, static, target, cells), levels, keys = rows
         noise_keys, dropout_keys = jax.vmap(jax.random.split, out_axes=1)(jax.random.wrap_key_data(keys))
         is_observed = ~jnp.isnan(target[..., 0])
@@ -98,7 +99,7 @@ class Trainer:
         condition = self.network.apply(params, predictors, static, cells, method="condition")
 
         def network(x: jax.Array, time: jax.Array) -> Any:
-            # A gap is hidden. Any filling would pass for rain that was seen, and bias the cells around it.
+            # Gaps are hidden. Any fill value would look like observed rain, and would bias the cells around it.
             return self.network.apply(params, jnp.where(is_observed, x, 0), time, condition, dropout_keys)
 
         predicted = preconditioning(self.model, self.layout).predict_noise(network, noisy, levels)

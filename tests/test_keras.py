@@ -149,7 +149,7 @@ def spoil(path, how):
         (("period_hours=1", "period_hours=1, dates_seen=('2016', '2019')"), "a list of pairs"),
         (("period_hours=1", "period_hours=1, dates_seen=[('01/01/2016', '2019')]"), "a list of pairs"),
         (('"tcwv"', '"cp"'), "Two channels"),
-        (("scale=60", "scale=0"), "cannot be scaled"),
+        (("scale=60", "scale=0"), "invalid scaling"),
         (('"kg m-2"', '"kgs"'), "unknown"),
         ((", is_logarithmic=True", ""), "another name"),
     ],
