@@ -1,4 +1,4 @@
-"""`python -m benchmarks [--json FILE] [NAME...]`: see `docs/performance.md` for what the columns mean."""
+"""Runs `python -m benchmarks [--json FILE] [NAME...]`. `docs/performance.md` explains the columns."""
 
 import argparse
 import json
@@ -42,8 +42,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks", description="Times the networks, the scores and whole commands."
     )
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(names)}; default: all")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows there")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"Run only these (default: all): {', '.join(names)}.")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="Also write the results to this JSON file.")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in names]:
         parser.error(f"there is no benchmark {unknown[0]}; choose from {', '.join(names)}")
@@ -54,13 +54,14 @@ def main() -> None:
         if chosen:
             _print_row(title, group.COLUMNS, group.COLUMNS)
         for name in chosen:
-            # For a peak memory and a first call of its own.
+            # Each benchmark gets a new process, so that its peak memory and its first call are its own.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 for row in process.submit(group.measure, name).result():
                     rows.append({"name": name, "efficiency": None} | row)
                     _print_row(rows[-1]["name"], [row[column] for column in group.COLUMNS], group.COLUMNS)
-    device = jax.local_devices()[0].device_kind  # Not sooner, or this process would hold the accelerator's memory.
-    print("On", device)
+    # This comes last, or this process would hold the accelerator's memory during the benchmarks.
+    device = jax.local_devices()[0].device_kind
+    print(f"The device was {device}.")
     if arguments.json:
         arguments.json.write_text(json.dumps([row | {"device": device} for row in rows], indent=2) + "\n")
 

@@ -1,4 +1,4 @@
-"""The input pipeline on the paper's patches, with every read going to the disk."""
+"""Times the input pipeline on the paper's patches, with every read going to the disk."""
 
 import contextlib
 import importlib.util
@@ -19,7 +19,10 @@ TIMES, STEPS, PER_STEP = 60, 200, 32
 
 
 def measure(name: str) -> list[dict[str, Any]]:
-    """With threads and with workers. The cache is dropped from memory at each step, as if it were too large to stay."""
+    """Returns a row for threads and a row for worker processes.
+
+    The cache of examples is dropped from memory at each step, as if it were too large to stay there.
+    """
     if not importlib.util.find_spec("grain") or not hasattr(os, "posix_fadvise"):
         return []
     from cgan_jax.family import CGAN
@@ -29,7 +32,7 @@ def measure(name: str) -> list[dict[str, Any]]:
     from downscaling.settings import DataSettings
     from downscaling.training.examples import prepare_examples
 
-    with tempfile.TemporaryDirectory(dir=".") as folder:  # The usual place for these may be in memory.
+    with tempfile.TemporaryDirectory(dir=".") as folder:  # The usual temporary folder may be in memory.
         synthetic.make_region("coast", TIMES, coarse_shape=(94, 94)).to_netcdf(path := Path(folder, "coast.nc"))
         examples = prepare_examples(open_splits([path], DataSettings(), Path(folder), {}), read_config(CGAN))
         os.sync()
@@ -39,7 +42,7 @@ def measure(name: str) -> list[dict[str, Any]]:
             with contextlib.closing(
                 iter(examples.batches(np.arange(PER_STEP)[None], PER_STEP, 0, 0, workers))
             ) as steps:
-                list(itertools.islice(steps, 4 * workers))  # Each has then started.
+                list(itertools.islice(steps, 4 * workers))  # After this, every worker has started.
                 start = _clocks()
                 for _ in itertools.islice(steps, STEPS):
                     for record in records:

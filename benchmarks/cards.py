@@ -9,16 +9,16 @@ from jax.experimental import topologies
 
 @dataclasses.dataclass(frozen=True)
 class Card:
-    """The figures are NVIDIA's, for the SXM form with 80 GB."""
+    """A GPU's specification. The figures are NVIDIA's, for the SXM form with 80 GB."""
 
-    generation: int  # The major number of its compute capability.
+    generation: int  # This is the major number of its compute capability.
     multiprocessors: int
-    float32_units: int  # In each multiprocessor, like the next.
-    shared_kib: int
+    float32_units: int  # Each multiprocessor has this many.
+    shared_kib: int  # Each multiprocessor has this much shared memory.
     cache_mib: int
     gigahertz: float
     bytes_per_second: int
-    peak_tflops: int  # Of dense bfloat16 products.
+    peak_tflops: int  # This is the peak for dense bfloat16 products.
 
     def devices(self, count: int) -> Sequence[jax.Device]:
         """Returns devices of one node that can be compiled for, but cannot run anything. It needs JAX's CUDA plugin."""
@@ -48,7 +48,7 @@ CARDS = {
 
 
 def peak_tflops(device_kind: str) -> int | None:
-    """Returns the bfloat16 peak of a device by the name that JAX gives it, if that is known. An H200 has an H100's."""
+    """Returns the bfloat16 peak of a device that JAX names, or None if it is unknown. An H200 counts as an H100."""
     is_slower_form = "H" in device_kind and any(form in device_kind for form in ("PCIe", "NVL"))
     peaks = (card.peak_tflops for name, card in CARDS.items() if name in device_kind.replace("H200", "H100"))
     return None if is_slower_form else next(peaks, None)

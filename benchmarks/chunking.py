@@ -1,4 +1,4 @@
-"""The same long dataset in each usual chunking of compressed NetCDF, through a whole command that trains briefly."""
+"""Times a short training command on one long dataset, in each usual chunking of compressed NetCDF."""
 
 import importlib.util
 import tempfile
@@ -12,13 +12,13 @@ from benchmarks.timing import run_module
 COLUMNS = ("seconds", "peak_gib", "over_the_best")
 NAMES = ("chunkings",)
 DAYS, SIDE = 8000, 100
-CHUNKS = {  # Along time, y and x. None leaves the choice to the NetCDF library.
+CHUNKS = {  # The sizes are along time, y and x. None leaves the choice to the NetCDF library.
     "each_time": (1, SIDE, SIDE),
     "library_default": None,
     "years": (365, SIDE, SIDE),
     "time_series": (DAYS, 10, 10),
 }
-# A split by seasons leaves gaps in the times. The network is tiny and trains briefly, so that reading the data shows.
+# A split by seasons leaves gaps in the times. The network is tiny and trains briefly, so that reading dominates.
 SETTINGS = {"data.split": "seasons", "model.features": 4, "model.fine_features": 4, "train.steps": 12}
 SETTINGS |= {"train.checkpoints": 1, "train.validation_members": 2}
 TRAIN = "--config=configs/own_region.py", "--mode=train", *(f"--config.{k}={v}" for k, v in SETTINGS.items())

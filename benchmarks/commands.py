@@ -1,4 +1,4 @@
-"""Whole commands, start-up included, on synthetic weather and from an empty compilation cache."""
+"""Times whole commands, start-up included, on synthetic weather and from an empty compilation cache."""
 
 import dataclasses
 import importlib.util
@@ -69,14 +69,14 @@ def measure(name: str) -> list[dict[str, Any]]:
             bench.run(run, "downscaling", "score", folder / "10x_dates.nc", folder / "inputs-400-8x8.nc")
         bench.rows += _writing(folder)
 
-        _widen(folder / "demo", folder / "paper")
+        _save_with_papers_generator(folder / "demo", folder / "paper")
         for label, shape in ("paper_forecast", (94, 94)), ("10x_area", (297, 297)):
             bench.forecast(label, "paper", 1, 2, shape)
     return bench.rows
 
 
 def _writing(folder: Path) -> list[dict[str, Any]]:
-    """The same members into memory and into a file. The cheaper the network, the more the writing shows."""
+    """Times the same members into memory and into a file. The faster the network, the more the writing matters."""
     import xarray as xr
 
     import cgan_jax
@@ -97,7 +97,7 @@ def _writing(folder: Path) -> list[dict[str, Any]]:
     return [dict.fromkeys(COLUMNS) | {"name": name, "seconds": took} for name, took in zip(works, in_turn, strict=True)]
 
 
-def _widen(source: Path, target: Path) -> None:
+def _save_with_papers_generator(source: Path, target: Path) -> None:
     """Saves the model with the paper's generator in it, untrained."""
     import cgan_jax
     from cgan_jax.settings import ModelSettings

@@ -41,11 +41,11 @@ CONFIGS = {  # The other models of Cooper et al. differ from the first in their 
 _ALL = (f"{stem}_{kind}" for stem in CONFIGS for kind in ("step", "member"))
 NAMES = (SCORECARD, *(name for name in _ALL if name != "ukcp18_published_step"))  # That is the step of ukcp18.
 
-Traced = tuple[jax.stages.Traced, int]  # With the number of members that it draws at once, or else 1.
+Traced = tuple[jax.stages.Traced, int]  # The number is that of the members drawn at once, or else 1.
 
 
 def measure(name: str) -> list[dict[str, Any]]:
-    """A row for each card and number of devices. The figures are of one device, and of one step or member."""
+    """Returns a row for each card and number of devices. The figures are for one device, and for one step or member."""
     if not importlib.util.find_spec("jax_plugins"):
         print(f"{name} needs JAX's plugin for CUDA. Install the extra cuda13, which needs no GPU.", file=sys.stderr)
         return []

@@ -1,4 +1,4 @@
-"""`--mode=evaluate` on dates of 50x940x940, with every baseline and figure, beside the time to sample them."""
+"""Times `--mode=evaluate` on dates of 50x940x940, with every baseline and figure, and compares it with sampling."""
 
 import importlib.util
 import tempfile
@@ -12,11 +12,15 @@ from downscaling.settings import BASELINES
 COLUMNS = ("seconds", "peak_gib", "sampling_seconds", "share_of_sampling")
 NAMES = ("evaluate",)
 MEMBERS, DATES = 50, (1, 10)
-TRAINING_TIMES = 70  # More than the baselines ever hold at this size.
+TRAINING_TIMES = 70  # The baselines never hold this many times at this size.
 
 
 def measure(name: str) -> list[dict[str, Any]]:
-    """A narrow generator draws the files, which saves hours. Sampling is timed with the paper's, and scaled."""
+    """Returns a row for each number of dates.
+
+    A narrow generator draws the files, which saves hours. The sampling time is that of one member of the paper's
+    generator, multiplied by the number of members.
+    """
     if not importlib.util.find_spec("xarray"):  # The other benchmarks run without the data stack.
         return []
     found = {}
@@ -36,7 +40,7 @@ def measure(name: str) -> list[dict[str, Any]]:
 
 
 def _flags(path: Path) -> list[str]:
-    """Writes the data, and gives the settings of a quick run on it."""
+    """Writes the data, and returns the options of a quick run on it."""
     from downscaling.data import synthetic
 
     data = synthetic.make_region("coast", TRAINING_TIMES + 1 + max(DATES), coarse_shape=(94, 94))

@@ -1,11 +1,11 @@
-"""Counts the work in the text of a program that XLA has optimised for a GPU. Each turn of a loop counts."""
+"""Counts the work in the text of a program that XLA has optimised for a GPU. Each iteration of a loop counts."""
 
 import math
 import re
 from collections import Counter
 from typing import NamedTuple
 
-# These name or view memory, or wait for an operation that has been counted at its start.
+# These operations only name or view memory, or wait for an operation that was counted at its start.
 _NO_LAUNCH = {
     "parameter",
     "constant",
@@ -24,10 +24,10 @@ _CALLEES = r"(?:body|calls|to_apply|true_computation|false_computation)=%([^\s,]
 
 class Instruction(NamedTuple):
     operation: str
-    size: int  # Of its result, in bytes.
+    size: int  # This is the size of its result, in bytes.
     operands: list[str]
     callees: list[str]
-    turns: int
+    iterations: int
 
 
 Computation = dict[str, Instruction]
@@ -46,7 +46,7 @@ def count_work(text: str) -> Counter[str]:
         for one in computation.values():
             if one.operation in ("while", "call", "async-start", "conditional"):
                 inner = max(map(total, one.callees), key=lambda found: found["bytes"])
-                work += {key: one.turns * value for key, value in inner.items()}  # type: ignore[arg-type]
+                work += {key: one.iterations * value for key, value in inner.items()}  # type: ignore[arg-type]
                 work["conditionals"] += one.operation == "conditional"
             elif one.operation not in _NO_LAUNCH and not one.operation.endswith("-done"):
                 sizes = [computation[operand].size for operand in one.operands]
@@ -62,7 +62,7 @@ def count_work(text: str) -> Counter[str]:
 
 
 def _fused_bytes(fusion: Computation, result_size: int) -> int:
-    """A fusion reads only the parts that it slices out, and writes only the part that it updates in place."""
+    """Returns the bytes that a fusion moves. It reads only what it slices, and writes only what it updates in place."""
 
     def read_of(name: str) -> int:
         parts = []
@@ -94,9 +94,11 @@ def _parse(text: str) -> tuple[dict[str, Computation], str]:
             callees = [
                 n for one, some in re.findall(_CALLEES, attributes) for n in re.findall(r"[^%\s,]+", one or some)
             ]
-            turns = re.search(r'"known_trip_count":{"n":"(\d+)"', attributes)
+            iterations = re.search(r'"known_trip_count":{"n":"(\d+)"', attributes)
             operand_names = re.findall(r"%([^\s,]+)", operands)
-            current[name] = Instruction(operation, _size(shape), operand_names, callees, int(turns[1]) if turns else 1)
+            current[name] = Instruction(
+                operation, _size(shape), operand_names, callees, int(iterations[1]) if iterations else 1
+            )
     return computations, entry
 
 

@@ -1,4 +1,4 @@
-"""The fast layers beside the plain ones that the tests compare them with, alone and as whole networks."""
+"""Times the fast layers against the plain ones that the tests compare them with, alone and as whole networks."""
 
 import functools
 from collections.abc import Callable
@@ -45,7 +45,7 @@ def _gradient(function: Callable[..., jax.Array]) -> Callable[..., Any]:
 
 
 def _seconds_a_call(function: Callable[..., Any], *arguments: Any) -> float:
-    """With one call at a time or with one for each core, whichever is better."""
+    """Returns the seconds for each call, with one call at a time or one for each core, whichever is faster."""
     arguments = jax.device_put(arguments)
 
     def call(_: int) -> Any:
@@ -65,7 +65,7 @@ def _params(initialize: Callable[..., Any], *inputs: Any) -> Any:
 
 
 def _convolution() -> Pair:
-    """One of the paper's generator's fine layers, on a training batch."""
+    """Returns one fine layer of the paper's generator, on a training batch."""
     both = random_fields(2, 200, 200, 128), random_fields(3, 3, 128, 128)
     return Pair(lambda both: conv3x3(*both), lambda both: plain_cgan.conv3x3(*both), both, ())
 
@@ -82,7 +82,7 @@ def generator(features: int, *coarse: int, factor: int = 10) -> Pair:
 
 
 def penalty(features: int, *coarse: int, factor: int = 10) -> Pair:
-    """The critic's gradient penalty, whose own gradient is of second order."""
+    """Returns the critic's gradient penalty, whose own gradient is of second order."""
     network, (predictors, static) = Critic(Layout(9, 2, factor), features), _cgan_inputs(factor, *coarse)
     inputs = predictors, static, static[..., :1]
 
@@ -100,9 +100,7 @@ def _ncsnpp(features: int, multipliers: tuple[int, ...], rows: int, columns: int
     inputs = random_fields(4, rows, columns), random_fields(4), random_fields(4, rows, columns, 9)
 
     def call(network: NCSNpp, x: jax.Array, time: jax.Array, predictors: jax.Array) -> jax.Array:
-        cells = jax.numpy.arange(
-            rows * columns,
-        ).reshape(1, rows, columns, 1)
+        cells = jax.numpy.arange(rows * columns).reshape(1, rows, columns, 1)
         return network(x, time, network.condition(predictors, jax.numpy.zeros((1, rows, columns, 0)), cells))
 
     def plain(params: Any, *inputs: jax.Array) -> jax.Array:
@@ -112,7 +110,7 @@ def _ncsnpp(features: int, multipliers: tuple[int, ...], rows: int, columns: int
     return Pair(functools.partial(network.apply, method=call), plain, params, inputs)  # type: ignore[arg-type]
 
 
-CASES: dict[str, Callable[[], Pair]] = {  # At the papers' sizes, and at those that suit a CPU.
+CASES: dict[str, Callable[[], Pair]] = {  # These have the papers' sizes, and sizes that suit a CPU.
     "conv3x3": _convolution,
     "generator_paper": functools.partial(generator, 128, 1, 20, 20),
     "generator_narrow": functools.partial(generator, 24, 4, 7, 7),

@@ -1,4 +1,4 @@
-"""The networks at the paper's size, on random inputs, through the code that the commands run."""
+"""Times the networks at the paper's size, on random inputs, through the code that the commands run."""
 
 import dataclasses
 from collections.abc import Callable
@@ -18,14 +18,14 @@ from verification.platforms import on_cpu
 COLUMNS = ("seconds", "compile_seconds", "first_call_seconds", "peak_gib", "matmul_gflops", "efficiency")
 NCSNPP_BATCH = 4
 EMULATOR = dataclasses.replace(workloads.EMULATOR, batch_size=NCSNPP_BATCH)
-MEMBERS = 8  # Two calls that are as full as those of a large ensemble.
+MEMBERS = 8  # This makes two calls, each as full as those of a large ensemble.
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
     prepare: Callable[[], Work]
-    gflop: float  # Of one unit as published, whatever is really computed.
-    units: int = 1  # In one call of the work.
+    gflop: float  # This is the work of one unit as published, whatever is really computed.
+    units: int = 1  # One call of the work does this many units.
 
 
 def measure(name: str) -> list[dict[str, Any]]:
@@ -36,25 +36,25 @@ def measure(name: str) -> list[dict[str, Any]]:
         work = case.prepare()
         first_call = seconds(work)
     each = median_seconds(work) / case.units
-    rate = max(rate, matmul_gflops())  # A slow moment must not flatter the efficiency.
+    rate = max(rate, matmul_gflops())  # A slow moment of the machine must not raise the efficiency.
     figures = each, sum(compiling), first_call, peak_gib(), rate, case.gflop / each / rate
     return [dict(zip(COLUMNS, figures, strict=True))]
 
 
 def _members(workload: Workload, precision: str = "", side: int = SIDE, cases: int = 1, members: int = MEMBERS) -> Work:
-    """By default in the arithmetic of a model that was trained on this device."""
+    """Returns the work of drawing members. The default precision is that of a model trained on this device."""
     sampling = Sampling(workload, workload.sampler(precision or training_precision("bfloat16")), side, cases)
     weights = workloads.random_weights(workload, make_mesh(jax.local_devices()[:1]))
     return lambda: sampling(weights, members)
 
 
 def _diffusion_fields(steps: int) -> Work:
-    """Two members each of `NCSNPP_BATCH` days."""
+    """Returns the work of drawing two members for each of `NCSNPP_BATCH` days."""
     return _members(EMULATOR.but(sampler={"steps": steps}), side=64, cases=NCSNPP_BATCH, members=2)
 
 
 def _step(workload: Workload) -> Work:
-    """On a CPU's cores as a command would use them, or on one accelerator."""
+    """Returns the work of a training step, on a CPU's cores as a command would use them, or on one accelerator."""
     count = cpu.fewest_for(workload.batch_size, jax.device_count()) if on_cpu() else 1
     training = Training(workload, make_mesh(jax.local_devices()[:count]), training_precision("bfloat16"))
     cpu.release_memory()

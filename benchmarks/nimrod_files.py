@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 
 UNSET = -32767
-UK_CORNER = 1_549_500.0, -404_500.0  # The first cell's northing and easting.
+UK_CORNER = 1_549_500.0, -404_500.0  # These are the first cell's northing and easting.
 
 
 def composite(
     rain: np.ndarray, time: datetime.datetime, corner: tuple[float, float] = UK_CORNER, step: float = 1000
 ) -> bytes:
-    """`rain` is in mm/h, north first, with NaN for gaps."""
+    """Returns the bytes of a radar composite. `rain` is in mm/h, north first, with NaN for gaps."""
     integers, floats = np.full(31, UNSET, ">i2"), np.full(73, UNSET, ">f4")
     integers[:11] = *time.timetuple()[:6], *time.timetuple()[:5]
     integers[[11, 12, 14, 15, 16, 18, 19, 23, 24]] = 1, 2, 0, *rain.shape, 213, 5, 0, -1
@@ -42,5 +42,5 @@ def write_tar(path: Path, members: Iterable[tuple[str, bytes]]) -> Path:
 
 
 def write_day(path: Path, scans: Iterable[tuple[datetime.datetime, bytes]]) -> Path:
-    """As the archive ships it: a tar of gzips."""
+    """Writes a day's scans in the form of the archive, which is a tar file of gzip files."""
     return write_tar(path, ((scan_name(time), gzip.compress(data, 1)) for time, data in scans))

@@ -39,7 +39,7 @@ def learner(params: Any) -> tuple[Any, Any]:
 
 
 def cgan_step(workload: Workload, learners: Any, batches: Batch) -> tuple[Any, jax.Array]:
-    """Updates the critic on each batch but the last, and then the generator. `learners` has those two."""
+    """Updates the critic on each batch but the last, and then the generator. `learners` has one for each."""
     generate, steps, members = (
         generator(workload),
         upsampling_steps(workload.layout.factor),
@@ -47,17 +47,17 @@ def cgan_step(workload: Workload, learners: Any, batches: Batch) -> tuple[Any, j
     )
     last, key = jax.tree.map(lambda a: a[-1], batches), jax.random.key(0)
 
-    def teach_critic(critic: Any, batch: Batch) -> tuple[Any, None]:
+    def update_critic(critic: Any, batch: Batch) -> tuple[Any, None]:
         fake = generate(learners[1][0], *batch[:2], key)
         mix = jax.random.uniform(key, (len(fake), 1, 1, 1))
-        return _descend(
+        return _adam_update(
             lambda params: plain_cgan.critic_loss(
                 params, batch.predictors, batch.static, batch.target, fake, mix, steps
             ),
             *critic,
         )[0], None
 
-    critic, _ = jax.lax.scan(teach_critic, learners[0], jax.tree.map(lambda a: a[:-1], batches))
+    critic, _ = jax.lax.scan(update_critic, learners[0], jax.tree.map(lambda a: a[:-1], batches))
 
     def generator_loss(params: Any) -> jax.Array:
         repeated = (jnp.tile(a, (1 + members, 1, 1, 1)) for a in last[:2])
@@ -65,12 +65,12 @@ def cgan_step(workload: Workload, learners: Any, batches: Batch) -> tuple[Any, j
         content = jnp.mean((fields[1:].mean(axis=0) - last.target) ** 2)
         return 1000 * content - plain_cgan.critic(critic[0], last.predictors, last.static, fields[0], steps).mean()
 
-    taught, loss = _descend(generator_loss, *learners[1])
-    return (critic, taught), loss
+    updated, loss = _adam_update(generator_loss, *learners[1])
+    return (critic, updated), loss
 
 
 def diffusion_step(workload: Workload, state: Any, batches: Batch) -> tuple[Any, jax.Array]:
-    """`state` has the learner and the running mean of its parameters."""
+    """Takes one step. `state` has the learner and the moving average of its parameters."""
     (predictors, _, target, _), key = jax.tree.map(lambda a: a[0], batches), jax.random.key(0)
     noise, time = jax.random.normal(key, target.shape[:3]), jax.random.uniform(key, (len(target),))
     network = ncsnpp(workload)
@@ -80,11 +80,11 @@ def diffusion_step(workload: Workload, state: Any, batches: Batch) -> tuple[Any,
             (network(params, target[..., 0] + time[:, None, None] * noise, 999 * time, predictors) - noise) ** 2
         )
 
-    taught, loss = _descend(error, *state[0])
-    return (taught, optax.incremental_update(taught[0], state[1], 1e-4)), loss
+    updated, loss = _adam_update(error, *state[0])
+    return (updated, optax.incremental_update(updated[0], state[1], 1e-4)), loss
 
 
-def _descend(loss: Callable[[Any], jax.Array], params: Any, optimizer: Any) -> tuple[Any, jax.Array]:
+def _adam_update(loss: Callable[[Any], jax.Array], params: Any, optimizer: Any) -> tuple[Any, jax.Array]:
     value, gradients = jax.value_and_grad(loss)(params)
     updates, optimizer = ADAM.update(gradients, optimizer)
     return (optax.apply_updates(params, updates), optimizer), value

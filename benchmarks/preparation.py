@@ -1,4 +1,4 @@
-"""`python -m downscaling prepare` on synthetic radar days of the UK's full size, beside iris."""
+"""Times `downscaling prepare` on synthetic radar days of the UK's full size, and compares it with iris."""
 
 import datetime
 import functools
@@ -24,7 +24,10 @@ VARIABLES = ("tp", "cp", "sp", "tisr", "cape", "tclw", "tcwv", "u700", "v700")
 
 
 def measure(name: str) -> list[dict[str, Any]]:
-    """`nimrod_day` goes from a day's tar to its 24 fields in memory. The others are the whole command, on one core."""
+    """Returns the row of one benchmark.
+
+    `nimrod_day` reads a day's tar file into 24 fields in memory. The others run the whole command on one core.
+    """
     if not importlib.util.find_spec("pyproj"):  # The other benchmarks run without the data stack.
         return []
     with tempfile.TemporaryDirectory() as temporary:
@@ -37,7 +40,7 @@ def measure(name: str) -> list[dict[str, Any]]:
 
 
 def _command(folder: Path) -> tuple[float, float]:
-    """Its seconds, and its peak memory in GiB."""
+    """Returns the command's time in seconds, and its peak memory in GiB."""
     options = {"target.paths": folder / "radar", "inputs.paths": folder / "era5.nc", "output": folder / "uk.nc"}
     flags = [f"--config.{field}={value}" for field, value in options.items()]
     flags += [f"--config.{field}=" for field in ("dates", "terrain.elevation", "terrain.land")]
@@ -45,20 +48,20 @@ def _command(folder: Path) -> tuple[float, float]:
 
 
 def _hourly_fields(folder: Path) -> list[np.ndarray]:
-    """Through the code that the command runs. Imports and the weights count, as they do for iris."""
+    """Returns a day's fields, by the command's own code. Imports and regridding weights are timed, as for iris."""
     from downscaling.preparation.fields import over_period
     from downscaling.preparation.recipe import grids_of, read_recipe, regridder_for
     from downscaling.readers import catalogue, records
 
     recipe = read_recipe(RECIPE, {})
     scans = catalogue.settle(catalogue.scan(folder / "radar/0.tar", records.Query()))
-    mover = functools.partial(regridder_for, target=grids_of(recipe.grid, ()).fine, method="bilinear")
+    regridder = functools.partial(regridder_for, target=grids_of(recipe.grid, ()).fine, method="bilinear")
     ends = scans[0].end + records.HOUR * np.arange(1, 25)
-    return [over_period(scans, end, recipe, "mm/h", mover) for end in ends.tolist()]
+    return [over_period(scans, end, recipe, "mm/h", regridder) for end in ends.tolist()]
 
 
 def _write_files(folder: Path, days: int) -> None:
-    """Like a real composite, two thirds is out of range, and a scan compresses to about 250 kB."""
+    """Writes the inputs. As in a real composite, two thirds is out of range, and a scan compresses to about 250 kB."""
     import xarray as xr
 
     from downscaling.data.synthetic import smooth_noise
@@ -89,7 +92,10 @@ def _write_files(folder: Path, days: int) -> None:
 
 
 def _with_iris(folder: Path) -> list[Any]:
-    """At its best: each scan is cropped, an hour is averaged before it is regridded, and the regridder is kept."""
+    """Returns a day's fields, by the fastest use of iris.
+
+    Each scan is cropped, an hour is averaged before it is regridded, and the regridder is reused.
+    """
     import iris.analysis
     import iris.fileformats.nimrod
 

@@ -1,4 +1,4 @@
-"""How work is timed, and the machine's own rate, which efficiencies are relative to."""
+"""Functions that time work, and that measure the machine's own speed, which efficiencies are relative to."""
 
 import contextlib
 import resource
@@ -32,7 +32,7 @@ def seconds(work: Work) -> float:
 
 
 def median_seconds(work: Work, at_least: float = 20.0) -> float:
-    """Repeats for `at_least` seconds, and three times or more."""
+    """Returns the median time of the work, which it repeats for `at_least` seconds and at least three times."""
     times = [seconds(work)]
     while sum(times) < at_least or len(times) < 3:
         times.append(seconds(work))
@@ -41,7 +41,7 @@ def median_seconds(work: Work, at_least: float = 20.0) -> float:
 
 @contextlib.contextmanager
 def compilations() -> Iterator[list[float]]:
-    """The seconds that XLA takes over each program."""
+    """Yields a list that collects the seconds that XLA takes to compile each program."""
     durations: list[float] = []
 
     def note(event: str, duration_secs: float, **_: Any) -> None:
@@ -59,7 +59,7 @@ def random_fields(*shape: int) -> Any:
 
 
 def run_module(*arguments: str, status: int = 0) -> tuple[float, float]:
-    """The seconds that `python -m` takes with these, and its peak memory in GiB."""
+    """Runs `python -m` with the arguments, and returns its time in seconds and its peak memory in GiB."""
     start = time.perf_counter()
     done = subprocess.run(
         [sys.executable, "-c", LAUNCHER, sys.executable, "-m", *arguments], capture_output=True, text=True
@@ -70,7 +70,7 @@ def run_module(*arguments: str, status: int = 0) -> tuple[float, float]:
 
 
 def matmul_gflops(side: int = 0) -> float:
-    """The best rate of a large square product, in the type that the networks train in here."""
+    """Returns the best GFLOP/s of a large square matrix product, in the type that networks train in on this device."""
     side = side or (2048 if on_cpu() else 8192)
     matrix = jax.random.normal(jax.random.key(0), (side, side), compute_dtype(training_precision("bfloat16")))
     multiply = jax.jit(jnp.matmul)
@@ -78,7 +78,7 @@ def matmul_gflops(side: int = 0) -> float:
 
 
 def peak_gib() -> float:
-    """Of the accelerator, or else of this whole process."""
+    """Returns the peak memory of the accelerator, or else of this whole process, in GiB."""
     if device := jax.local_devices()[0].memory_stats():
         return device["peak_bytes_in_use"] / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / RSS_PER_GIB

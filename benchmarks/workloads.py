@@ -16,10 +16,10 @@ from downscaling.forecasting.members import Case, MemberProgram, case_key
 from downscaling.runtime import costs
 from downscaling.runtime.sharding import Feed, abstract_batch, compile_initializer, compile_step
 
-SIDE = 940  # Of the UK's grid in Cooper et al., in fine cells.
+SIDE = 940  # This is the side of the UK's grid in Cooper et al., in fine cells.
 PAPER = Layout(predictors=9, static=2, factor=10, patch=(200, 200), cells=SIDE**2)
 UKCP18 = Layout(predictors=1, static=0, factor=1, patch=(64, 64), cells=64**2)
-# Of the networks as they were published, whatever is really computed. The last is for one field.
+# These count the work of the networks as published, whatever is really computed. The last is for one field.
 MEMBER_GFLOP, STEP_GFLOP, NCSNPP_GFLOP = 2918.5, 15_930, 84.25
 
 
@@ -28,7 +28,7 @@ class Workload:
     family: Family
     layout: Layout
     batch_size: int
-    sections: dict[str, Any]  # The family's own settings.
+    sections: dict[str, Any]  # These are the family's own settings.
 
     @classmethod
     def of(cls, family: Family, layout: Layout, batch_size: int) -> "Workload":
@@ -119,7 +119,7 @@ class Sampling:
 
 
 def random_weights(workload: Workload, mesh: Mesh) -> Any:
-    """Returns weights that keep the size of a signal from layer to layer. They need no compiling."""
+    """Returns weights that keep the size of a signal from layer to layer. Making them compiles nothing."""
     rng = np.random.default_rng(0)
 
     def draw(like: jax.ShapeDtypeStruct) -> jax.Array:
@@ -129,7 +129,7 @@ def random_weights(workload: Workload, mesh: Mesh) -> Any:
     return jax.tree.map(draw, workload.weight_shapes(mesh))
 
 
-# A test holds these to the files in `configs/`, which need ml-collections.
+# A test checks that these match the files in `configs/`, which need ml-collections.
 PUBLISHED = Workload.of(CGAN, PAPER, 2)
 TAPERED = Workload(
     CGAN,

@@ -1,4 +1,4 @@
-"""The host's part in a forecast: from members of 940x940 that have been drawn to their file, and back to be scored."""
+"""Times the host's part of a forecast: writing members of 940x940 to their file, and reading them to be scored."""
 
 import importlib.util
 import itertools
@@ -10,13 +10,16 @@ from typing import Any
 
 from downscaling.forecasting.members import Block
 
-COLUMNS = ("ms", "one_thread_ms", "cpu_ms")  # For each member.
+COLUMNS = ("ms", "one_thread_ms", "cpu_ms")  # The times are for each member.
 NAMES = ("member_files",)
 TIMES, MEMBERS, IN_A_BLOCK = 4, 48, 4
 
 
 def measure(name: str) -> list[dict[str, Any]]:
-    """`one_thread_ms` is the CPU time of the calling thread, which more cores cannot share."""
+    """Returns rows for writing and reading.
+
+    `one_thread_ms` is the calling thread's CPU time, which cannot be shared.
+    """
     if not importlib.util.find_spec("netCDF4"):
         return []
     from downscaling.data import synthetic
@@ -34,7 +37,7 @@ def measure(name: str) -> list[dict[str, Any]]:
     frame = output.Frame(timeline_of(region), MEMBERS, region.grid, None, False, region.target, {})
     blocks = (Block(case, first, rain) for case in range(TIMES) for first in range(0, MEMBERS, IN_A_BLOCK))
     with tempfile.TemporaryDirectory() as folder:
-        output.to_file(Path(folder, "empty.nc"), frame, [], lambda: None)  # So that no import is timed.
+        output.to_file(Path(folder, "empty.nc"), frame, [], lambda: None)  # This keeps imports out of the timing.
         parts = Parts.beside(path := Path(folder, "rain.nc"), "fingerprint")
 
         def write() -> None:

@@ -1,1 +1,1 @@
-"""Experiments, each a few lines over a base config."""
+"""The configs of experiments and the recipes of datasets. Each changes a few fields of a base config."""

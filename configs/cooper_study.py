@@ -1,4 +1,4 @@
-"""All twelve models of Cooper et al., for `python -m downscaling study`. Append `:demo` for synthetic weather."""
+"""All twelve models of Cooper et al., for `downscaling study`. Append `:demo` for synthetic weather."""
 
 from downscaling.config import Run
 

@@ -1,4 +1,4 @@
-"""For `python -m cgan_jax.import_keras`: the inputs of SEWAA's generator of 24-hour rain in East Africa.
+"""The inputs of SEWAA's generator of 24-hour rain in East Africa, for `python -m cgan_jax.import_keras`.
 
 Each IFS field gives its ensemble mean over the day, and then its standard deviation as `<name>_sd`. The constants are
 those of FCSTNorm2018 in github.com/Fenwick-Cooper/SEWAA-forecasts.
@@ -26,7 +26,7 @@ MEANS = [
 def get_description() -> Description:
     return Description(
         predictors=[field for mean in MEANS for field in (mean, mean._replace(name=f"{mean.name}_sd", offset=0.0))],
-        # It takes the fraction of water.
+        # The generator takes the fraction of water, which is 1 minus the fraction of land.
         static=[Field("elevation", "m", scale=10_000), Field("land_fraction", "1", offset=1, scale=-1)],
         period_hours=24,
         padding="reflect",

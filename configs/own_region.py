@@ -1,6 +1,6 @@
 """The tapered generator for any paired dataset, given as `--config.data.paths=FILE`, trained with no critic.
 
-It is sized for a CPU. Append `:gpu` for a wider one, or `:radar` for fields of sharp peaks.
+It is sized for a CPU. Append `:gpu` for a wider one, or `:radar` for fields with sharp peaks.
 """
 
 from ml_collections import ConfigDict
@@ -11,7 +11,7 @@ from cgan_jax import config as cgan_config
 def get_config(variant: str = "") -> ConfigDict:
     cgan_config.require_variant(variant, "gpu", "radar")
     config = cgan_config.base()
-    # Every observed cell is used, and wet patches are not favoured, which would bias the forecasts.
+    # Every observed cell is used. Wet patches are not favoured, since that would bias the forecasts.
     config.data.update(scaling="standard", min_observed=0.0, class_weights=(), patch=70)
     config.model.update(generator="tapered", features=64, coarse_blocks=1, critic_features=16)
     config.loss.update(content="almost_fair_crps", members=4, content_weight=8.0, rain_weight=1.0, spectral_weight=1.0)
@@ -26,6 +26,6 @@ def get_config(variant: str = "") -> ConfigDict:
         config.model.update(features=192, coarse_blocks=6, fine_features=64)
         config.optimizer.update(generator_rate=5e-4, warmup_steps=500, decay_steps=20_000, average_steps=10_000)
         config.train.update(steps=100_000, batch_size=32, checkpoints=50, patience=20_000)
-    if variant == "radar":  # A few storms teach nothing of the place, and the model then takes any other.
+    if variant == "radar":  # A few storms are too few to learn a location map. Without one, the model works anywhere.
         config.model.location_channels = 0
     return config

@@ -6,7 +6,7 @@ from downscaling import InputError
 from downscaling.data.cooper_regions import CORNERS, SIDE
 from downscaling.preparation import recipe
 
-VARIANTS = ("uk_hres", "uk_gmted2010", "uk_ifs_operational")  # The UK with other inputs, and with other terrain.
+VARIANTS = ("uk_hres", "uk_gmted2010", "uk_ifs_operational")  # These are the UK with other inputs or terrain.
 
 
 def get_config(dataset: str = "") -> ConfigDict:

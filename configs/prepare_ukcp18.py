@@ -1,4 +1,7 @@
-"""The data of Addison et al.: UKCP18's local model round Birmingham, or with `:gcm` the global model's inputs."""
+"""The data of Addison et al., from UKCP18's local model around Birmingham.
+
+Append `:gcm` for the inputs of the global climate model.
+"""
 
 from ml_collections import ConfigDict
 
@@ -10,9 +13,10 @@ def get_config(variant: str = "") -> ConfigDict:
     require_variant(variant, "gcm")
     config = recipe.base()
     config.update(period_hours=24, dates="1980-12/2000-11,2020-12/2040-11,2060-12/2080-11")
-    # 64x64 cells of 8.8 km. 60 km is no whole multiple of that, so the predictor is on the fine grid too.
+    # There are 64x64 cells of 8.8 km. 60 km is not a multiple of that, so the predictor is on the fine grid too.
     config.grid.update(pole=(37.5, 177.5), box=(-2.53, 2.59, 357.88, 363.0), resolution=0.08, factor=1)
-    config.inputs.update(variables="vo850", via=(180 / 324, 360 / 432), method="nearest")  # The global model's winds.
+    # The predictor passes through the grid of the global model's winds.
+    config.inputs.update(variables="vo850", via=(180 / 324, 360 / 432), method="nearest")
     if variant == "gcm":
         config.output, config.inputs.paths = "data/ukcp18_gcm.nc", "raw/ukcp18/gcm"
     else:

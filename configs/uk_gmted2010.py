@@ -1,4 +1,4 @@
-"""The UK model with the terrain of GMTED2010 and WorldCover, for table 6 of Cooper et al. It has a `:demo`."""
+"""The UK model with the terrain of GMTED2010 and WorldCover, for table 6 of Cooper et al. Append `:demo` to try it."""
 
 from ml_collections import ConfigDict
 

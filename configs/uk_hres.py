@@ -1,4 +1,8 @@
-"""The UK model trained on IFS HRES. `compare` it after `uk.py` to drive it with ERA5. It has a `:demo`."""
+"""The UK model trained on IFS HRES forecasts.
+
+To drive it with ERA5, list it after `uk.py`'s model in `downscaling compare`. Append `:demo` for a small run on
+synthetic weather.
+"""
 
 from ml_collections import ConfigDict
 

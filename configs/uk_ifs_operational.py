@@ -1,4 +1,4 @@
-"""The UK model with the operational IFS's smooth terrain, for table 6 of Cooper et al. It has a `:demo`."""
+"""The UK model with the operational IFS's smooth terrain, for table 6 of Cooper et al. Append `:demo` to try it."""
 
 from ml_collections import ConfigDict
 

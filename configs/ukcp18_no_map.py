@@ -1,4 +1,4 @@
-"""Only the model of Addison et al. that has no location map, and so takes new regions. It has a `:demo`."""
+"""The model of Addison et al. without a location map, which also works in new regions. Append `:demo` to try it."""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,8 @@
-"""Addison et al. by their own protocol, whose random days leak into their neighbours. It has a `:demo`."""
+"""The experiment of Addison et al. by their own protocol.
+
+It assigns days to the splits at random, so information leaks between neighbouring days. Append `:demo` for a small run
+on a synthetic climate.
+"""
 
 from ml_collections import ConfigDict
 

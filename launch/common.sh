@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What the scripts here share. Slurm runs a copy of a batch script, so that learns of this folder from the environment.
+# The scripts here share this file. Slurm runs a copy of a batch script, so a variable tells it where this folder is.
 set -euo pipefail
 DOWNSCALING_LAUNCH=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 export DOWNSCALING_LAUNCH
@@ -21,7 +21,7 @@ submit() {
   while [ $# -gt 0 ] && [ "$1" != -- ]; do options+=("$1"); shift; done
   [ $# -gt 1 ] || { echo "Give the module and its arguments after --." >&2; return 2; }
   shift
-  # USR1 comes five minutes before the time limit. A job whose forerunner has failed leaves the queue.
+  # USR1 comes five minutes before the time limit. A job whose dependency has failed leaves the queue.
   number=$(sbatch --parsable --requeue --signal=USR1@300 --open-mode=append --kill-on-invalid-dep=yes \
     ${options[@]+"${options[@]}"} "$script" "$@") || return
   echo "${number%%;*}"
@@ -32,7 +32,7 @@ run() {
   local status=0 task=() job=$SLURM_JOB_ID
   enter_environment
   if [ -n "${TASK_OPTION:-}" ]; then task=("$TASK_OPTION=$SLURM_ARRAY_TASK_ID"); fi
-  # One task has the number of its whole array.
+  # One task's SLURM_JOB_ID is that of the whole array, so name the task explicitly.
   if [ -n "${SLURM_ARRAY_JOB_ID:-}" ]; then job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID; fi
   # If one process ends, the others get ten minutes to finish saving.
   srun --wait=600 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" python -m "$@" ${task[@]+"${task[@]}"} || status=$?

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# One GPU.
+# This job has one GPU.
 #SBATCH --job-name=rain --time=24:00:00
 #SBATCH --ntasks=1 --gres=gpu:1 --cpus-per-task=8 --mem-per-cpu=4G
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A node of four GPUs, with a process for each. JAX must see them all, so do not use --gpus-per-task.
+# This job has a node of four GPUs, with a process for each. JAX must see them all, so do not use --gpus-per-task.
 #SBATCH --job-name=rain --time=24:00:00
 #SBATCH --nodes=1 --ntasks-per-node=4 --gres=gpu:4 --cpus-per-task=8 --mem-per-cpu=4G
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Queues prepare, train, sample, evaluate and compare, each after the one before. Only training and drawing hold GPUs:
+# Queues prepare, train, sample, evaluate and compare, each after the one before. Only training and sampling hold GPUs:
 #   launch/pipeline.sh [-j JOB] [-p RECIPE]... [-c OTHER_WORKDIR]... MODULE WORKDIR [ARGUMENT...]
 #   launch/pipeline.sh -j one_node -p configs/prepare_cooper.py:uk cgan_jax.main runs/uk --config=configs/uk.py
 
@@ -18,7 +18,7 @@ shift $((OPTIND - 1))
 module=${1:?Name a module, such as cgan_jax.main.} workdir=${2:?Name a work directory.}
 shift 2
 
-if [ ${#recipes[@]} = 0 ]; then  # Otherwise there is no data to check yet.
+if [ ${#recipes[@]} = 0 ]; then  # With recipes, the data does not exist yet, so a dry run cannot check it.
   case $job in cpu) gpus= ;; one_node) gpus=4 ;; several_nodes) gpus=8 ;; *) gpus=1 ;; esac
   (enter_environment && JAX_PLATFORMS=cpu python -m "$module" --workdir="$workdir" "$@" --dry-run ${gpus:+"--gpus=$gpus"})
 fi

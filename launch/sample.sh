@@ -8,4 +8,4 @@ job=${1:?Name a job, such as one_gpu.} count=${2:?Give the number of jobs.}
 shift 2
 drawn=$(TASK_OPTION=--share submit "$job" --job-name=sample --array="0-$((count - 1))" -- "$@" --shares="$count")
 joined=$(submit cpu --job-name=join --cpus-per-task=2 --dependency="afterok:$drawn" -- "$@")
-echo "Queued $count shares as $drawn, and their joining as $joined."
+echo "Queued $count shares as $drawn, and the job that joins them as $joined."

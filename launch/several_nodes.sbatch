@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Two nodes of four GPUs, with a process for each GPU.
+# This job has two nodes of four GPUs, with a process for each GPU.
 #SBATCH --job-name=rain --time=24:00:00
 #SBATCH --nodes=2 --ntasks-per-node=4 --gres=gpu:4 --cpus-per-task=8 --mem-per-cpu=4G
 

@@ -1,12 +1,12 @@
 # shellcheck shell=bash disable=SC2034
-# All that is particular to your cluster. Every script here reads this file, or the one that DOWNSCALING_SITE names.
+# Put your cluster's settings here. Every script reads this file, or the one that DOWNSCALING_SITE names.
 
 # export SBATCH_ACCOUNT=my_project
 # export SBATCH_PARTITION=gpu
-CPU_OPTIONS=()  # For jobs that need no GPU, such as (--partition=cpu).
-MOST_RESTARTS=100  # Of a job that reaches its time limit.
+CPU_OPTIONS=()  # These sbatch options are for jobs that need no GPU, such as (--partition=cpu).
+MOST_RESTARTS=100  # A job that reaches its time limit is restarted at most this many times.
 
-# Makes `python` the one that has this project, in a job and for the dry run.
+# This function puts the project's `python` on the PATH, in a job and for the dry run.
 set_up_environment() {
   # module load cuda
   if [ -d .venv ]; then PATH="$PWD/.venv/bin:$PATH"; fi

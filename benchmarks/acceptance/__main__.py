@@ -1,4 +1,4 @@
-"""`python -m benchmarks.acceptance [--small] [--json FILE]`: see `docs/gpu.md` for what the figures mean."""
+"""Runs `python -m benchmarks.acceptance [--small] [--json FILE]`. `docs/gpu.md` explains the figures."""
 
 import argparse
 import json
@@ -27,10 +27,10 @@ STAGES = (
 def main() -> int:
     names = [stage.name for stage in STAGES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.acceptance", description="Checks and times a GPU.")
-    parser.add_argument("--small", action="store_true", help="run the same code on tiny networks, as a CPU can")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write a list there, with a row for each stage")
+    parser.add_argument("--small", action="store_true", help="Run the same code on tiny networks, which a CPU can do.")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="Write a JSON list, with a row for each stage.")
     parser.add_argument(
-        "--only", metavar="STAGE", nargs="+", choices=names[1:], help="run only these, and those that they need"
+        "--only", metavar="STAGE", nargs="+", choices=names[1:], help="Run only these stages, and those that they need."
     )
     arguments = parser.parse_args()
     if jax.default_backend() == "cpu" and not arguments.small:

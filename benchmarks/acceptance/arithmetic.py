@@ -1,4 +1,4 @@
-"""What rounding does to the results: the bias of each precision, and how well a step and a member repeat."""
+"""Checks the effects of rounding: the bias of each precision, and how exactly a step and a member repeat."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ from benchmarks.acceptance.stages import Bench, Measure, Outcome, compiled, rela
 from benchmarks.workloads import Sampling, Training, random_weights
 from downscaling.data.target_transforms import LogTransform
 
-LARGEST_BIASES = {"tf32": 0.005, "bfloat16": 0.03}  # In the mean rain, as a share of that in float32.
+LARGEST_BIASES = {"tf32": 0.005, "bfloat16": 0.03}  # These are fractions of the mean rain in float32.
 CASES, MEMBERS = 4, 6
 EXACT = {"xla_gpu_exclude_nondeterministic_ops": True}
 
@@ -76,7 +76,7 @@ def repeatability(bench: Bench) -> Measure:
 def _sampling(bench: Bench, name: str, precision: str) -> Sampling:
     workload = getattr(bench.sizes, name)
     sampling = Sampling(workload, workload.sampler(precision), workload.layout.patch[0], CASES)
-    sampling(random_weights(workload, bench.mesh), 1)  # To compile it.
+    sampling(random_weights(workload, bench.mesh), 1)  # This call compiles it.
     return sampling
 
 

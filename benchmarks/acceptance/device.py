@@ -1,4 +1,4 @@
-"""The device's own rates, and its convolutions against their definition in float64."""
+"""Measures the device's own speed, and checks its convolutions against their definition in float64."""
 
 import functools
 import itertools
@@ -16,7 +16,7 @@ from downscaling.layers import conv3x3
 from downscaling.layers.filters import Edges
 from downscaling.layers.precision import compute_dtype, matmul_precision
 
-# Several times the rounding error of each arithmetic. A wrong tap or edge gives 0.1 or more.
+# Each tolerance is several times the rounding error. A wrong tap or edge gives an error of 0.1 or more.
 TOLERANCES = {"float32": 1e-4, "tf32": 2e-3, "bfloat16": 1.5e-2}
 EDGES: tuple[Edges, ...] = "reflect", "constant"
 TAPS = list(np.ndindex(3, 3))
@@ -57,14 +57,17 @@ def convolutions(bench: Bench) -> Measure:
 
 
 def _ours(precision: str, x: jax.Array, kernel: jax.Array, outer: jax.Array) -> list[jax.Array]:
-    """For each kind of edge: the convolution, the gradients of its product with `outer`, and a second derivative."""
+    """Returns, for each kind of edge, the convolution and its derivatives.
+
+    Those are the gradients of its product with `outer`, and a second derivative such as a gradient penalty needs.
+    """
 
     def of_edges(edges: Edges) -> list[jax.Array]:
         def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
             return conv3x3(x.astype(compute_dtype(precision)), kernel, edges).astype(jnp.float32)
 
         gradients = jax.grad(lambda *both: jnp.sum(convolve(*both) * outer), (0, 1))
-        second = jax.grad(lambda kernel: jnp.sum(gradients(x, kernel)[0] ** 2) / 2)(kernel)  # As in a gradient penalty.
+        second = jax.grad(lambda kernel: jnp.sum(gradients(x, kernel)[0] ** 2) / 2)(kernel)
         return [convolve(x, kernel), *gradients(x, kernel), second]
 
     with matmul_precision(precision):
@@ -72,7 +75,10 @@ def _ours(precision: str, x: jax.Array, kernel: jax.Array, outer: jax.Array) -> 
 
 
 def _defined(x: np.ndarray, kernel: np.ndarray, outer: np.ndarray, edges: Edges) -> list[np.ndarray]:
-    """The same in float64. Each tap's shift and padding is a matrix along y and another along x."""
+    """Returns the arrays of `_ours` for one kind of edge, in float64.
+
+    Each tap's shift and padding is one matrix along y and another along x.
+    """
     rows, columns = (
         [np.pad(np.eye(n), ((1, 1), (0, 0)), edges)[tap : tap + n] for tap in range(3)] for n in x.shape[1:3]
     )

@@ -1,4 +1,4 @@
-"""The train steps and the samplers: that losses fall and members are sound, and their times beside plain layers."""
+"""Checks that losses fall and that members are valid, and times the steps and the samplers against plain layers."""
 
 import dataclasses
 import functools
@@ -29,7 +29,7 @@ from downscaling.layers.precision import matmul_precision
 PRECISION = "bfloat16"
 PAPER_STEPS = 320_000
 STEPS_IN_A_ROW, DIFFUSION_CASES = 4, 64
-KNOTS = tuple(np.linspace(0.05, 2, 20).tolist())  # As many as a calibration has at most.
+KNOTS = tuple(np.linspace(0.05, 2, 20).tolist())  # A calibration has at most this many knots.
 
 
 def cgan_step(bench: Bench) -> Measure:
@@ -88,7 +88,7 @@ def diffusion(bench: Bench) -> Measure:
 
 
 def members(bench: Bench) -> Measure:
-    """Each ensemble is timed until it is on the host, calibrated and in mm/h."""
+    """Checks and times the generators' ensembles. Each is timed until it is on the host, calibrated and in mm/h."""
     sizes, workloads = bench.sizes, {"published": bench.sizes.published, "tapered": bench.sizes.tapered}
     weights = {name: random_weights(workload, bench.mesh) for name, workload in workloads.items()}
     to_rain = functools.partial(
@@ -131,7 +131,7 @@ def members(bench: Bench) -> Measure:
 
 
 def _learn(training: Training, steps: int, loss: str) -> tuple[dict[str, float], dict[str, bool]]:
-    """Returns the figures and the checks of so many steps."""
+    """Returns the figures and the checks of `steps` training steps."""
     rows = [jax.device_get(training()) for _ in range(steps)]
     first, last = (float(np.mean([row[loss] for row in part])) for part in (rows[: steps // 5], rows[-steps // 5 :]))
     is_finite = all(map(math.isfinite, jax.tree.leaves(rows)))
@@ -140,14 +140,14 @@ def _learn(training: Training, steps: int, loss: str) -> tuple[dict[str, float],
 
 
 def _worst_line(found: np.ndarray, expected: np.ndarray) -> float:
-    """Returns the RMS error of the worst row or column over the field's RMS. A seam would hardly show in a mean."""
+    """Returns the RMS error of the worst row or column over the field's RMS. A mean would hide a tile's edge."""
     squares = (found - expected) ** 2
     return math.sqrt(np.max([squares.mean(axis=axis).max() for axis in (0, 1)]) / np.mean(expected**2))
 
 
 def _drawing(sampling: Sampling, weights: Any, members: int, **options: Any) -> Work:
     work = functools.partial(sampling, weights, members, **options)
-    work()  # To compile it.
+    work()  # This call compiles it.
     return work
 
 

@@ -1,4 +1,4 @@
-"""The scores against their definitions in float64, and the time of a date's scorecard."""
+"""Checks the scores against their definitions in float64, and times the scorecard of one date."""
 
 import functools
 import itertools
@@ -39,7 +39,11 @@ def scores(bench: Bench) -> Measure:
 
 
 def random_case(members: int) -> tuple[np.ndarray, np.ndarray]:
-    """Half of the values are zero and the rest are in steps of 1/8, so ties are common. A fifth is not observed."""
+    """Returns random members and observations.
+
+    Half of the values are zero and the rest are in steps of 1/8, so ties are common. A fifth of the cells is not
+    observed.
+    """
     rng = np.random.default_rng(members)
     obs, *ensemble = (np.rint(np.maximum(rng.normal(0, 3, (1 + members, *SHAPE)), 0) * 8) / 8).astype(np.float32)
     return np.stack(ensemble), np.where(rng.random(SHAPE) < 0.2, np.nan, obs)
@@ -94,7 +98,7 @@ def _crps(ensemble: np.ndarray, obs: np.ndarray, fair: bool = False) -> np.ndarr
 
 
 def _of_events(forecast: np.ndarray, happened: np.ndarray) -> dict[str, Any]:
-    """Of `[member, point]` and `[point]`."""
+    """Returns the scores of an event, from forecasts `[member, point]` and outcomes `[point]`."""
     chance = forecast.mean(axis=0)
     margins = chance[happened, None] - chance[~happened]
     return {
@@ -105,7 +109,7 @@ def _of_events(forecast: np.ndarray, happened: np.ndarray) -> dict[str, Any]:
 
 
 def _spatial(fields: np.ndarray, is_valid: np.ndarray) -> dict[str, Any]:
-    """Of the observation and then the members, with zeros in the gaps."""
+    """Returns the spatial scores. `fields` has the observation and then the members, with zeros in the gaps."""
     rings = np.rint(np.hypot(*np.ix_(*(np.fft.fftfreq(side, 1 / side) for side in SHAPE))))
     power = np.abs(np.fft.fft2(fields)) ** 2
     spectra = np.array([power[:, rings == ring].mean(axis=1) for ring in range(max(SHAPE) // 2)])
