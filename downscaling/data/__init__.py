@@ -1,1 +1,1 @@
-"""From paired datasets to batches of training patches."""
+"""Paired datasets: their schema, grids, regions, splits and transforms, and synthetic examples of them."""

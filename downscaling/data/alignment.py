@@ -1,4 +1,4 @@
-"""Whether the coarse and the fine rain agree best as they are, or shifted in time, or flipped."""
+"""Checks whether the coarse rain would match the fine rain better if it were shifted in time or flipped."""
 
 import dataclasses
 import math
@@ -10,17 +10,19 @@ from downscaling.cf.units import RAIN_UNITS
 from downscaling.data.region import Region
 from downscaling.data.schema import COARSE_RAIN
 
-STRETCHES, STRETCH = 8, 48  # The times that are read: so many runs of so many.
-MOST_VALUES = 2**24  # Of coarse rain: a larger grid gets fewer runs.
-LONGEST_SHIFT = 12  # Steps.
+SAMPLE_BLOCKS, BLOCK_LENGTH = 8, 48  # The check reads blocks of consecutive times.
+MOST_VALUES = 2**24  # Fewer blocks are read if their coarse rain would have more values than this.
+LONGEST_SHIFT = 12  # In time steps.
 FLIPS = {"north to south": (1,), "east to west": (2,), "both ways": (1, 2)}
 # A forecast's own errors of timing can favour a shift a little, and a short sample can favour anything.
 LEAST_GAIN, LEAST_STANDARD_ERRORS, FEWEST_TIMES = 0.05, 3, 6
-LEAST_CORRELATION = 0.3  # Of a shift or a flip. Among so many, one may do nearly so well by chance.
+LEAST_CORRELATION = 0.3  # A shift or a flip must exceed this, since the best of so many may come close by chance.
 
 
 @dataclasses.dataclass(frozen=True)
 class Alignment:
+    """The correlation of the coarse and the fine rain, and the `best` one after a shift or flip, named in `fault`."""
+
     correlation: float
     fault: str = ""
     best: float = math.nan
@@ -29,11 +31,9 @@ class Alignment:
         if math.isnan(self.correlation):
             return "There is too little rain to check that the coarse and the fine rain line up."
         found = f"The coarse and the fine rain correlate at {self.correlation:.2f}"
-        return (
-            f"{found}, but at {self.best:.2f} {self.fault}."
-            if self.fault
-            else f"{found}, and no shift or flip is clearly better."
-        )
+        if self.fault:
+            return f"{found}, but at {self.best:.2f} {self.fault}."
+        return f"{found}, and no shift or flip is clearly better."
 
 
 def coarse_rain_among(names: Collection[str]) -> str | None:
@@ -42,19 +42,19 @@ def coarse_rain_among(names: Collection[str]) -> str | None:
 
 
 def check_alignment(region: Region, name: str = COARSE_RAIN) -> Alignment:
-    count = min(max(MOST_VALUES // (STRETCH * math.prod(region.grid.coarse_shape)), 1), STRETCHES)
-    starts = np.linspace(0, max(len(region) - STRETCH, 0), count).astype(int)
-    sample = region[np.unique(np.add.outer(starts, np.arange(min(STRETCH, len(region)))))]
+    """Compares the predictor `name` with the target on a sample of the region's times."""
+    count = min(max(MOST_VALUES // (BLOCK_LENGTH * math.prod(region.grid.coarse_shape)), 1), SAMPLE_BLOCKS)
+    starts = np.linspace(0, max(len(region) - BLOCK_LENGTH, 0), count).astype(int)
+    sample = region[np.unique(np.add.outer(starts, np.arange(min(BLOCK_LENGTH, len(region)))))]
     coarse = np.concatenate([chunk.predictors({name: RAIN_UNITS})[:, 0, ..., 0] for chunk in sample.chunks()])
-    fine = np.array(
-        [_block_means(rain[0], region.grid.factor) for chunk in sample.chunks() for rain in chunk.targets()]
-    )
+    targets = (runs[0] for chunk in sample.chunks() for runs in chunk.targets())
+    fine = np.array([_block_means(rain, region.grid.factor) for rain in targets])
     coarse, fine = _anomalies(coarse), _anomalies(fine)
-    found = Alignment(float(_shares(coarse, fine, ~np.isnan(coarse + fine)).sum()))
+    found = Alignment(float(_correlation_terms(coarse, fine, ~np.isnan(coarse + fine)).sum()))
     for fault, other in _alternatives(coarse, sample.times().values):
         is_shared = ~np.isnan(coarse + fine + other)
         if (is_used := is_shared.any(axis=(1, 2))).sum() >= FEWEST_TIMES:
-            theirs, ours = (_shares(rain, fine, is_shared)[is_used] for rain in (other, coarse))
+            theirs, ours = (_correlation_terms(rain, fine, is_shared)[is_used] for rain in (other, coarse))
             margin = max(LEAST_GAIN, LEAST_STANDARD_ERRORS * np.std(theirs - ours) * math.sqrt(len(ours)))
             if theirs.sum() > max(ours.sum() + margin, LEAST_CORRELATION) and not theirs.sum() <= found.best:
                 found = Alignment(found.correlation, fault, float(theirs.sum()))
@@ -82,12 +82,12 @@ def _block_means(rain: np.ndarray, factor: int) -> np.ndarray:
 
 
 def _anomalies(rain: np.ndarray) -> np.ndarray:
-    """Of the root, so that no one storm decides; and from each cell's mean, since terrain suits every shift."""
+    """Returns the square root minus each cell's mean, so that neither one storm nor the terrain decides the check."""
     roots = np.ma.masked_invalid(np.sqrt(rain))
     return (roots - roots.mean(axis=0)).filled(np.nan)
 
 
-def _shares(a: np.ndarray, b: np.ndarray, is_shared: np.ndarray) -> np.ndarray:
-    """What each time adds to the correlation."""
+def _correlation_terms(a: np.ndarray, b: np.ndarray, is_shared: np.ndarray) -> np.ndarray:
+    """Returns what each time adds to the correlation."""
     a, b = np.where(is_shared, a, 0), np.where(is_shared, b, 0)
     return np.sum(a * b, axis=(1, 2)) / (np.linalg.norm(a) * np.linalg.norm(b) or np.nan)

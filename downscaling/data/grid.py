@@ -19,25 +19,28 @@ KM_PER_DEGREE = 111.2
 
 @dataclasses.dataclass(frozen=True)
 class NestedGrid:
-    """Networks see rows run south to north and columns west to east, whichever way the file has them."""
+    """A fine grid, and the coarse grid that it subdivides.
+
+    In the *network orientation*, rows run south to north and columns west to east, whatever their order in the file.
+    """
 
     shape: tuple[int, int]
     coarse_shape: tuple[int, int]
     reversed_dims: tuple[str, ...]
-    coords: xr.Dataset  # Of both grids, with any grid mapping, as the file has them.
+    coords: xr.Dataset  # The coordinates of both grids and any grid mapping, as the file has them.
 
     @property
     def factor(self) -> int:
         return self.shape[0] // self.coarse_shape[0]
 
     def describe(self) -> str:
-        """For messages."""
+        """Returns the shape and the ranges of the coordinates, as text for a message."""
         names = [name for name in LAT_LON if name in self.coords] or [n for n in FINE + COARSE if n in self.coords]
         ranges = [f"{name} {float(self.coords[name].min()):g} to {float(self.coords[name].max()):g}" for name in names]
         return ", ".join([f"{self.shape[0]}x{self.shape[1]} cells", *ranges])
 
     def lat_lon(self, coarse: bool = False) -> np.ndarray | None:
-        """`[2, H, W]` in the networks' directions, if they are known. Longitudes run on across the date line."""
+        """Returns `[2, H, W]` in the network orientation, or None. Longitudes do not jump at the date line."""
         names = LAT_LON[2:] if coarse else LAT_LON[:2]
         if not set(names) <= set(self.coords.coords):
             return None
@@ -47,7 +50,7 @@ class NestedGrid:
 
     @functools.cached_property
     def bounds(self) -> tuple[float, ...] | None:
-        """South, north, west and east, of the cells' centres."""
+        """The south, north, west and east limits of the cells' centres."""
         places = self.lat_lon()
         return None if places is None else tuple(float(end(part)) for part in places for end in (np.nanmin, np.nanmax))
 
@@ -77,21 +80,19 @@ class NestedGrid:
         return bool((apart <= (np.ptp(mine, axis=1) + np.ptp(theirs, axis=1)) / 2).all())
 
     def orient(self, field: xr.DataArray) -> xr.DataArray:
-        """From the file's directions to the networks'."""
+        """Returns a field of the file in the network orientation."""
         return field.isel({dim: slice(None, None, -1) for dim in self.reversed_dims if dim in field.dims})
 
     def fine_coordinates(self) -> xr.Dataset:
-        """Returns those of the fine grid, completed so that other programs can place it."""
+        """Returns the coordinates of the fine grid, completed so that other programs can georeference it."""
         coords = self.coords.drop_dims(COARSE, errors="ignore").copy()
         for dim, coarse_dim, name in zip(FINE, COARSE, ("lat", "lon"), strict=True):
             for key in {name, dim} if dim not in self.coords.dims else ():  # Inputs may have only the coarse grid's.
                 coarse = self.coords.variables.get(f"{key}_coarse")
                 if coarse is not None and coarse.dims == (coarse_dim,) and coarse.size > 1 and "units" in coarse.attrs:
                     centres = np.unwrap(coarse.values.astype(float), period=360) if key == "lon" else coarse.values
-                    padded, cells = (
-                        np.pad(centres, 1, "reflect", reflect_type="odd"),
-                        np.arange(coarse.size * self.factor),
-                    )
+                    padded = np.pad(centres, 1, "reflect", reflect_type="odd")
+                    cells = np.arange(coarse.size * self.factor)
                     places = np.interp((cells + 0.5) / self.factor + 0.5, np.arange(len(padded)), padded)
                     coords.coords[key] = dim, places, coarse.attrs
         for coordinate in coords.coords.values():
@@ -101,12 +102,12 @@ class NestedGrid:
         return georeferenced(coords, self.shape)
 
     def restore(self, fields: np.ndarray) -> np.ndarray:
-        """Fine `[..., y, x]` arrays from the networks' directions to the file's."""
+        """Flips fine `[..., y, x]` arrays from the network orientation back to that of the file."""
         down, across = (-1 if dim in self.reversed_dims else 1 for dim in FINE)
         return fields[..., ::down, ::across]
 
     def matches(self, other: "NestedGrid") -> bool | None:
-        """Whether both have the same cells; None if they have one shape, and no coordinates to tell by."""
+        """Returns whether both have the same cells, or None if they have one shape and no coordinates to compare."""
         if (self.shape, self.coarse_shape) != (other.shape, other.coarse_shape):
             return False
         shared = set(self.coords.coords) & set(other.coords.coords)
@@ -129,18 +130,18 @@ class NestedGrid:
         return None
 
     def coordinate(self, name: Hashable) -> xr.Variable:
-        """In the networks' directions."""
+        """Returns a coordinate in the network orientation."""
         return self.orient(self.coords[name]).variable.astype(float)
 
     def _centres(self) -> np.ndarray | None:
-        """The latitudes and longitudes of the coarse cells, by whichever grid has them."""
+        """Returns the latitudes and longitudes of the coarse cells, from whichever grid has coordinates."""
         if (fine := self.lat_lon()) is None:
             return self.lat_lon(coarse=True)
         return fine.reshape(2, self.coarse_shape[0], self.factor, -1, self.factor).mean(axis=(2, 4))
 
 
 def find_grid(dataset: xr.Dataset, source: str, factor: int | None = None) -> NestedGrid:
-    """The checked grids of `dataset`. Inputs with nothing on the fine grid need the `factor` of their model."""
+    """Finds and checks the grids of `dataset`. Inputs with no fine field need the `factor` of their model."""
     if not all(dim in dataset.sizes for dim in COARSE):
         raise InputError(
             f"{source} has no grid of predictors among its dimensions {tuple(dataset.sizes)}. Name those of the "
@@ -167,8 +168,8 @@ def find_grid(dataset: xr.Dataset, source: str, factor: int | None = None) -> Ne
 
 
 def nearest_cells(is_gap: np.ndarray) -> np.ndarray:
-    """`[2, H, W]`: for each cell, the row and column of the nearest that is no gap."""
-    from scipy import ndimage  # Slow to import, and most forecasts have no gaps.
+    """Returns `[2, H, W]`: for each cell, the row and the column of the nearest cell that is not a gap."""
+    from scipy import ndimage  # SciPy is slow to import, and most forecasts have no gaps.
 
     return ndimage.distance_transform_edt(is_gap, return_distances=False, return_indices=True)
 
@@ -185,7 +186,7 @@ def _check_shapes(fine: tuple[int, int], coarse: tuple[int, int], source: str, f
         raise InputError(f"{shapes}: a factor of {found}, where the model's is {factor}. Regrid it to the model's.")
     if found > LARGEST_FACTOR or fine[0] * fine[1] > MOST_FINE_CELLS:
         raise InputError(
-            f"{shapes}. The limits are a factor of {LARGEST_FACTOR} and {MOST_FINE_CELLS:,} cells: use less."
+            f"{shapes}. The limits are a factor of {LARGEST_FACTOR} and {MOST_FINE_CELLS:,} cells. Use a smaller grid."
         )
 
 
@@ -199,7 +200,7 @@ def _reversed_dims(dataset: xr.Dataset) -> tuple[str, ...]:
     backwards: dict[str, bool | None] = {}
     for fine_dim, coarse_dim, name in zip(FINE, COARSE, ("lat", "lon"), strict=True):
         fine, coarse = descends(name, fine_dim), descends(f"{name}_coarse", coarse_dim)
-        # Plain y and x may be mere indices. On both grids, they tell only whether those run the same way.
+        # Plain y and x may be only indices. If both grids have them, they show whether the grids run the same way.
         plain = descends(fine_dim, fine_dim), descends(coarse_dim, coarse_dim)
         opposed = None not in plain and plain[0] != plain[1]
         if None in plain:
@@ -212,7 +213,7 @@ def _reversed_dims(dataset: xr.Dataset) -> tuple[str, ...]:
 
 
 def _is_measured(dataset: xr.Dataset, name: str) -> bool:
-    """Whether there is such a coordinate, and it is no mere count of the cells."""
+    """Returns whether the coordinate exists and holds positions, not just the indices of the cells."""
     if name not in dataset.coords or dataset[name].dtype.kind not in "iuf":
         return False
     places = dataset[name].values.astype(float)
@@ -240,22 +241,21 @@ def _check_same_area(grid: NestedGrid, source: str) -> None:
 
 
 def _is_near(name: str, a: xr.Variable, b: xr.Variable, cells: float) -> bool:
-    """To within so many cells, since tools round coordinates, or store them in float32."""
+    """Returns whether coordinates agree to within so many cells. Programs round them, or store them in float32."""
     return not (np.abs(difference(name, (a - b).values)) > max(1e-4, cells * _longest_step(name, a.values))).any()
 
 
 def _longest_step(name: str, places: np.ndarray) -> float:
-    """Between neighbouring cells. NaN is left out."""
     steps = (np.abs(difference(name, np.diff(places, axis=axis))) for axis in range(places.ndim))
     return max(np.fmax.reduce(along, axis=None, initial=0) for along in steps)
 
 
 def unwrapped(angles: np.ndarray) -> np.ndarray:
-    """Within 180 degrees of their own middle."""
+    """Returns the longitudes, shifted by whole turns to within 180 degrees of their circular mean."""
     middle = np.degrees(np.angle(np.nansum(np.exp(1j * np.radians(angles)))))
     return middle + difference("lon", angles - middle)
 
 
 def difference(name: str, values: Any) -> np.ndarray:
-    """Differences of a coordinate. Those of angles wrap, so that longitudes from 0 to 360 and from -180 agree."""
+    """Wraps the differences of a coordinate if it is an angle, so that longitudes from 0 and from -180 agree."""
     return (values + 180) % 360 - 180 if name in LAT_LON else values

@@ -1,4 +1,4 @@
-"""One paired dataset: checks its form, and reads its fields by name, in given units and directions."""
+"""Opens and checks one paired dataset, and reads its fields by name, in given units and the network orientation."""
 
 import dataclasses
 import functools
@@ -17,12 +17,12 @@ from downscaling.cf.times import as_stamps, lead_seconds
 from downscaling.cf.units import require_plain_rain
 from downscaling.data.grid import NestedGrid, find_grid
 from downscaling.data.schema import CASE_DIMS, COARSE, COARSE_RAIN, FINE, RAIN_FIELDS, TARGET, Fields
-from downscaling.data.standard_form import Timing, tidy, with_timing
+from downscaling.data.standard_form import Timing, standardise, with_timing
 from downscaling.errors import InputError
 from downscaling.runtime.files import expanded, is_url, user_location
 
 type Source = xr.Dataset | Path | str  # Text is a URL.
-type Data = xr.Dataset | str | os.PathLike[str] | Iterable[xr.Dataset | str | os.PathLike[str]]  # As users give it.
+type Data = xr.Dataset | str | os.PathLike[str] | Iterable[xr.Dataset | str | os.PathLike[str]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,7 +30,7 @@ class Paired:
     """A lazily opened dataset in the form of `docs/data.md`, with or without its target."""
 
     dataset: xr.Dataset
-    source: str  # Its name in messages.
+    source: str  # The name of the dataset in messages.
     grid: NestedGrid
     timing: Timing
     lone_member: str  # The label of its one input member, if it has a label but no dimension of them.
@@ -43,7 +43,7 @@ class Paired:
 
     @functools.cached_property
     def months(self) -> np.ndarray:
-        """Those that the periods start in, if the file has bounds: the day that ends on 1 December is November's."""
+        """The month in which each period starts, if there are bounds. The day that ends on 1 December is November's."""
         return self._bound(0).astype("U7")
 
     @functools.cached_property
@@ -52,7 +52,6 @@ class Paired:
 
     @functools.cached_property
     def cases(self) -> dict[str, xr.Variable]:
-        """The coordinates of its `CASE_DIMS`."""
         return {dim: self.dataset[dim].variable for dim in CASE_DIMS if dim in self.dataset.sizes}
 
     @functools.cached_property
@@ -69,7 +68,7 @@ class Paired:
 
     @property
     def rain_scale(self) -> float:
-        """From the target's units to mm/h."""
+        """The factor from the target's units to mm/h."""
         return self._rain_scale(TARGET)
 
     @functools.cached_property
@@ -93,7 +92,7 @@ class Paired:
 
     @property
     def runs(self) -> int:
-        """How many targets a time has: one, or one for each input member. Case n belongs to the run `n % runs`."""
+        """The number of targets per time: one, or one for each input member. Case n belongs to run `n % runs`."""
         return self.dataset[TARGET].sizes.get("input_member", 1)
 
     def without(self, names: Iterable[str]) -> "Paired":
@@ -103,9 +102,7 @@ class Paired:
 
     def units_of(self, name: str) -> str:
         if not (found := str(self.dataset[name].attrs.get("units", "")).strip()):
-            raise InputError(
-                f"{name!r} in {self.source} has no units. Give it the attribute 'units' ('1' if it has none)."
-            )
+            raise InputError(f"{name!r} in {self.source} has no units. Set its attribute 'units' ('1' if it has none).")
         return found
 
     def require_target(self) -> None:
@@ -118,7 +115,7 @@ class Paired:
         self.read_targets(np.array([], int))
 
     def require_plain_predictors(self) -> None:
-        """Raises `InputError` for a coarse field with further dimensions, which would otherwise be left out unseen."""
+        """Raises `InputError` for a coarse field with further dimensions, which would otherwise be silently ignored."""
         for name, field in self.dataset.items():
             if {"time", *COARSE} <= set(field.dims) and name not in self.predictors:
                 raise InputError(
@@ -130,9 +127,9 @@ class Paired:
         """Raises `InputError` unless all these fields are there, in units that convert."""
         for wanted, found, form in (predictors, self.predictors, ("time", *COARSE)), (static, self.static, FINE):
             if missing := [name for name in wanted if name not in found]:
-                if odd := [name for name in missing if name in self.dataset]:
+                if name := next((name for name in missing if name in self.dataset), ""):
                     raise InputError(
-                        f"{odd[0]!r} in {self.source} has the dimensions {self.dataset[odd[0]].dims}, not {form}. "
+                        f"{name!r} in {self.source} has the dimensions {self.dataset[name].dims}, not {form}. "
                         "Put it on that grid, call any members' dimension 'input_member', and select one entry of "
                         "any other."
                     )
@@ -144,18 +141,18 @@ class Paired:
                 self._in_units(name, np.zeros(1, np.float32), wanted[name])
 
     def read_targets(self, rows: np.ndarray) -> np.ndarray:
-        """`[time, run, H, W]` in mm/h, NaN where not observed."""
+        """Returns `[time, run, H, W]` in mm/h, with NaN where nothing was observed."""
         rain = self.read_recorded_targets(rows)
         if trace := opening.trace_of(self.dataset[TARGET]):
             rain[rain <= trace * self.rain_scale] = 0
         return rain
 
     def read_recorded_targets(self, rows: np.ndarray) -> np.ndarray:
-        """With the traces that packing may leave in dry cells."""
+        """Returns the targets without removing the traces of rain that packing may leave in dry cells."""
         return self._read(TARGET, units.RAIN_UNITS, ("time", "input_member", *FINE), rows)
 
     def read_predictors(self, rows: np.ndarray, fields: Fields) -> np.ndarray:
-        """`[time, case, h, w, P]`."""
+        """Returns the predictors as `[time, case, h, w, P]`."""
         sizes = {"time": len(rows)} | {dim: self.dataset.sizes[dim] for dim in (*self.cases, *COARSE)}
         result = np.empty((*sizes.values(), len(fields)), np.float32)
         for channel, name in enumerate(fields):
@@ -163,14 +160,19 @@ class Paired:
         return result.reshape(len(rows), -1, *result.shape[-3:])
 
     def read_static(self, fields: Fields) -> np.ndarray:
-        """`[H, W, S]`."""
+        """Returns the static fields as `[H, W, S]`."""
         channels = [self._read(name, fields[name], FINE)[..., None] for name in fields]
         return np.concatenate([np.empty((*self.grid.shape, 0), np.float32), *channels], axis=-1)
 
+    def read_raw(self, name: str, dims: Sequence[str], rows: np.ndarray | None = None) -> np.ndarray:
+        """Returns some times of a field in its own units, with these dimensions and in the network orientation."""
+        field = self.dataset[name] if rows is None else self.dataset[name].isel(time=rows)
+        with explained(f"Cannot read {name!r} from {self.source}"), np.errstate(over="ignore"):
+            return self.grid.orient(field.compute()).variable.set_dims(dims).values.astype(np.float32)
+
     def packing_step(self, name: str, wanted_units: str) -> float:
-        return float(
-            np.ptp(self._in_units(name, np.array([0, opening.packing_step(self.dataset[name])]), wanted_units))
-        )
+        one_step = np.array([0, opening.packing_step(self.dataset[name])])
+        return float(np.ptp(self._in_units(name, one_step, wanted_units)))
 
     def _bound(self, side: int) -> np.ndarray:
         return self.stamps if (found := self.timing.bound(side)) is None else found
@@ -179,12 +181,6 @@ class Paired:
         numeric = (name for name, field in self.dataset.items() if field.dtype.kind in "biuf")
         names = sorted(str(name) for name in numeric if set(self.dataset[name].dims) - optional == dims)
         return {n: units.RAIN_UNITS if n in RAIN_FIELDS else str(self.dataset[n].attrs.get("units", "")) for n in names}
-
-    def read_raw(self, name: str, dims: Sequence[str], rows: np.ndarray | None = None) -> np.ndarray:
-        """Returns some times of a field in its own units, with these dimensions and in the networks' directions."""
-        field = self.dataset[name] if rows is None else self.dataset[name].isel(time=rows)
-        with explained(f"Cannot read {name!r} from {self.source}"), np.errstate(over="ignore"):
-            return self.grid.orient(field.compute()).variable.set_dims(dims).values.astype(np.float32)
 
     def _read(self, name: str, wanted_units: str, dims: Sequence[str], rows: np.ndarray | None = None) -> np.ndarray:
         return self._in_units(name, self.read_raw(name, dims, rows), wanted_units)
@@ -199,7 +195,7 @@ class Paired:
         return np.maximum(values * np.float32(scale), 0)
 
     def _rain_scale(self, name: str) -> float:
-        """Returns the factor from a field's units to mm/h, once it is certain to be rain of a known period."""
+        """Returns the factor from a field's units to mm/h, after checking that it is rain with a known period."""
         found_units = self.units_of(name)
         require_plain_rain(self.dataset[name], dataclasses.replace(self.declared, units=""), self.source)
         if units.rain_kind(found_units) == "depth" and self.timing.doubt:
@@ -210,10 +206,10 @@ class Paired:
 def as_paired(
     dataset: xr.Dataset, source: str, factor: int | None = None, declared: Declaration = Declaration()
 ) -> Paired:
-    """Checks the grids and times of `dataset`.
+    """Decodes `dataset`, and checks its grids and times.
 
     Args:
-        factor: That of the model which the dataset is to feed, if there is one.
+        factor: The factor of the model that will take the dataset as its input, if there is one.
         declared: What the user says about the target or, for a model's inputs, about the coarse rain.
     """
     with explained(f"Cannot decode {source}"):
@@ -222,7 +218,6 @@ def as_paired(
 
 
 def _checked(dataset: xr.Dataset, source: str, path: Path | None, factor: int | None, declared: Declaration) -> Paired:
-    """Does the same for a dataset that has been decoded."""
     rain = TARGET if factor is None else COARSE_RAIN
     with explained(f"Cannot make sense of {source}"):
         if declared.variable and declared.variable != rain:
@@ -232,16 +227,16 @@ def _checked(dataset: xr.Dataset, source: str, path: Path | None, factor: int | 
         dataset = with_declared_units(dataset, rain, declared) if rain in dataset else dataset
         dataset, timing = with_timing(dataset, declared, source, rain)
         labels = list(members.find_members(dataset, dataset))
-        dataset = tidy(dataset, source, factor)
+        dataset = standardise(dataset, source, factor)
         lone_member = labels[0] if len(labels) == 1 and "input_member" not in dataset.dims else ""
         paired = Paired(dataset, source, find_grid(dataset, source, factor), timing, lone_member, declared, path)
         if len(set(paired.case_labels)) < len(paired.case_labels) or not paired.case_labels:
-            raise InputError(f"{source} needs each of its {' and '.join(paired.cases)} once. Label them apart.")
+            raise InputError(f"{source} needs each of its {' and '.join(paired.cases)} once. Give each its own label.")
     return paired
 
 
 def is_paired(path: Path | str) -> bool:
-    """As against a provider's own file."""
+    """Returns whether the file looks like a paired dataset, and not like a provider's own file."""
     try:
         with open_dataset(path) as dataset:
             fields = [field for field in dataset.values() if field.ndim > 1]

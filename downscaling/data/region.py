@@ -1,9 +1,4 @@
-"""A region: the paired datasets on one grid, joined in time.
-
-Sorts paired datasets into regions, and joins those of each in time.
-
-Names data by its values, so that a moved or rewritten file is still recognised, and a changed one is not.
-"""
+"""Groups paired datasets into regions, joins those of each region in time, and fingerprints their values."""
 
 import dataclasses
 import functools
@@ -29,17 +24,17 @@ from downscaling.runtime.files import is_url, safe_name
 from downscaling.runtime.progress import progress
 from downscaling.runtime.resuming import fingerprint, fingerprint_files
 
-CHUNK_VALUES = 2**23  # How much is read at once.
+CHUNK_VALUES = 2**23  # The number of values that are read at once.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Region:
-    """Some times of a region, in order. Nothing is read until it is asked for."""
+    """Some times of the paired datasets on one grid, in order. Nothing is read until it is asked for."""
 
     name: str
     files: tuple[Paired, ...]
-    stamps: np.ndarray  # [time], ISO 8601 text
-    places: np.ndarray  # [time, 2]: the file, and the row in it
+    stamps: np.ndarray  # The times, as ISO 8601 text.
+    places: np.ndarray  # `[time, 2]`: the number of each time's file, and its row in that file.
 
     def __len__(self) -> int:
         return len(self.stamps)
@@ -93,7 +88,7 @@ class Region:
 
     @property
     def ends(self) -> np.ndarray:
-        """Like `stamps`, but of the periods' ends wherever time bounds give them."""
+        """The end of each period as ISO 8601 text, or its stamp if no time bounds give the end."""
         return self._read(lambda file, rows: file.ends[rows])
 
     @property
@@ -105,8 +100,13 @@ class Region:
 
     @property
     def leads(self) -> np.ndarray:
-        """The lead of each time's first case, in seconds. It is 0 where the inputs are no forecast."""
+        """The lead of each time's first case, in seconds. It is 0 where the inputs are not forecasts."""
         return self._read(lambda file, rows: np.array([file.labels_at(row)[0][0] for row in rows]))
+
+    @property
+    def months(self) -> np.ndarray:
+        """The month of each time, such as "1999-12". Months match across calendars, although days do not."""
+        return self._read(lambda file, rows: file.months[rows]) if len(self) else self.stamps
 
     def labels(self) -> list[list[tuple[int, str]]]:
         """Returns the lead in seconds and the input member of each case of each time."""
@@ -115,11 +115,6 @@ class Region:
     def times(self) -> xr.Variable:
         values = self._read(lambda file, rows: file.dataset["time"].values[rows])
         return xr.Variable("time", values, {"standard_name": "time"})
-
-    @property
-    def months(self) -> np.ndarray:
-        """Of each time, as in "1999-12". They match across calendars, where days do not."""
-        return self._read(lambda file, rows: file.months[rows]) if len(self) else self.stamps
 
     def close(self) -> None:
         """Closes its files. While a file is open, xarray may keep reading it even after another has replaced it."""
@@ -132,30 +127,27 @@ class Region:
         return self.files[0].read_static(fields)
 
     def targets(self) -> np.ndarray:
-        """`[time, run, H, W]` in mm/h, NaN where not observed."""
+        """Returns `[time, run, H, W]` in mm/h, with NaN where nothing was observed."""
         return self._read(Paired.read_targets)
 
-    def recorded_targets(self) -> np.ndarray:
-        return self._read(Paired.read_recorded_targets)
-
     def observations(self) -> Iterator[np.ndarray]:
-        """The target of each case in turn."""
+        """Yields the target of each case of each time."""
         cases = range(len(self.case_labels))
         return (runs[case % len(runs)] for chunk in self.chunks() for runs in chunk.targets() for case in cases)
 
     def predictors(self, fields: Fields) -> np.ndarray:
-        """`[time, case, h, w, P]`."""
+        """Returns the predictors as `[time, case, h, w, P]`."""
         return self._read(lambda file, rows: file.read_predictors(rows, fields))
 
     def chunks(self, fields: int = 1) -> Iterator["Region"]:
-        """Yields consecutive parts that are small enough to read whole, even with this many fine fields a time."""
+        """Yields consecutive parts that are small enough to read whole, even with this many fine fields per time."""
         coarse = np.prod(self.grid.coarse_shape) * len(self.predictor_units) * len(self.case_labels)
         fine = np.prod(self.grid.shape) * max(fields, self.runs if self.files[0].has_target else 1)
         size = max(1, CHUNK_VALUES // int(fine + coarse))
         return (self[start : start + size] for start in range(0, len(self), size))
 
     def at_most(self, count: int) -> "Region":
-        """A random choice of times. It ignores the config's seed, so that all runs are scored on the same ones."""
+        """Returns a random choice of times. It ignores the config's seed, so all runs are scored on the same ones."""
         return self[np.sort(np.random.default_rng(0).permutation(len(self))[:count])]
 
     def _read(self, read: Callable[[Paired, np.ndarray], np.ndarray]) -> np.ndarray:
@@ -164,7 +156,7 @@ class Region:
 
 
 def join(name: str, files: Sequence[Paired], *, by_start: bool = False) -> Region:
-    """Returns the files of one grid as a region. They may come in any order, and their times may too, and may overlap.
+    """Returns the files of one grid as a region. The files and their times may be in any order, and may overlap.
 
     With `by_start`, forecasts from different starts are all kept, so that a valid time may come several times.
     """
@@ -192,7 +184,7 @@ def open_regions(
     *,
     by_start: bool = False,
 ) -> list[Region]:
-    """One region for each grid among the files, named by the attribute `region` or else by its earliest file."""
+    """Returns one region for each grid, named after the attribute `region` or else after its earliest file."""
     groups: list[list[Paired]] = []
     stems = {open_paired(source, factor, declared): _stem(source) for source in sources}
     for file in stems:
@@ -213,16 +205,15 @@ def open_regions(
     return list(regions.values())
 
 
-def _stem(source: Source) -> str:
-    """Returns the name of the file. That of a Dataset is the one that xarray opened it from, if there is one."""
-    location = source.encoding.get("source", "region") if isinstance(source, xr.Dataset) else source
-    return Path(str(location).partition("?")[0] if is_url(location) else str(location)).stem
-
-
 def same_place(a: Paired, b: Paired) -> bool:
-    """Grids with no coordinates can still be told apart by their static fields."""
+    """Returns whether two datasets are on one grid. Without coordinates, their static fields decide."""
     matches = a.grid.matches(b.grid)
     return not _static_differences(a, b) if matches is None else matches
+
+
+def _stem(source: Source) -> str:
+    location = source.encoding.get("source", "region") if isinstance(source, xr.Dataset) else source
+    return Path(str(location).partition("?")[0] if is_url(location) else str(location)).stem
 
 
 def _static_differences(a: Paired, b: Paired) -> list[str]:
@@ -232,7 +223,7 @@ def _static_differences(a: Paired, b: Paired) -> list[str]:
 
 
 def _without_changing_fields(files: Sequence[Paired]) -> list[Paired]:
-    """A field that seemed static in a short file is not, if the others have it otherwise."""
+    """Drops the fields that were constant in time in one file, but are not the same in all files."""
     doubtful = {name for file in files for name in file.static if file.dataset[name].encoding.get(HAD_TIMES)}
     changing = {name for name in doubtful if not all(name in file.static for file in files)}
     changing |= {name for file in files[1:] if doubtful for name in _static_differences(files[0], file)} & doubtful
@@ -250,7 +241,7 @@ def _require_same_members(a: Region, b: Region) -> None:
 
 
 def _require_same_values(a: Region, b: Region) -> None:
-    """At each time, to within what packing changes."""
+    """Raises `InputError` unless the regions agree at each time, to within the precision of their packing."""
     files = [a.files[number] for number in np.union1d(a.places[:, 0], b.places[:, 0])]
     shared = {name: unit for name, unit in files[0].predictors.items() if all(name in f.predictors for f in files)}
     for name in [TARGET] * all(file.has_target for file in files) + list(shared):
@@ -285,19 +276,19 @@ def _check_joinable(first: Paired, other: Paired, by_start: bool) -> None:
 
 
 def fingerprint_values(region: Region, predictors: Fields, static: Fields, cache: Path) -> str:
-    """A digest of the region's times, target and given fields. Reading them all also checks their values.
+    """Returns a fingerprint of the region's times, target and given fields. Reading them also checks their values.
 
-    The answer is remembered for as long as the files keep their paths, sizes and times of change.
+    A moved or rewritten file keeps it. It is cached while the files keep their paths, sizes and modification times.
     """
     labels = region.stamps.tolist(), region.case_labels, region.period_hours
     request = fingerprint(labels, predictors, static)
     memo = cache / "fingerprints" / fingerprint(request, fingerprint_sources(region))
     remembered, _, check = (memo.read_text("latin-1") if memo.exists() else "").partition(" ")
-    if check == fingerprint(remembered):  # One that was cut short or damaged is taken again.
+    if check == fingerprint(remembered):  # A cached fingerprint that is cut short or damaged is computed again.
         return remembered
     targets, inputs = hashlib.sha256(), hashlib.sha256(_bytes(region.read_static(static)))
     for chunk in progress(list(region.chunks()), f"Checking {region.name}"):
-        targets.update(_bytes(chunk.recorded_targets()))
+        targets.update(_bytes(chunk._read(Paired.read_recorded_targets)))
         inputs.update(_bytes(chunk.predictors(predictors)))
     result = fingerprint(request, region.grid.shape, targets.hexdigest(), inputs.hexdigest())
     if all(file.path for file in region.files):
@@ -308,7 +299,7 @@ def fingerprint_values(region: Region, predictors: Fields, static: Fields, cache
 
 
 def fingerprint_predictors(region: Region, predictors: Fields) -> str:
-    """Of the region's times and predictors alone. It reads them each time."""
+    """Returns a fingerprint of the region's times and predictors. It reads them on every call."""
     values = hashlib.sha256()
     for chunk in region.chunks():
         values.update(_bytes(chunk.predictors(predictors)))
@@ -318,7 +309,7 @@ def fingerprint_predictors(region: Region, predictors: Fields) -> str:
 def fingerprint_sources(region: Region) -> str:
     """Returns a fingerprint of the region's files and of what is declared about them, without reading them.
 
-    Data in memory or at a URL may change with no sign, so it gets a new fingerprint each time.
+    Data in memory or at a URL may change without notice, so it gets a new fingerprint each time.
     """
     return fingerprint([(fingerprint_files(f.path) if f.path else uuid.uuid4().hex, f.declared) for f in region.files])
 

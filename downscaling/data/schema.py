@@ -12,7 +12,7 @@ RAIN_FIELDS = (TARGET, COARSE_RAIN, "tp", "cp")
 TERRAIN = ("elevation", "land_fraction")
 FINE, COARSE = ("y", "x"), ("y_coarse", "x_coarse")
 LAT_LON = ("lat", "lon", "lat_coarse", "lon_coarse")
-CASE_DIMS = ("lead_time", "input_member")  # Each combination of them is another set of inputs for the same time.
+CASE_DIMS = ("lead_time", "input_member")  # A *case* is one combination of these: a set of inputs for a time.
 
 Fields = Mapping[str, str]  # The names of some fields, and the units to read them in. Rain is always read in mm/h.
 
@@ -64,7 +64,7 @@ class Schema:
 
     Attributes:
         predictors: The fields on the coarse grid, with their units, in the order of the network's channels.
-        static: The same for the fields on the fine grid that do not change with time.
+        static: The fields on the fine grid that do not change with time, in the same form.
         target: The variable to generate.
         factor: The number of fine cells along each side of a coarse cell.
     """

@@ -1,8 +1,6 @@
-"""Date ranges, the periods of a climate run, and seasons. They work on ISO 8601 text, so in every calendar.
+"""Date ranges, climate periods and seasons, and the division of data into training, validation and test splits.
 
-Which times train a model, which choose its checkpoint, and which test it.
-
-The data of one experiment: its regions, checked against one another and split in time.
+Dates are compared as ISO 8601 text, which works in every calendar.
 """
 
 import dataclasses
@@ -24,20 +22,19 @@ from downscaling.errors import InputError
 from downscaling.settings import DataSettings, comma_separated
 
 SEASONS = ("DJF", "MAM", "JJA", "SON")
-LONGEST_GAP = 5  # Years, within a period.
+LONGEST_GAP = 5  # A gap of more years than this starts a new climate period.
 _DATE = r"\d{4}(?:-(?:0[1-9]|1[0-2])(?:-(?:0[1-9]|[12]\d|3[01])(?:T\d\d(?::\d\d(?::\d\d)?)?)?)?)?"
 _RANGE = re.compile(rf"(?:(?P<region>[\w.-]+)=)?(?P<start>{_DATE})(?:\s*(?:/|:|\.\.)\s*(?P<end>{_DATE}))?")
 
-Span = tuple[str, str]  # ISO 8601 dates of any precision, both included: ("2016", "2018-06").
-ClimatePeriods = dict[str, Span]  # In order, by names such as "1980-2000".
+Span = tuple[str, str]  # The first and the last date, of any precision: ("2016", "2018-06").
+ClimatePeriods = dict[str, Span]  # They are in order, with names such as "1980-2000".
+Splits = dict[str, Region]  # The keys are those of `TENTHS`.
 
-TENTHS = {"train": 7, "validation": 1, "test": 2}
-
-Splits = dict[str, Region]  # By the names in `TENTHS`.
+TENTHS = {"train": 7, "validation": 1, "test": 2}  # The default share of each split.
 
 
 def parse_ranges(field: str, text: str, names: Sequence[str]) -> dict[str, list[Span]]:
-    """The spans of each region in the config's `field`: its own if it is named, and the unnamed ones if not."""
+    """Returns each region's spans in the config's `field`: those given with its name, or else those with no name."""
     found: dict[str | None, list[Span]] = {}
     for item in filter(None, map(str.strip, text.split(","))):
         match = _RANGE.fullmatch(item)
@@ -53,22 +50,22 @@ def parse_ranges(field: str, text: str, names: Sequence[str]) -> dict[str, list[
 
 
 def within(stamps: np.ndarray, ranges: Sequence[Span]) -> np.ndarray:
-    """By bisection, since a split by random days has thousands of ranges."""
+    """Returns whether each stamp is in any range. It bisects, since a split by random days has thousands of ranges."""
     spans = [(start, f"{end}~") for start, end in ranges if start < f"{end}~"]  # The tilde sorts after any later part.
     starts, ends = np.sort(np.array(spans, str).reshape(-1, 2), axis=0).T
     return np.searchsorted(starts, stamps, "right") > np.searchsorted(ends, stamps)
 
 
 def spans_of(ends: Sequence[str]) -> list[Span]:
-    """From the form in which they are stored: each first and last time, in one list."""
+    """Returns spans from their stored form, which is one flat list of first and last times."""
     return list(zip(ends[::2], ends[1::2], strict=True))
 
 
 def climate_periods(region: Region, text: str) -> ClimatePeriods:
-    """Those that `config.data.periods` names, or else the stretches of the region's files between long gaps."""
+    """Returns the climate periods that `config.data.periods` names, or else the stretches of data between long gaps."""
     stamps = np.concatenate([file.stamps for file in region.files])
     if "=" in text:
-        raise InputError(f"config.data.periods is {text!r}, but all regions have the same. Give ranges with no names.")
+        raise InputError(f"config.data.periods is {text!r}, but all regions share them. Give ranges with no names.")
     if not (spans := sorted(parse_ranges("config.data.periods", text, [""])[""])):
         years = np.unique(stamps.astype("U4"))
         stretches = np.split(years, 1 + np.flatnonzero(np.diff(years.astype(int)) > LONGEST_GAP))
@@ -84,12 +81,12 @@ def climate_periods(region: Region, text: str) -> ClimatePeriods:
 
 
 def period_indices(stamps: np.ndarray, periods: ClimatePeriods) -> np.ndarray:
-    """The period of each time, or -1."""
+    """Returns the index of each time's climate period, or -1 if it is in none."""
     return np.select([within(stamps, [span]) for span in periods.values()], range(len(periods)), -1)
 
 
 def years_and_seasons(months: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A year starts in the December before it, so that no winter is cut. Seasons are indices of `SEASONS`."""
+    """Returns each month's year and index in `SEASONS`. December counts in the next year, to keep winters whole."""
     counts = np.array([12 * int(month[:4]) + int(month[5:]) for month in months], int)
     return counts // 12, counts % 12 // 3
 
@@ -100,38 +97,38 @@ def split_regions(
     """Splits each region's times.
 
     Args:
-        regions: With all their times.
-        settings: Splits with no ranges, such as `2016/2018,portland=2018/2019`, share the other times.
-        earlier: By region, the `spans` that this experiment began with, so that adding data moves no split.
+        regions: The regions, with all their times.
+        settings: A split may have ranges, such as `2016/2018,portland=2018/2019`. The others share the remaining times.
+        earlier: For each region, the `spans` that this experiment began with, so that adding data moves no split.
     """
     names = [region.name for region in regions]
     asked = {split: parse_ranges(f"config.data.{split}", getattr(settings, split), names) for split in TENTHS}
     masks = [_split(region, asked, settings, earlier.get(region.name, {})) for region in regions]
     seen = np.array([], "U19")
     for split in TENTHS:
+        name = "training" if split == "train" else split
         for region, mask in zip(regions, masks, strict=True):
             if not mask[split].any():
                 raise InputError(
                     f"{region.source} has too few times: of its {len(region)}, from {region.stamps[0]} to "
-                    f"{region.stamps[-1]}, none is left for the {split} period. A 70/10/20 split needs 10 or more, "
-                    "and one by seasons 3 years in a period. "
+                    f"{region.stamps[-1]}, none is left for the {name} split. A 70/10/20 split needs 10 or more, "
+                    "and a split by seasons needs 3 years in a climate period. "
                     f"Add data, or set --config.data.{split}=START/END to dates that it has."
                 )
-            if not asked[split][region.name]:  # One region's share may be another's training period.
+            if not asked[split][region.name]:  # These times may be in an earlier split of another region.
                 mask[split] &= ~np.isin(region.stamps, seen)
             if not mask[split].any():
                 raise InputError(
-                    f"The model would see all the {split} times of {region.source} in other regions. Give all regions "
-                    "the same periods, with --config.data.train, --config.data.validation and --config.data.test."
+                    f"The model would see all the {name} times of {region.source} in other regions. Give all regions "
+                    "the same splits, with --config.data.train, --config.data.validation and --config.data.test."
                 )
-        seen = np.concatenate(
-            [seen, *(region.stamps[mask[split]] for region, mask in zip(regions, masks, strict=True))]
-        )
+        used = (region.stamps[mask[split]] for region, mask in zip(regions, masks, strict=True))
+        seen = np.concatenate([seen, *used])
     return [{split: region[mask[split]] for split in TENTHS} for region, mask in zip(regions, masks, strict=True)]
 
 
 def spans(splits: Splits) -> dict[str, list[str]]:
-    """For each split, the first and the last time of each of its stretches, in one list."""
+    """Returns, for each split, the first and the last time of each of its stretches, in one flat list."""
     stamps = np.sort(np.concatenate([times.stamps for times in splits.values()]))
 
     def ends(times: Region) -> list[str]:
@@ -169,17 +166,17 @@ def _split(
 
 
 def _assign_days(stamps: np.ndarray, free: np.ndarray, tenths: Sequence[int]) -> np.ndarray:
-    """As Addison et al. did: of the shuffled days, the first tenth is held back and the next two are scored."""
-    days, dealt = stamps.astype("U10"), np.zeros(len(stamps), int)
+    """Returns each time's split. As in Addison et al., the shuffled days go to validation first, and then to test."""
+    days, shares = stamps.astype("U10"), np.zeros(len(stamps), int)
     shuffled = np.random.default_rng(42).permutation(np.unique(days[free]))
     ends = np.cumsum(tenths[1:], dtype=int) * len(shuffled) // sum(tenths)
     for share, part in enumerate(np.split(shuffled, ends)[:-1], 1):
-        dealt[np.isin(days, part)] = share
-    return dealt
+        shares[np.isin(days, part)] = share
+    return shares
 
 
 def _assign_seasons(months: np.ndarray, period: np.ndarray, free: np.ndarray, tenths: Sequence[int]) -> np.ndarray:
-    """The share of each time. Within a period, the years of each season are dealt at random, the same in every run."""
+    """Returns each time's split. In each climate period, each season's years are assigned at random by a fixed seed."""
     years, seasons = years_and_seasons(months)
     shares = np.zeros(len(months), int)
     for group in np.unique(np.c_[period, seasons][free], axis=0):
@@ -187,8 +184,8 @@ def _assign_seasons(months: np.ndarray, period: np.ndarray, free: np.ndarray, te
         order = np.random.default_rng(group + 1).permutation(np.unique(years[is_in_group]))
         if len(order) >= len(tenths):
             sizes = [max(1, round(len(order) * part / sum(tenths))) for part in tenths[1:]]
-            for share, dealt in enumerate(np.split(order, np.cumsum(sizes))[:-1], 1):
-                shares[is_in_group & np.isin(years, dealt)] = share
+            for share, chosen in enumerate(np.split(order, np.cumsum(sizes))[:-1], 1):
+                shares[is_in_group & np.isin(years, chosen)] = share
     return shares
 
 
@@ -211,9 +208,8 @@ class SplitData:
     @functools.cached_property
     def fingerprints(self) -> dict[str, dict[str, str]]:
         """For each region, the fingerprints of its training split and of its validation split."""
-        return {
-            n: {s: self.fingerprint(found[s]) for s in ("train", "validation")} for n, found in self.regions.items()
-        }
+        used = "train", "validation"
+        return {name: {split: self.fingerprint(found[split]) for split in used} for name, found in self.regions.items()}
 
     @property
     def record(self) -> dict[str, dict[str, Any]]:
@@ -256,9 +252,7 @@ def open_splits(
         file.require_target()
         file.require(schema.predictors, schema.static)
         if not predictors:
-            raise InputError(
-                f"{file.source} has no predictors. Add one or more variables on (time, y_coarse, x_coarse)."
-            )
+            raise InputError(f"{file.source} has no predictors. Add variables on (time, y_coarse, x_coarse).")
         periods = implied_period(file.units_of(TARGET), file.period_hours), schema.target.implied_period
         if file.grid.factor != schema.factor or not same_period(*periods):
             raise InputError(

@@ -1,6 +1,6 @@
-"""Synthetic hourly weather for demos and tests, in the form of a paired dataset. It is no stand-in for real skill.
+"""Synthetic hourly weather for demos and tests, in the form of a paired dataset. It cannot show real skill.
 
-True rain is a random function of the predictors and static fields alone. So `true_members` draws from the very
+True rain is a random function of the predictors and static fields alone. So `true_members` draws from the exact
 distribution that a model must learn, and their CRPS is the best that any model can reach.
 """
 
@@ -16,7 +16,7 @@ from scipy import ndimage, special
 from downscaling.data.schema import COARSE, FINE
 from downscaling.runtime import files
 
-CELL = 0.01  # Degrees.
+CELL = 0.01  # The side of a fine cell, in degrees.
 UNITS = {
     "precipitation": "mm/h",
     "precipitation_coarse": "mm/h",
@@ -35,12 +35,12 @@ UNITS = {
 
 @dataclasses.dataclass(frozen=True)
 class Climate:
-    corner: tuple[float, float]  # Latitude and longitude.
-    relief: float  # Metres.
-    sea: float  # The share of the area.
-    moisture: float  # Mean water vapour, kg m-2.
-    convection: float  # Typical CAPE, J kg-1.
-    wind: tuple[float, float]  # Mean, m/s.
+    corner: tuple[float, float]  # The latitude and longitude of the south-west corner.
+    relief: float  # The highest elevation, in metres.
+    sea: float  # The share of the area that is sea.
+    moisture: float  # The mean water vapour, in kg m-2.
+    convection: float  # The typical CAPE, in J kg-1.
+    wind: tuple[float, float]  # The mean eastward and northward wind, in m/s.
     forecast_bias: float
 
 
@@ -53,7 +53,7 @@ CLIMATES = {
 
 
 def write_regions(folder: Path, times: int, names: Sequence[str] = tuple(CLIMATES)) -> list[Path]:
-    """A paired dataset for each name, such as "coast" or "islands_hres". Those already in `folder` are kept."""
+    """Writes a paired dataset for each name, such as "coast" or "islands_hres", unless `folder` already has it."""
     paths = [folder / f"{name}.nc" for name in dict.fromkeys(names)]
     for path in paths:
         if not path.exists():
@@ -64,9 +64,9 @@ def write_regions(folder: Path, times: int, names: Sequence[str] = tuple(CLIMATE
 
 
 def _vary(dataset: xr.Dataset, variant: str) -> xr.Dataset:
-    """The same observed rain, with a better coarse forecast ("hres") or another survey of the terrain."""
+    """Keeps the observed rain, but gives a better coarse forecast ("hres") or other terrain ("rough" or "smooth")."""
     factor, elevation = dataset.sizes["y"] // dataset.sizes["y_coarse"], dataset["elevation"].values
-    if variant == "hres":  # It sees the terrain, and drizzles less.
+    if variant == "hres":  # This forecast responds to the terrain, and drizzles less.
         draws = xr.DataArray(true_members(dataset, 4, seed=1), dims=("time", "member", *FINE))
         rain = draws.mean("member").coarsen(y=factor, x=factor).mean().values  # type: ignore[attr-defined]
         for name in "cp", "precipitation_coarse":
@@ -82,12 +82,11 @@ def _vary(dataset: xr.Dataset, variant: str) -> xr.Dataset:
 def make_region(
     name: str, times: int, *, coarse_shape: tuple[int, int] = (6, 8), factor: int = 10, seed: int = 0
 ) -> xr.Dataset:
-    """Independent hours of weather in one of the `CLIMATES`, with the nine predictors of Cooper et al."""
+    """Returns independent hours of weather in one of the `CLIMATES`, with the nine predictors of Cooper et al."""
     climate, rng = CLIMATES[name], np.random.default_rng([seed, list(CLIMATES).index(name)])
     shape = (coarse_shape[0] * factor, coarse_shape[1] * factor)
-    dates = np.datetime64("2016-01-01T00", "ns") + np.arange(times) * np.timedelta64(
-        31, "h"
-    )  # Through the day's hours.
+    step = np.timedelta64(31, "h")  # This step visits every hour of the day.
+    dates = np.datetime64("2016-01-01T00", "ns") + np.arange(times) * step
     static = _terrain(climate, shape, factor, rng)
     coarse_elevation = static["elevation"].reshape(coarse_shape[0], factor, -1, factor).mean(axis=(1, 3))
     predictors = _predictors(climate, dates, coarse_elevation, rng)
@@ -111,22 +110,21 @@ def make_region(
 
 
 def true_members(dataset: xr.Dataset, members: int, seed: int) -> np.ndarray:
-    """`[time, member, y, x]` in mm/h: further draws of the true rain for the inputs of a `make_region` dataset."""
+    """Returns `[time, member, y, x]` in mm/h: further draws of the true rain for a dataset from `make_region`."""
     rng, factor = np.random.default_rng(seed), dataset.sizes["y"] // dataset.sizes["y_coarse"]
     elevation = dataset["elevation"].values
     slopes = [np.gradient(ndimage.gaussian_filter(elevation, 0.2 * factor), axis=axis) * factor for axis in (0, 1)]
     cells = np.indices(elevation.shape)
     result = np.empty((dataset.sizes["time"], members, *elevation.shape), np.float32)
-    for time, (cloud, cape, v, u) in enumerate(
-        zip(*(dataset[n].values for n in ("tclw", "cape", "v700", "u700")), strict=True)
-    ):
+    drivers = (dataset[name].values for name in ("tclw", "cape", "v700", "u700"))
+    for time, (cloud, cape, v, u) in enumerate(zip(*drivers, strict=True)):
         wind = np.array([v.mean(), u.mean()])
         showers = cape.mean() / (cape.mean() + 500)
         lift = np.tanh((wind[0] * slopes[0] + wind[1] * slopes[1]) / 8000) * 0.6 + elevation / 4000
         errors = smooth_noise((members, *elevation.shape), 1.2 * factor, rng)
         texture = smooth_noise((members, *elevation.shape), 0.2 * factor, rng)
         for member in range(members):
-            # Rain falls downwind of where the forecast has it, give or take half a coarse cell.
+            # Rain falls downwind of where the forecast has it, with a random error of half a coarse cell.
             shift = wind / 15 + rng.normal(0, 0.5, 2)
             positions = (cells + 0.5) / factor - 0.5 - shift[:, None, None]
             ascent = ndimage.map_coordinates(_ascent(cloud), positions, order=1, mode="nearest")
@@ -136,7 +134,7 @@ def true_members(dataset: xr.Dataset, members: int, seed: int) -> np.ndarray:
 
 
 def _ascent(cloud: np.ndarray) -> np.ndarray:
-    """The large-scale forcing of rain, of order 1. Cloud water is its exponential."""
+    """Returns the large-scale forcing of rain, which is of order 1. Cloud water is its exponential."""
     return np.log(cloud / 0.1) / 0.8
 
 
@@ -173,17 +171,17 @@ def _terrain(climate: Climate, shape: tuple[int, int], factor: int, rng: np.rand
 
 
 def _gaps(shape: tuple[int, ...], factor: int, rng: np.random.Generator) -> np.ndarray:
-    """A corner beyond the radars' range, and an outage in one hour of ten."""
+    """Returns where rain is not observed: in a corner beyond the radars' range, and in outages in one hour of ten."""
     y, x = np.meshgrid(*(np.linspace(0, 1, side) for side in shape[1:]), indexing="ij")
     outages = (smooth_noise(shape, 2 * factor, rng) > 0.8) & (rng.random((shape[0], 1, 1)) < 0.1)
     return outages | (np.hypot(y - 0.4, x - 0.6) > 0.7)
 
 
 def smooth_noise(shape: Sequence[int], length: float, rng: np.random.Generator) -> np.ndarray:
-    """Gaussian fields of unit variance over the last two axes, smoothed over `length` cells."""
+    """Returns Gaussian fields of unit variance, smoothed over `length` cells along the last two axes."""
 
     def smoother(side: int) -> np.ndarray:
-        spacing = max(length / 1.5, 1)  # Of the white noise: any closer would add nothing.
+        spacing = max(length / 1.5, 1)  # White noise at a closer spacing would add nothing.
         sources = np.arange(-3 * length, side + 3 * length, spacing)
         weights = np.exp(-0.5 * ((np.arange(side)[:, None] - sources) / max(length, 0.3)) ** 2)
         return weights / np.linalg.norm(weights, axis=1, keepdims=True)

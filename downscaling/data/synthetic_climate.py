@@ -1,7 +1,7 @@
-"""A synthetic climate run and its GCM, in the form of Addison et al.'s data. It is no stand-in for real skill.
+"""A synthetic climate run and its GCM, in the form of Addison et al.'s data. It cannot show real skill.
 
-Rain follows the vorticity and some hills that no field shows, for a location map to learn. Storms deepen
-from period to period. The GCM has other weather, weaker storms and a bias that varies from west to east.
+Rain follows the vorticity and some hills that no field shows, for a location map to learn. Storms strengthen in
+each climate period. The GCM has other weather, weaker storms and a bias that varies from west to east.
 """
 
 from pathlib import Path
@@ -16,11 +16,11 @@ from downscaling.runtime import files
 
 FIRST_YEARS, YEARS = (1980, 2020, 2060), 5
 SIDE, GCM_CELL = 24, 6.8  # In fine cells. No whole factor exists, so the predictor is on the fine grid.
-VORTICITY_SCALE = 3e-5  # s-1
+VORTICITY_SCALE = 3e-5  # In s-1.
 
 
 def write_climate(folder: Path, days: int) -> tuple[Path, Path]:
-    """The paired dataset, and the GCM's inputs. Those already in `folder` are kept."""
+    """Writes the paired dataset and the GCM's inputs, unless `folder` already has them, and returns their paths."""
     paths = folder / "uplands.nc", folder / "gcm.nc"
     for path, make in zip(paths, (make_run, make_gcm), strict=True):
         if not path.exists():
@@ -30,7 +30,7 @@ def write_climate(folder: Path, days: int) -> tuple[Path, Path]:
 
 
 def make_run(days: int) -> xr.Dataset:
-    """Independent days, spread evenly over three periods of a 360-day calendar."""
+    """Returns a paired dataset of independent days, spread evenly over three climate periods of a 360-day calendar."""
     rng, dates = np.random.default_rng(0), _dates(days)
     storms = _storms(dates, rng)
     hills = np.maximum(smooth_noise((SIDE, SIDE), 1.2, rng), 0)
@@ -53,7 +53,7 @@ def _dates(days: int) -> xr.CFTimeIndex:
 
 
 def _storms(dates: xr.CFTimeIndex, rng: np.random.Generator) -> np.ndarray:
-    """Of order 1, and constant over each of the GCM's cells."""
+    """Returns the strength of the storms, which is of order 1 and constant over each of the GCM's cells."""
     cells = (np.arange(SIDE) / GCM_CELL).astype(int)
     weather = smooth_noise((len(dates), cells[-1] + 1, cells[-1] + 1), 1, rng)[:, cells][:, :, cells]
     warming, winter = (dates.year - 1980) / 80, np.cos((dates.month - 1) * np.pi / 6)

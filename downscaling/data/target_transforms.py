@@ -16,7 +16,7 @@ type Range = tuple[float, float]
 
 @dataclasses.dataclass(frozen=True)
 class LogTransform:
-    """`log10(1 + depth)`, where the depth is a rate times `hours`. For hourly rain it is that of Cooper et al."""
+    """The transform `log10(1 + rate * hours)`. For hourly rain, it is that of Cooper et al."""
 
     hours: float
     kind: ClassVar = "log"
@@ -33,7 +33,7 @@ class LogTransform:
 
 @dataclasses.dataclass(frozen=True)
 class RootTransform:
-    """`(sqrt(value) - offset) / scale`. Unlike the logarithm, its inverse does not amplify a small error much.
+    """The transform `(sqrt(value) - offset) / scale`. Its inverse amplifies errors less than that of the logarithm.
 
     `mean` and `std` are those of the result on the training split.
     """

@@ -1,7 +1,4 @@
-"""From physical values to what the networks see.
-
-What the inputs were like in training. A model keeps this, to notice inputs that weather cannot explain.
-"""
+"""The transforms from physical inputs to what a network sees, and the statistics of the inputs in training."""
 
 import dataclasses
 import math
@@ -16,29 +13,29 @@ from downscaling.data.schema import RAIN_FIELDS, Fields
 from downscaling.data.target_transforms import LN10, LogTransform, RootTransform
 from downscaling.errors import InputError
 
-SCALED_BY_MAXIMUM = ("cape", "tclw", "tcwv", "tisr", "u700", "v700")  # In the paper.
+SCALED_BY_MAXIMUM = ("cape", "tclw", "tcwv", "tisr", "u700", "v700")  # The scaling "paper" does this.
 # A field in these units stays far from zero if its lowest value in training was above this share of its highest.
 ABSOLUTE_UNITS = {"K": 0.7, "Pa": 0.4, "m": 0.7, "m2 s-2": 0.7}
 PHYSICAL_LIMITS = {"elevation": ("m", -12_000.0, 9_000.0), "land_fraction": ("1", -0.1, 1.1)}
 
-YEAR = 365  # In days.
+YEAR = 365  # The number of days, without the leap day.
 _DAYS_BEFORE_MONTH = np.cumsum([0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30])
 
 
 @dataclasses.dataclass(frozen=True)
 class Moments:
-    """Statistics of each channel of some images, which merge exactly. NaN is left out."""
+    """Statistics of each channel of some images, which can be merged exactly. NaN is ignored."""
 
     count: np.ndarray
     mean: np.ndarray
-    squares: np.ndarray  # Of deviations from the mean,
-    squares_within: np.ndarray  # and from each image's own mean.
+    squares: np.ndarray  # The sum of squared deviations from the mean.
+    squares_within: np.ndarray  # The sum of squared deviations from each image's own mean.
     low: np.ndarray
     high: np.ndarray
 
     @classmethod
     def of(cls, images: np.ndarray) -> "Moments":
-        """`images` is `[..., y, x, channel]`."""
+        """Returns the moments of `[..., y, x, channel]` images."""
         shape = math.prod(images.shape[:-3]), math.prod(images.shape[-3:-1]), images.shape[-1]
         values = np.ma.masked_invalid(images.reshape(shape).astype(np.float64))
         mean = values.mean(axis=(0, 1)).filled(0)
@@ -66,17 +63,17 @@ class Moments:
 
 @dataclasses.dataclass(frozen=True)
 class Channel:
-    """One input of a model. Rain takes the `RainTransform`, and any other field `(max(x, floor) - offset) / scale`."""
+    """One input of a model. Rain takes the `LogTransform`, and any other field `(max(x, floor) - offset) / scale`."""
 
     name: str
     units: str
-    mean: float  # Of the training period, like `low` and `high`. It fills the gaps.
+    mean: float  # The mean, `low` and `high` are measured on the training split. The mean fills any gaps.
     low: float
     high: float
     offset: float = 0.0
     scale: float = 1.0
     floor: float | None = None
-    is_logarithmic: bool = False  # If so, x is `log10(1 + the field)`.
+    is_logarithmic: bool = False  # If true, x is `log10(1 + the field)`.
 
     def forward(self, values: np.ndarray, rain: LogTransform) -> np.ndarray:
         values = np.where(np.isnan(values), self.mean, values)
@@ -86,11 +83,11 @@ class Channel:
         return ((np.log1p(values) / LN10 if self.is_logarithmic else values) - self.offset) / self.scale
 
     def scaled_as(self, other: "Channel") -> "Channel":
-        """With the transform of `other`, which is in the same units, and the range of both."""
+        """Returns the transform of `other`, which is in the same units, with a range that covers both channels."""
         return dataclasses.replace(other, mean=self.mean, low=min(self.low, other.low), high=max(self.high, other.high))
 
     def check(self, images: np.ndarray, source: str) -> None:
-        """Refuses `[..., y, x]` values that only a wrong unit or a flag explains. Other climates and terrain pass."""
+        """Raises `InputError` for values that only a wrong unit or a fill value explains. Other climates pass."""
         if np.isnan(images).all():
             raise InputError(f"{self.name!r} in {source} is missing everywhere. Fill it.")
         low, high = float(np.nanmin(images)), float(np.nanmax(images))
@@ -111,7 +108,7 @@ class Channel:
             low, high = units.convert(trained, self.units, absolute, self.name)
             if low > ABSOLUTE_UNITS[absolute] * high > 0:
                 return units.convert(np.array([low / 3, high * 1.7]), absolute, self.units, self.name)
-        # A short training period may have been all but dry.
+        # A short training split may have been almost dry.
         size = 30 * max(*np.abs(trained), 1.0 if self.name in RAIN_FIELDS else 0.0)
         return np.array([-1, 1]) * (size or math.inf)
 
@@ -142,25 +139,26 @@ def fields_of(channels: Sequence[Channel]) -> Fields:
 
 
 def fit_root(roots: np.ndarray, scaling: str, source: str) -> RootTransform:
-    """To -1...1 for the scaling "peak", and else to a mean of 0 and a spread of 0.5. Rows are `Survey.roots`."""
+    """Fits the root to -1...1 for the scaling "peak", and otherwise to a mean of 0 and a standard deviation of 0.5.
+
+    Each row of `roots` is the `RegionStatistics.roots` of one region.
+    """
     (count, total, squares), most = roots[:, :3].sum(axis=0).tolist(), roots[:, 3].max().item()
     mean = total / count
     std = math.sqrt(max(squares / count - mean**2, 0))
     if std <= 1e-3 * mean:
-        raise InputError(
-            f"The rain of {source} never varies in the training period. Check it, or choose another period."
-        )
+        raise InputError(f"The rain of {source} never varies in the training split. Check it, or choose other dates.")
     offset, scale = (most / 2, most / 2) if scaling == "peak" else (mean, 2 * std)
     return RootTransform(offset, scale, (mean - offset) / scale, std / scale)
 
 
 def fit_channels(fields: Fields, moments: Moments, scaling: str, source: str) -> tuple[Channel, ...]:
-    """Standardises each field. "paper" has Cooper et al.'s ways with some, and "peak" makes the highest 1."""
+    """Standardises each field. The scaling "paper" follows Cooper et al., and "peak" maps the highest value to 1."""
     channels = []
     for index, (name, field_units) in enumerate(fields.items()):
         count, mean, squares, within, low, high = (float(part[index]) for part in dataclasses.astuple(moments))
         if not count:
-            raise InputError(f"{name!r} in {source} is missing throughout the training period. Fill it or drop it.")
+            raise InputError(f"{name!r} in {source} is missing throughout the training split. Fill it or drop it.")
         offset, scale, floor = mean, math.sqrt(squares / count), None
         if scaling == "peak":
             scale = high - mean
@@ -176,7 +174,7 @@ def fit_channels(fields: Fields, moments: Moments, scaling: str, source: str) ->
                 offset, scale = 0.0, float(units.convert(np.ones(1), "1", field_units, f"{name!r} in {source}")[0])
         if name in RAIN_FIELDS:
             offset, scale = 0.0, 1.0
-        elif scale <= 1e-7 * abs(mean):  # A constant, to the precision of float32.
+        elif scale <= 1e-7 * abs(mean):  # The field is constant, to the precision of float32.
             scale = abs(mean) or 1.0
         channels.append(Channel(name, field_units, mean, low, high, offset, scale, floor))
     return tuple(channels)
@@ -184,11 +182,15 @@ def fit_channels(fields: Fields, moments: Moments, scaling: str, source: str) ->
 
 @dataclasses.dataclass(frozen=True)
 class TrainingSummary:
-    step_hours: float  # The usual time from one training time to the next.
-    days: tuple[int, ...]  # Of the year, from 0. There are none if training did not come round to a second year.
-    # For windows of 1, 2, 4, ... consecutive times, and then for each predictor:
-    least_peaks: tuple[tuple[float, ...], ...]  # the least of the windows' largest magnitudes,
-    least_evenness: tuple[tuple[float, ...], ...]  # and the least ratio of a window's mean magnitude to its largest.
+    """What the inputs were like in training. A model keeps this to notice inputs that weather cannot explain.
+
+    The last two fields are indexed by the length of a window (1, 2, 4, ... consecutive times) and then by predictor.
+    """
+
+    step_hours: float  # The median step between training times.
+    days: tuple[int, ...]  # The days of the year in training, from 0. It is empty if that spans less than a year.
+    least_peaks: tuple[tuple[float, ...], ...]  # The minimum over windows of the largest magnitude.
+    least_evenness: tuple[tuple[float, ...], ...]  # The minimum over windows of the mean magnitude over the largest.
 
 
 def magnitudes(values: np.ndarray) -> np.ndarray:
@@ -205,16 +207,15 @@ def days_of_year(stamps: np.ndarray) -> np.ndarray:
 
 
 def summarise_training(regions: Sequence[Region], series: Sequence[np.ndarray]) -> TrainingSummary:
-    """Summarises the training periods of all regions, given the `magnitudes` of each."""
+    """Summarises the training splits of all regions, given the `magnitudes` of each."""
     times = [to_seconds(region.times()).values for region in regions]
     steps = np.concatenate([np.diff(one) for one in times])
     has_years = np.ptp(np.concatenate(times)) >= YEAR * DAY
     days = np.unique(np.concatenate([days_of_year(region.stamps) for region in regions])) if has_years else np.zeros(0)
     windows, peaks, evenness, length = [(one[:, :, 0], one[:, :, 1]) for one in series], [], [], 1
+    predictors = series[0].shape[-1]
     while windows:
-        peak, mean = (
-            np.concatenate([part.reshape(-1, part.shape[-1]) for part in parts]) for parts in zip(*windows, strict=True)
-        )
+        peak, mean = (np.concatenate(parts, axis=None).reshape(-1, predictors) for parts in zip(*windows, strict=True))
         peaks.append(tuple(peak.min(axis=0).tolist()))
         evenness.append(tuple(np.min(mean / np.where(peak > 0, peak, 1), axis=0, where=peak > 0, initial=1).tolist()))
         longer = (pair for pair in windows if len(pair[0]) > length)

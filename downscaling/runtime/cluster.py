@@ -1,8 +1,6 @@
-"""A job of one process or several: how they start, take turns and stop together.
+"""How the processes of a job exchange values, take turns, and stop together on SIGTERM or Slurm's time warning.
 
-All of them run the same code, and must make the same calls of this module in the same order. Process 0 leads.
-
-SIGTERM, and Slurm's warning of a time limit. All work can be resumed, so most of it simply stops.
+All processes must make the same calls to this module in the same order. Process 0 is the leader.
 """
 
 import contextlib
@@ -19,8 +17,7 @@ from typing import Any
 
 from downscaling.errors import PeerFailed, Stopped
 
-STOP_SECONDS = 280  # That the others may need to stop: the batch scripts give five minutes' warning.
-
+STOP_SECONDS = 280  # How long the leader waits for the others to stop. The batch scripts give five minutes' warning.
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
@@ -30,6 +27,8 @@ class _Job:
     count: int = 1
     store: Any = None  # JAX's coordination service. Unlike a collective, it can wait for hours and can be interrupted.
     rounds: int = 0
+    must_stop: bool = False
+    defers_stops: bool = False
 
 
 _job = _Job()
@@ -49,7 +48,7 @@ def is_leader() -> bool:
 
 
 def my_share(items: Any) -> Any:
-    """This process's stretch of a sequence. It may be empty."""
+    """Returns this process's slice of a sequence, which may be empty."""
     return share_of(items, _job.index, _job.count)
 
 
@@ -58,7 +57,7 @@ def share_of(items: Any, index: int, count: int) -> Any:
 
 
 def gather(value: Any) -> list[Any]:
-    """Each process's value, which must suit JSON. It waits for all, and raises if one has left."""
+    """Returns the JSON value of each process. It waits for all of them, and raises if one has left."""
     if _job.count == 1:
         return [value]
     _job.rounds += 1
@@ -73,13 +72,13 @@ def gather(value: Any) -> list[Any]:
 
 
 def by_leader[Result](action: Callable[[], Result]) -> Result:
-    """Only the leader acts, while the others wait. All get the result, which must suit JSON."""
-    gather(None)  # Nobody is still reading what it may change.
+    """Runs `action` in the leader while the others wait. All get the result, which must be a JSON value."""
+    gather(None)  # After this, no process is still reading what the action may change.
     return gather(action() if is_leader() else None)[0]
 
 
 def leader_first[Result](action: Callable[[], Result]) -> Result:
-    """For an action that builds what it lacks, so that the others find it built."""
+    """Runs `action` in the leader and then in the others, which then find any cache already built."""
     results = [action()] if is_leader() else []
     gather(None)
     return results[0] if results else action()
@@ -87,7 +86,7 @@ def leader_first[Result](action: Callable[[], Result]) -> Result:
 
 @contextlib.contextmanager
 def held_by_leader(manager: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
-    """Such as a lock."""
+    """Enters a context manager, such as a lock, in the leader only, until all processes have finished the block."""
     with contextlib.ExitStack() as stack:
         by_leader(lambda: stack.enter_context(manager()) and None)
         yield
@@ -95,7 +94,7 @@ def held_by_leader(manager: Callable[[], contextlib.AbstractContextManager[Any]]
 
 
 def leave(message: str) -> None:
-    """Tells the others that this process is ending early, with what error if any."""
+    """Tells the others that this process is ending early, and gives the error message if there is one."""
     with contextlib.suppress(RuntimeError):  # The leader may be gone.
         _job.store.key_value_set(f"downscaling/left/{_job.index}", json.dumps(message))
         deadline = time.monotonic() + (10 if message else STOP_SECONDS)
@@ -108,25 +107,16 @@ def _entries(folder: str) -> dict[int, Any]:
     return {int(key.rpartition("/")[2]): json.loads(value) for key, value in found}
 
 
-@dataclasses.dataclass
-class _StopRequest:
-    is_asked: bool = False
-    is_deferred: bool = False
-
-
-_stop = _StopRequest()
-
-
 @contextlib.contextmanager
 def handling_stop_signals() -> Iterator[None]:
-    """The first signal raises `Stopped`, unless that is `deferred`."""
+    """Makes the first stop signal raise `Stopped`, except in `deferring_stops`. All work can be resumed."""
 
     def on_signal(*_: Any) -> None:
-        was_asked, _stop.is_asked = _stop.is_asked, True
-        if not (was_asked or _stop.is_deferred):
+        was_asked, _job.must_stop = _job.must_stop, True
+        if not (was_asked or _job.defers_stops):
             raise Stopped
 
-    _stop.is_asked, is_main = False, threading.current_thread() is threading.main_thread()
+    _job.must_stop, is_main = False, threading.current_thread() is threading.main_thread()
     earlier = {number: signal.signal(number, on_signal) for number in STOP_SIGNALS if is_main}
     try:
         _start_resource_tracker()
@@ -134,23 +124,23 @@ def handling_stop_signals() -> Iterator[None]:
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
-        _stop.is_asked = False
+        _job.must_stop = False
 
 
 @contextlib.contextmanager
 def deferring_stops() -> Iterator[None]:
-    """For work that has something to save first. It must look at `is_asked` often."""
-    _stop.is_deferred = True
+    """Delays `Stopped` to the end of the block, for work that must save first. It should poll `stop_is_requested`."""
+    _job.defers_stops = True
     try:
         yield
     finally:
-        _stop.is_deferred = False
-    if _stop.is_asked:
+        _job.defers_stops = False
+    if _job.must_stop:
         raise Stopped
 
 
 def end_with_parent() -> None:
-    """For the start of a worker process. Those of a killed job would otherwise wait for ever."""
+    """Makes this worker process exit with its parent. The workers of a killed job would otherwise wait for ever."""
 
     def watch() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
@@ -159,19 +149,19 @@ def end_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def leave_to_parent() -> None:
-    """For the start of a worker that its parent needs until it has saved. Slurm sends its signals to every process."""
+def ignore_stop_signals() -> None:
+    """Makes this worker ignore stop signals. Slurm signals every process, but the parent needs it until it saves."""
     for number in *STOP_SIGNALS, signal.SIGINT:
         signal.signal(number, signal.SIG_IGN)
     end_with_parent()
 
 
 def stop_is_requested() -> bool:
-    return _stop.is_asked
+    return _job.must_stop
 
 
 def _start_resource_tracker() -> None:
-    """Python frees locks and shared memory in a process of its own. Slurm's warning must not kill that."""
+    """Starts the process in which Python frees locks and shared memory, so that Slurm's warning cannot kill it."""
     if os.name == "posix":
         earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # The new process inherits this.
         resource_tracker.ensure_running()

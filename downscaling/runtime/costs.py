@@ -1,4 +1,4 @@
-"""What a traced program asks of one device, read from its jaxpr without compiling it."""
+"""The arithmetic and the memory that a program needs on one device, mostly read from its jaxpr without compiling."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -12,36 +12,34 @@ _FREE = ("broadcast_in_dim", "iota", "reshape", "squeeze", "name", "stop_gradien
 
 
 def live_part(closed: Any) -> Any:
-    """The jaxpr without what no result depends on."""
+    """Returns the jaxpr without the equations that no result depends on."""
     return partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars), instantiate=True)[0]
 
 
 def flops(jaxpr: Any, platform: str) -> float:
-    """Of matrix products and convolutions. XLA's own count takes each loop once, however long it runs."""
-    return _total(_flops_of, jaxpr, platform)
+    """Counts the operations of matrix products and convolutions. XLA's own count includes each loop only once."""
+    return _nested_sum(_flops_of, jaxpr, platform)
 
 
 def bytes_moved(jaxpr: Any, platform: str) -> float:
-    """Returns an estimate of the bytes that it reads from memory and writes to it.
+    """Returns an estimate of the bytes that a jaxpr reads from memory and writes to it.
 
     XLA fuses the operations between two products into about one pass. So each operand and each result of a product is
-    written once and read once, and so is the state of a loop in each turn.
+    written once and read once, and so is the state of a loop in each iteration.
     """
-    return 2 * (size_of(variable.aval for variable in jaxpr.outvars) + _total(_bytes_of, jaxpr, platform))
+    return 2 * (size_of(variable.aval for variable in jaxpr.outvars) + _nested_sum(_bytes_of, jaxpr, platform))
 
 
 def working_bytes(jaxpr: Any, platform: str) -> int:
-    """The most that its intermediate values hold at once, in program order. Its arguments are not counted."""
+    """Returns the peak bytes of the intermediate values, in program order. The arguments are not counted."""
     last_use = {id(v): number for number, equation in enumerate(jaxpr.eqns) for v in equation.invars}
     last_use |= {id(variable): len(jaxpr.eqns) for variable in jaxpr.outvars}
     live, held, peak = dict[int, int](), 0, 0
     for number, equation in enumerate(jaxpr.eqns):
-        # Of what a `shard_map` gives, a device has only its own part.
+        # A device holds only its own part of the results of a `shard_map`.
         local = equation.params["jaxpr"].outvars if equation.primitive.name == "shard_map" else equation.outvars
-        made = {
-            id(v): size_of([part.aval]) for v, part in zip(equation.outvars, local, strict=True) if id(v) in last_use
-        }
-        made = {} if equation.primitive.name in _FREE else made
+        results = () if equation.primitive.name in _FREE else zip(equation.outvars, local, strict=True)
+        made = {id(variable): size_of([part.aval]) for variable, part in results if id(variable) in last_use}
         inside = max((working_bytes(inner, platform) for inner in _inner(equation, platform)), default=0)
         peak = max(peak, held + max(inside, sum(made.values())))
         live |= made
@@ -56,15 +54,14 @@ def compiled_bytes(program: Any) -> int:
 
 
 def size_of(arrays: Iterable[Any]) -> int:
-    """In bytes."""
+    """Returns the total size of the arrays in bytes."""
     return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
 
-def _total(cost: Callable[[Any], float], jaxpr: Any, platform: str) -> float:
-    """Returns the sum of the `cost` of all equations, at any depth and in each turn of a loop."""
+def _nested_sum(cost: Callable[[Any], float], jaxpr: Any, platform: str) -> float:
     total = 0.0
     for equation in jaxpr.eqns:
-        inside = max((_total(cost, inner, platform) for inner in _inner(equation, platform)), default=0)
+        inside = max((_nested_sum(cost, inner, platform) for inner in _inner(equation, platform)), default=0)
         total += (cost(equation) + inside) * (equation.params["length"] if equation.primitive.name == "scan" else 1)
     return total
 
@@ -91,7 +88,7 @@ def _bytes_of(equation: Any) -> float:
 
 
 def _inner(equation: Any, platform: str) -> list[Any]:
-    """The programs that an equation runs one of."""
+    """Returns the jaxprs inside an equation. If there are several, the equation runs one of them."""
     inner = list(core.jaxprs_in_params(equation.params))
     if platforms := equation.params.get("branches_platforms"):
         return [next(one for one, names in zip(inner, platforms, strict=True) if names is None or platform in names)]

@@ -1,8 +1,6 @@
 """Keeps a CPU's cores busy. XLA shares one program among them badly, so each core gets a program of its own.
 
-A forecast makes several calls at once. Training gives each core a device, and so a part of each batch.
-
-Work that releases Python's lock, such as compressing or waiting for a device, on several threads.
+A forecast makes several calls at once, on threads. Training gives each core a device, and so a part of each batch.
 """
 
 import collections
@@ -15,13 +13,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 MOST_CORES = 16
-COPIES_BYTES = 2**32  # What the cores' own copies of a program's memory may take together.
-
+COPIES_BYTES = 2**32  # The limit on the total memory of the cores' own copies of a program.
 HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 def compiler_options(device_platform: str, at_once: int = MOST_CORES) -> dict[str, Any]:
-    """For a program that runs a network, of which so many run `at_once`."""
+    """Returns XLA's options for a program that runs a network, when `at_once` copies of it run together."""
     if device_platform != "cpu":
         return {}
     unwanted = [
@@ -38,22 +35,22 @@ def compiler_options(device_platform: str, at_once: int = MOST_CORES) -> dict[st
 
 
 def cores() -> int:
-    """That this process may use."""
+    """Returns the number of cores that this process may use."""
     return min(MOST_CORES, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 
 def copies_of(size: int) -> int:
-    """How many cores may each have so many bytes. Two always may."""
+    """Returns how many cores may each hold `size` bytes. It is always at least two."""
     return max(2, COPIES_BYTES // max(size, 1))
 
 
 def fewest_for(batch_size: int, most: int) -> int:
-    """The fewest cores that get through a batch as soon as the `most` would."""
+    """Returns the fewest cores that finish a batch as soon as `most` cores would."""
     return math.ceil(batch_size / math.ceil(batch_size / most))
 
 
 def release_memory() -> None:
-    """Gives back to the system what has been freed, such as the compiler's gigabyte."""
+    """Returns freed memory to the system, such as the gigabyte that the compiler uses."""
     if HAS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -61,7 +58,7 @@ def release_memory() -> None:
 def map_ahead[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Iterator[Result]:
-    """Yields the results in order. It takes only one item more than it has threads, which bounds the memory."""
+    """Maps a function that releases the GIL on threads, in order. It reads at most `threads + 1` items ahead."""
     pending = collections.deque[Future[Result]]()
     with ThreadPoolExecutor(threads) as pool:
         for item in items:

@@ -1,4 +1,4 @@
-"""Gets JAX ready for a command, and turns its failures into advice."""
+"""Checks that work fits in memory, compiles it safely across processes, and turns JAX's failures into advice."""
 
 import contextlib
 import math
@@ -12,14 +12,14 @@ from downscaling.errors import InputError, PeerFailed
 from downscaling.runtime import cluster
 
 NCCL_REMEDY = (
-    "If another process has died, its own output says why, and the same command goes on from what was last saved. "
+    "If another process has died, its own output says why, and the same command resumes from what was last saved. "
     "Otherwise set NCCL_DEBUG=INFO to see the cause, and name the network between the nodes with NCCL_SOCKET_IFNAME."
 )
 
 
 @contextlib.contextmanager
 def compiling_together() -> Iterator[None]:
-    """For programs that span the GPUs of several processes, which must do without the cache of compiled code.
+    """Turns off the cache of compiled code if programs span the GPUs of several processes.
 
     The processes share the tuning of kernels, so one that compiles would wait for ever on one that found it cached.
     """
@@ -35,7 +35,7 @@ def compiling_together() -> Iterator[None]:
 
 
 def require_memory(size: int, what: str, remedy: str) -> None:
-    """In bytes. Linux grants what it does not have, and then kills the job with no word of why."""
+    """Raises `InputError` unless `size` bytes fit. Linux would grant them, and then kill the job with no message."""
     machine, limit = psutil.virtual_memory().total, cgroup_memory()
     if size > (total := min(machine, limit)):
         owner = "this job may use" if limit < machine else "this machine has"
@@ -49,16 +49,17 @@ def cgroup_memory(root: Path = Path("/")) -> float:
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")  # Version 1, or 2.
+        mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")  # cgroup v1 or v2.
         # Slurm limits the job, which is a group above its steps. A container sees its own group as the root.
         for folder in (own := PurePosixPath(group.lstrip("/"))), *own.parents:
-            with contextlib.suppress(OSError, ValueError):  # No limit is written as "max".
+            with contextlib.suppress(OSError, ValueError):  # The file says "max" if there is no limit.
                 limits.append(int((root / "sys/fs/cgroup" / mount / folder / name).read_text()))
     return min(limits)
 
 
 @contextlib.contextmanager
 def explaining_failures(memory_advice: str) -> Iterator[None]:
+    """Turns a lack of memory, or a failure to reach another process, into an error with advice."""
     try:
         yield
     except (InputError, PeerFailed):
@@ -72,6 +73,6 @@ def explaining_failures(memory_advice: str) -> Iterator[None]:
         if cluster.process_count() > 1 and any(sign in cause.lower() for sign in ("gloo", "unavailable")):
             raise PeerFailed(
                 f"Another process of this job has died or cannot be reached ({cause}). Its own output may say why. "
-                "Run the same command to go on from what was last saved."
+                "Run the same command to resume from what was last saved."
             ) from error
         raise

@@ -1,7 +1,4 @@
-"""Files that appear whole or not at all, and that say which format they are in.
-
-The one place that knows what earlier releases stored.
-"""
+"""Safe writing of files, the paths that users give, and versioned JSON, including what earlier releases stored."""
 
 import contextlib
 import errno
@@ -22,8 +19,8 @@ from downscaling.errors import InputError
 from downscaling.limits import MOST_JSON_BYTES
 from downscaling.settings import comma_separated
 
-FORMAT_VERSION = 2  # Of all that users keep: work directories, checkpoints, models and forecasts.
-_FORMATS = {  # By the usual suffix, the name of each format and all the suffixes that promise it.
+FORMAT_VERSION = 2  # It covers all that users keep: work directories, checkpoints, models and forecasts.
+_FORMATS = {  # For each usual suffix, the name of the format and all the suffixes that imply it.
     ".nc": ("NetCDF", ".nc .nc4 .nc3 .cdf .netcdf .h5 .hdf5"),
     ".csv": ("CSV", ".csv .txt"),
     ".png": ("PNG", ".png"),
@@ -37,9 +34,9 @@ _FORMATS = {  # By the usual suffix, the name of each format and all the suffixe
 
 @contextlib.contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """Gives a place to write a file or folder, which replaces `path` if the block ends well."""
+    """Yields a temporary path for a file or folder, which replaces `path` if the block raises no error."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")  # A fixed name, so that a killed job's remains are cleared.
+    partial = path.with_name(f".{path.name}.partial")  # The name is fixed, so a killed job's leftovers are cleared.
     remove(partial)
     try:
         yield partial
@@ -52,26 +49,27 @@ def atomically(path: Path) -> Iterator[Path]:
         else:
             partial.replace(path)
     except Exception:
-        require_space(path.parent, 0)  # Libraries have many words for a full disk.
+        require_space(path.parent, 0)  # Libraries report a full disk in many different ways.
         raise
     finally:
         remove(partial)
 
 
-def is_url(location: object) -> bool:
-    """Returns whether a user's location is a URL for fsspec, such as `s3://bucket/data.zarr`, and not a path."""
-    return isinstance(location, str) and "://" in location
+def write_text(path: Path, text: str) -> None:
+    with atomically(path) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
-def require_space(folder: Path, size: int) -> None:
-    """Raises `OSError` unless there is room for that many bytes."""
-    if shutil.disk_usage(nearest_folder(folder)).free < size + 2**16:
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
-
-
-def nearest_folder(path: Path) -> Path:
-    """That exists, of the path and its parents."""
-    return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
+def replace_listed(folder: Path, contents: Mapping[str, bytes | str]) -> None:
+    """Writes files by their names, and deletes those that the last call wrote there. Any others are left alone."""
+    listing = folder / ".written"
+    for name in listing.read_text("utf-8").splitlines() if listing.exists() else []:
+        (folder / Path(name).name).unlink(missing_ok=True)
+    if contents or listing.exists():
+        write_text(listing, "".join(f"{name}\n" for name in contents))
+    for name, content in contents.items():
+        with atomically(folder / name) as partial:
+            partial.write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
 def lock(path: Path, refusal: str) -> contextlib.AbstractContextManager[Any]:
@@ -95,20 +93,22 @@ def exclusively(path: Path) -> Iterator[None]:
                 lock_path.unlink()
 
 
-def require_format(path: Path, suffix: str) -> None:
-    """Raises `InputError` if the name of an output promises another format than that of `suffix`."""
-    name, own = _FORMATS[suffix]
-    if any(path.suffix.lower() in suffixes.split() for _, suffixes in _FORMATS.values() if suffixes != own):
-        raise InputError(
-            f"This command writes {name}, and not {path.suffix} files. Give --output={path.with_suffix(suffix)}."
-        )
-
-
 def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def require_space(folder: Path, size: int) -> None:
+    """Raises `OSError` unless there is room for that many bytes."""
+    if shutil.disk_usage(nearest_folder(folder)).free < size + 2**16:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
+
+
+def nearest_folder(path: Path) -> Path:
+    """Returns the path if it exists, and otherwise the nearest of its parents that does."""
+    return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
 
 
 def starts_with(path: Path, signature: str) -> bool:
@@ -117,21 +117,40 @@ def starts_with(path: Path, signature: str) -> bool:
         return signature.encode() in file.read(2**12)
 
 
-def write_text(path: Path, text: str) -> None:
-    with atomically(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+def require_format(path: Path, suffix: str) -> None:
+    """Raises `InputError` if the name of an output implies a different format from that of `suffix`."""
+    name, own = _FORMATS[suffix]
+    if any(path.suffix.lower() in suffixes.split() for _, suffixes in _FORMATS.values() if suffixes != own):
+        better = path.with_suffix(suffix)
+        raise InputError(f"This command writes {name}, and not {path.suffix} files. Give --output={better}.")
 
 
-def replace_listed(folder: Path, contents: Mapping[str, bytes | str]) -> None:
-    """Writes files by their names, and deletes those that the last call wrote there. Any others are left alone."""
-    listing = folder / ".written"
-    for name in listing.read_text("utf-8").splitlines() if listing.exists() else []:
-        (folder / Path(name).name).unlink(missing_ok=True)
-    if contents or listing.exists():
-        write_text(listing, "".join(f"{name}\n" for name in contents))
-    for name, content in contents.items():
-        with atomically(folder / name) as partial:
-            partial.write_bytes(content if isinstance(content, bytes) else content.encode())
+def is_url(location: object) -> bool:
+    """Returns whether a user's location is a URL for fsspec, such as `s3://bucket/data.zarr`, and not a path."""
+    return isinstance(location, str) and "://" in location
+
+
+def user_path(text: str) -> Path:
+    return Path(text).expanduser()  # A shell does not expand a ~ after an equals sign.
+
+
+def user_location(text: str) -> Path | str:
+    """Returns a URL as it is, and any other text as a path."""
+    return text if is_url(text) else user_path(text)
+
+
+def expanded(paths: str) -> list[str]:
+    """Splits paths at commas, and replaces each pattern with its matches, which a shell does not do in an option."""
+    found = []
+    for text in [paths] if paths and os.path.exists(paths) else comma_separated(paths):  # noqa: PTH110
+        matches = [] if user_path(text).exists() else glob.glob(str(user_path(text)))  # noqa: PTH207
+        found += sorted(matches) or [text]
+    return found
+
+
+def safe_name(label: str) -> str:
+    """Returns a user's label as a name that is safe for a file and in a spreadsheet."""
+    return re.sub(r"[^\w.-]+", "_", label).strip("._-")[:100] or "region"
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -139,7 +158,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def read_json(path: Path, form: Any = dict) -> dict[str, Any]:
-    """What `write_json` wrote, in this release or an earlier one. It must fit the type `form`."""
+    """Returns what `write_json` wrote, in this release or an earlier one. It must match the type `form`."""
     try:
         if path.stat().st_size > MOST_JSON_BYTES:
             raise ValueError(f"it has over {MOST_JSON_BYTES:,} bytes")
@@ -153,29 +172,6 @@ def read_json(path: Path, form: Any = dict) -> dict[str, Any]:
     if is_newer:
         raise InputError(f"{path} is in a format that is newer than this release's ({FORMAT_VERSION}). Upgrade.")
     return content
-
-
-def safe_name(label: str) -> str:
-    """A user's label as a name that is safe for a file, and in a spreadsheet."""
-    return re.sub(r"[^\w.-]+", "_", label).strip("._-")[:100] or "region"
-
-
-def user_path(text: str) -> Path:
-    return Path(text).expanduser()  # A shell leaves a ~ alone after an equals sign.
-
-
-def user_location(text: str) -> Path | str:
-    """Returns a URL as it is, and any other text as a path."""
-    return text if is_url(text) else user_path(text)
-
-
-def expanded(paths: str) -> list[str]:
-    """Paths separated by commas, with the matches of each pattern in its place. A shell leaves those alone too."""
-    found = []
-    for text in [paths] if paths and os.path.exists(paths) else comma_separated(paths):  # noqa: PTH110
-        matches = [] if user_path(text).exists() else glob.glob(str(user_path(text)))  # noqa: PTH207
-        found += sorted(matches) or [text]
-    return found
 
 
 def upgrade(kind: Literal["model", "checkpoint", "dataset"], stored: dict[str, Any]) -> dict[str, Any]:

@@ -12,9 +12,7 @@ log = logging.getLogger("downscaling")
 LINE_SECONDS = 60
 
 
-class _Lines(tqdm):
-    """Progress as whole lines in the log, for a batch job."""
-
+class _LoggedProgress(tqdm):
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
         if msg is None:
             log.info("%s", self)
@@ -28,9 +26,8 @@ def progress(items: Iterable[Any] | None, description: str, **options: Any) -> t
         return tqdm(items, description, file=sys.stdout if is_notebook else None, delay=0.2, mininterval=0.2, **options)
     line = "{desc}: {n_fmt} of {total_fmt} in {elapsed}, {remaining} left, {rate_fmt}{postfix}"
     options |= {"delay": LINE_SECONDS, "mininterval": LINE_SECONDS, "miniters": 1}
-    return _Lines(
-        items, description, bar_format=line, leave=False, disable=not log.isEnabledFor(logging.INFO), **options
-    )
+    is_hidden = not log.isEnabledFor(logging.INFO)
+    return _LoggedProgress(items, description, bar_format=line, leave=False, disable=is_hidden, **options)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,6 @@ from collections.abc import Container, Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-import numpy as np
 from isal import isal_zlib
 
 from downscaling.runtime import files
@@ -41,6 +40,8 @@ def fingerprint_files(*paths: Path) -> str:
 def _as_json(value: Any) -> Any:
     if isinstance(value, PurePath):
         return str(value)
+    import numpy as np  # NumPy is slow to import, and `--help` imports this module.
+
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:

@@ -20,16 +20,15 @@ from verification.platforms import on_cpu, target_platform
 
 AXIS = "rows"
 _AUTOMATIC = (AxisType.Auto,)  # The default differs among JAX's releases.
-CPU_TURN_SIZE = 2**20  # Numbers in one activation, so that several fit in the cache.
+CPU_TURN_SIZE = 2**20  # The limit on the values in one activation, so that several fit in the CPU's cache.
 
-Rows = Callable[[Any, Any], Any]  # Of parameters, and of a pytree whose first axis runs over rows that do not interact.
+Rows = Callable[[Any, Any], Any]  # It takes parameters, and a pytree whose first axis runs over independent rows.
 
 
 def make_mesh(devices: Sequence[jax.Device] | None = None) -> Mesh:
-    """One axis over all devices. What lies along it is up to each call of `spread`: examples, members or both."""
-    return Mesh(
-        np.array(sorted(devices or jax.devices(), key=lambda device: device.process_index)), (AXIS,), _AUTOMATIC
-    )
+    """Returns a mesh with one axis. Each call of `spread` decides what lies along it: examples, members or both."""
+    ordered = sorted(devices or jax.devices(), key=lambda device: device.process_index)
+    return Mesh(np.array(ordered), (AXIS,), _AUTOMATIC)
 
 
 @functools.cache
@@ -45,13 +44,12 @@ def core_devices() -> Sequence[jax.Device]:
 
 
 def has_chosen_cpu_devices() -> bool:
-    """Returns whether the number of JAX's CPU devices has been set."""
     in_flags = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     return in_flags or jax.config.jax_num_cpu_devices >= 0  # type: ignore[attr-defined]
 
 
 def abstract_mesh(size: int) -> AbstractMesh:
-    """To trace a step for devices that are not there."""
+    """Returns a mesh for tracing a step without real devices."""
     return AbstractMesh((size,), (AXIS,), _AUTOMATIC)
 
 
@@ -60,20 +58,20 @@ def replicated(mesh: Mesh) -> jax.NamedSharding:
 
 
 def from_host(tree: Any, mesh: Mesh) -> Any:
-    """Arrays that every process has, on every device."""
+    """Copies arrays that every process has to every device."""
     return jax.tree.map(lambda a: jax.make_array_from_callback(a.shape, replicated(mesh), lambda _: a), tree)
 
 
 @dataclasses.dataclass(frozen=True)
 class Feed:
-    """How the `[update, example]` examples of a step reach the devices. Each is read by one process alone."""
+    """How the `[update, example]` examples of a step reach the devices. Each example is read by only one process."""
 
     mesh: Mesh
     shape: tuple[int, ...]
 
     @property
     def slots(self) -> np.ndarray:
-        """The examples' numbers, with columns that divide among the devices. -1 is padding."""
+        """The examples' numbers, padded with -1 if needed so that the columns divide evenly among the devices."""
         numbers = np.arange(math.prod(self.shape))
         if self.shape[1] % self.mesh.size == 0:
             return numbers.reshape(self.shape)
@@ -89,7 +87,7 @@ class Feed:
         return jax.NamedSharding(self.mesh, jax.P(None, AXIS))
 
     def put(self, local: Any) -> Any:
-        """From arrays that start with the shape of `local_slots`."""
+        """Sends this process's arrays to the devices. Their shapes must start with that of `local_slots`."""
         return jax.make_array_from_process_local_data(self.sharding, local)
 
     def unpack(self, fed: Any) -> Any:
@@ -102,7 +100,7 @@ class Feed:
 def spread(function: Rows, mesh: Mesh, microbatches: int = 1, rows_per_example: int = 1) -> Rows:
     """Shares the rows of `function(params, rows)` among the devices. Gradients of `params` are summed over them.
 
-    There may be any number of rows. A device takes its own in that many `microbatches`, and accumulates the gradients.
+    There may be any number of rows. A device splits its rows into `microbatches`, and accumulates the gradients.
     If the examples do not divide among the devices, each device holds all the rows and all the results. XLA would
     otherwise move parts of them among the devices before and after every operation.
     """
@@ -111,10 +109,9 @@ def spread(function: Rows, mesh: Mesh, microbatches: int = 1, rows_per_example: 
         count = _count(rows)
         turns = min(microbatches, math.ceil(count / mesh.size))
         local = function if turns == 1 else lambda *both: _in_parts(jax.checkpoint(function), turns, *both)
-        sharded = jax.shard_map(
-            local, mesh=mesh, in_specs=(jax.P(), jax.P(AXIS)), out_specs=jax.P(AXIS), check_vma=False
-        )
-        # Fill up with copies: their results are dropped, but a NaN in them would still reach the gradient.
+        split = jax.P(AXIS)
+        sharded = jax.shard_map(local, mesh=mesh, in_specs=(jax.P(), split), out_specs=split, check_vma=False)
+        # Pad with copies. Their results are dropped, but a NaN in them would still reach the gradient.
         spare = -count % (mesh.size * turns)
         filled = jax.tree.map(lambda a: jnp.pad(a, [(0, spare)] + [(0, 0)] * (a.ndim - 1), "edge"), rows)
         is_even = count % (mesh.size * rows_per_example) == 0
@@ -125,7 +122,7 @@ def spread(function: Rows, mesh: Mesh, microbatches: int = 1, rows_per_example: 
 
 
 def summed_over_devices(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
-    """Each device computes `function(its number, *arguments)` from the whole arguments, and all get the sum."""
+    """Returns a function that sums `function(device_number, *arguments)` over the devices. All get the whole sum."""
 
     def local(*arguments: Any) -> Any:
         return jax.lax.psum(function(jax.lax.axis_index(AXIS), *arguments), AXIS)
@@ -134,7 +131,7 @@ def summed_over_devices(function: Callable[..., Any], mesh: Mesh) -> Callable[..
 
 
 def note_idle_devices(work: str, rows: int, mesh: Mesh) -> None:
-    """Says so if `spread` cannot keep them all busy."""
+    """Logs a note if `spread` cannot keep all the devices busy with this many rows."""
     if (busy := rows / (mesh.size * math.ceil(rows / mesh.size))) < 1:
         logging.getLogger(__name__).info(
             "%s: %d pieces of work leave %d devices idle for %.0f%% of their time. A config.train.batch_size that is "
@@ -189,10 +186,6 @@ def abstract_batch(layout: Layout, leading: Sequence[int], with_cells: bool) -> 
     return Batch._make([*arrays, jax.ShapeDtypeStruct((*fine, 1), np.int32) if with_cells else None])
 
 
-def _on_every_device(tree: Any, mesh: Mesh) -> Any:
-    return jax.lax.with_sharding_constraint(tree, replicated(mesh))
-
-
 def _count(rows: Any) -> int:
     return len(jax.tree.leaves(rows)[0])
 
@@ -200,3 +193,7 @@ def _count(rows: Any) -> int:
 def _in_parts(function: Rows, parts: int, params: Any, rows: Any) -> Any:
     stacked = jax.tree.map(lambda a: a.reshape(parts, len(a) // parts, *a.shape[1:]), rows)
     return jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), jax.lax.map(lambda part: function(params, part), stacked))
+
+
+def _on_every_device(tree: Any, mesh: Mesh) -> Any:
+    return jax.lax.with_sharding_constraint(tree, replicated(mesh))

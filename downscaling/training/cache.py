@@ -1,8 +1,6 @@
-"""A region's training period as a TensorFlow Datasets cache, from which any patch can be read quickly.
+"""What is cached about a region's training split: its fields, and their statistics.
 
-Each field is stored once, in blocks, so that a patch costs a few small reads however large the grid is.
-
-One pass over a region's training period: the statistics of its fields, and the patches to draw from.
+TensorFlow Datasets stores each field once, in blocks, so a patch costs a few small reads however large the grid is.
 """
 
 import contextlib
@@ -31,10 +29,10 @@ from downscaling.runtime import files
 from downscaling.runtime.progress import progress
 from downscaling.runtime.resuming import fingerprint
 
-BLOCK_SIDE = 128  # At most, in fine cells. With larger blocks, most of what a patch reads lies outside it.
-SEAL = "seal"  # A file with the status of all the others. A cache that differs from it is built again.
+BLOCK_SIDE = 128  # The limit in fine cells. With larger blocks, most of what is read lies outside the patch.
+STATUS_FILE = "seal"  # It records the status of the other files. A cache that differs from it is built again.
 
-WET = 0.1  # After the transform, as in the paper's code: 0.259 mm/h for hourly rain.
+WET = 0.1  # The threshold after the transform, as in the code of Cooper et al. It is 0.259 mm/h for hourly rain.
 FEWEST_PATCHES = 50_000
 PATCH = np.dtype([("image", "i4"), ("y", "i4"), ("x", "i4"), ("wet", "f4"), ("observed", "f4")])
 _ARRAYS = ("roots", "ever_observed", "patches", "ever_missing", "magnitudes")
@@ -42,22 +40,22 @@ _ARRAYS = ("roots", "ever_observed", "patches", "ever_missing", "magnitudes")
 
 @dataclasses.dataclass(frozen=True)
 class BlockCache:
-    """Physical values, as `Region` reads them. Record numbers run through time, run, block row and block column."""
+    """The physical values that `Region` reads. Records are ordered by time, run, block row and block column."""
 
     source: Sequence[bytes]
-    shapes: dict[str, tuple[int, ...]]  # Of a record's arrays.
-    blocks: tuple[int, int]  # How many along each axis,
-    block: tuple[int, int]  # and their shape in coarse cells.
+    shapes: dict[str, tuple[int, ...]]  # The shapes of a record's arrays.
+    blocks: tuple[int, int]  # The number of blocks along each axis.
+    block: tuple[int, int]  # The shape of a block, in coarse cells.
     factor: int
     folder: Path
 
     @property
     def images(self) -> int:
-        """The number of times, multiplied by that of runs."""
+        """The number of times multiplied by the number of runs."""
         return len(self.source) // math.prod(self.blocks)
 
     def patch(self, image: int, corner: Sequence[int], shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        """The predictors `[case, h, w, P]` and the target `[H, W]` of a time and run. The window is in coarse cells."""
+        """Returns the predictors `[case, h, w, P]` and the target `[H, W]` in a window given in coarse cells."""
         predictors = np.empty((self.shapes["predictors"][0], *shape, self.shapes["predictors"][-1]), np.float32)
         target = np.empty([side * self.factor for side in shape], np.float32)
         rows, columns = map(_overlaps, corner, shape, self.block)
@@ -69,14 +67,12 @@ class BlockCache:
         return predictors, target
 
     def _read(self, number: int) -> dict[str, np.ndarray]:
-        """TFDS's own decoding takes longer than the read."""
+        """Decodes a record directly, since TFDS's own decoding takes longer than the read."""
         try:
             features = tf_example_pb2.Example.FromString(self.source[number]).features.feature
-        except Exception as error:  # Each record has a checksum, and the libraries have many errors for a wrong one.
-            (self.folder / SEAL).unlink(missing_ok=True)
-            raise InputError(
-                f"The cache in {self.folder} is damaged. Run the same command to build it again."
-            ) from error
+        except Exception as error:  # A record with a wrong checksum can raise many kinds of error.
+            (self.folder / STATUS_FILE).unlink(missing_ok=True)
+            raise InputError(f"The cache in {self.folder} is damaged. Run the same command to rebuild it.") from error
         data = {name: features[name].bytes_list.value[0] for name in self.shapes}
         return {name: np.frombuffer(data[name], np.float32).reshape(shape) for name, shape in self.shapes.items()}
 
@@ -90,42 +86,33 @@ def _offline_and_quiet() -> Iterator[None]:
 
 @_offline_and_quiet()
 def open_cache(region: Region, predictors: Fields, folder: Path) -> BlockCache:
-    """Opens the cache in `folder`, whose name must stand for the content. It is built if it is missing or damaged."""
+    """Opens the cache in `folder`, whose name must identify the content. Builds it if it is missing or damaged."""
     grid = region.grid
     rows, columns = (math.ceil(side / max(1, BLOCK_SIDE // grid.factor)) for side in grid.coarse_shape)
     block = math.ceil(grid.coarse_shape[0] / rows), math.ceil(grid.coarse_shape[1] / columns)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.with_suffix(".lock")):
-        if not _is_sealed(folder):
-            with (
-                files.atomically(folder) as partial,
-                contextlib.redirect_stdout(io.StringIO()),
-            ):  # It says "Downloading".
+        if not (status := folder / STATUS_FILE).is_file() or status.read_bytes() != _status(folder).encode():
+            # TFDS prints "Downloading", although it downloads nothing.
+            with files.atomically(folder) as partial, contextlib.redirect_stdout(io.StringIO()):
                 builder = _Blocks(region, predictors, block, data_dir=partial, file_format="array_record")
                 builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
-                (partial / SEAL).write_text(_status(partial))
+                (partial / STATUS_FILE).write_text(_status(partial))
     builder = _Blocks(region, predictors, block, data_dir=folder)
     source = builder.as_data_source(split="train", deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
-    # Its plain reader can be sent to a worker process. TFDS's wrapper would take the region with it.
+    # The plain reader can be sent to a worker process. TFDS's wrapper would take the region with it.
     return BlockCache(source.data_source, builder.info.features.shape, (rows, columns), block, grid.factor, folder)
 
 
 def _status(folder: Path) -> str:
-    """Returns what changes if a file of the cache is lost, cut short or written to, or if its form does."""
-    found = {
-        path.relative_to(folder): path.stat() for path in sorted((folder / _Blocks.name).rglob("*")) if path.is_file()
-    }
-    return fingerprint(
-        str(_Blocks.VERSION), [(name, status.st_size, status.st_mtime_ns) for name, status in found.items()]
-    )
-
-
-def _is_sealed(folder: Path) -> bool:
-    return (folder / SEAL).is_file() and (folder / SEAL).read_bytes() == _status(folder).encode()
+    """Returns a fingerprint that changes with the cache's format, or if a file is lost, cut short or written to."""
+    paths = sorted((folder / _Blocks.name).rglob("*"))
+    found = {path.relative_to(folder): path.stat() for path in paths if path.is_file()}
+    return fingerprint(str(_Blocks.VERSION), [(name, stat.st_size, stat.st_mtime_ns) for name, stat in found.items()])
 
 
 def _overlaps(start: int, length: int, block: int) -> Iterator[tuple[int, int, int, int]]:
-    """Yields the number of each block that a stretch meets, and the overlap: its start there, length and own start."""
+    """Yields each block that a range overlaps, and the overlap's start in the block, length and start in the range."""
     for number in range(start // block, (start + length - 1) // block + 1):
         first, end = max(start, number * block), min(start + length, (number + 1) * block)
         yield number, first - number * block, end - first, first - start
@@ -135,10 +122,8 @@ def _window(
     predictors: np.ndarray, target: np.ndarray, corner: Sequence[int], shape: Sequence[int], factor: int
 ) -> tuple[np.ndarray, np.ndarray]:
     (y, x), (height, width) = corner, shape
-    return (
-        predictors[:, y : y + height, x : x + width],
-        target[y * factor : (y + height) * factor, x * factor : (x + width) * factor],
-    )
+    fine = target[y * factor : (y + height) * factor, x * factor : (x + width) * factor]
+    return predictors[:, y : y + height, x : x + width], fine
 
 
 class _Blocks(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
@@ -150,16 +135,13 @@ class _Blocks(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type:
         super().__init__(**options)
 
     def _info(self) -> tfds.core.DatasetInfo:
-        file = self._region.files[0]
         shapes = {
-            "predictors": (len(file.case_labels) // file.runs, *self._block, len(self._predictors)),
+            "predictors": (len(self._region.case_labels) // self._region.runs, *self._block, len(self._predictors)),
             "target": tuple(side * self._region.grid.factor for side in self._block),
         }
         # ArrayRecord compresses each record with Zstandard, which is read several times as fast as TFDS's zlib.
-        features = {n: tfds.features.Tensor(shape=shapes[n], dtype=np.float32, encoding="bytes") for n in shapes}
-        return tfds.core.DatasetInfo(
-            builder=self, features=tfds.features.FeaturesDict(features), disable_shuffling=True
-        )
+        tensors = {n: tfds.features.Tensor(shape=shapes[n], dtype=np.float32, encoding="bytes") for n in shapes}
+        return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(tensors), disable_shuffling=True)
 
     def _split_generators(self, dl_manager: tfds.download.DownloadManager) -> dict[str, Any]:
         return {"train": self._generate_examples()}
@@ -167,11 +149,11 @@ class _Blocks(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type:
     def _generate_examples(self) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
         grid, runs, numbers = self._region.grid, self._region.runs, itertools.count()
         sides = list(zip(grid.coarse_shape, self._block, strict=True))
-        spare = np.array([(0, -side % block) for side, block in sides])  # No patch reaches into it.
+        padding = np.array([(0, -side % block) for side, block in sides])  # No patch reaches into the padding.
         corners = list(itertools.product(*(range(0, side, block) for side, block in sides)))
         for chunk in progress(list(self._region.chunks()), f"Caching {self._region.name}"):
-            predictors = np.pad(chunk.predictors(self._predictors), [(0, 0), (0, 0), *spare, (0, 0)])
-            targets = np.pad(chunk.targets(), [(0, 0), (0, 0), *(spare * grid.factor)])
+            predictors = np.pad(chunk.predictors(self._predictors), [(0, 0), (0, 0), *padding, (0, 0)])
+            targets = np.pad(chunk.targets(), [(0, 0), (0, 0), *(padding * grid.factor)])
             for time, run, corner in itertools.product(range(len(chunk)), range(runs), corners):
                 window = _window(predictors[time, run::runs], targets[time, run], corner, self._block, grid.factor)
                 yield next(numbers), dict(zip(("predictors", "target"), window, strict=True))
@@ -179,21 +161,22 @@ class _Blocks(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type:
 
 @dataclasses.dataclass(frozen=True)
 class RegionStatistics:
-    moments: Moments  # Of the predictors.
-    roots: np.ndarray  # [4]: of the square root of the target, the count, sum, sum of squares and maximum.
-    ever_observed: np.ndarray  # [H, W]
-    patches: np.ndarray  # Of `PATCH`: corners in coarse cells, the share observed, and the wet share of that.
+    moments: Moments  # The moments of the predictors.
+    roots: np.ndarray  # The count, sum, sum of squares and maximum of the square root of the target.
+    ever_observed: np.ndarray  # `[H, W]`: where the target has been observed.
+    patches: np.ndarray  # Each `PATCH` has a corner in coarse cells, the share observed, and the wet share of that.
     ever_missing: np.ndarray  # [h, w, P]: where each predictor has had a gap.
-    magnitudes: np.ndarray  # Of the predictors, as `summary.magnitudes` gives them.
+    magnitudes: np.ndarray  # The result of `transforms.magnitudes` for the predictors.
 
 
 def region_statistics(
     region: Region, predictors: Fields, rain: LogTransform, patch: tuple[int, int], folder: Path
 ) -> RegionStatistics:
-    """Kept in `folder`, whose name must stand for the content. `patch` is a shape in coarse cells."""
+    """Returns the statistics for a `patch` shape in coarse cells. They are cached in the folder of `open_cache`."""
     path = folder / f"survey-{fingerprint(patch, rain.hours, _ARRAYS)}.npz"
     with filelock.FileLock(folder.with_suffix(".lock")):
-        with contextlib.suppress(Exception), path.open("rb") as file, np.load(file) as stored:  # Else it is made anew.
+        # Statistics that are missing or damaged are computed again.
+        with contextlib.suppress(Exception), path.open("rb") as file, np.load(file) as stored:
             moments = Moments(**{name: stored[name] for name in stored if name not in _ARRAYS})
             return RegionStatistics(moments, **{name: stored[name] for name in _ARRAYS})
         result = _compute_statistics(region, predictors, rain, patch)
@@ -207,14 +190,14 @@ def _compute_statistics(
 ) -> RegionStatistics:
     grid, images = region.grid, len(region) * region.runs
     positions = tuple(side - size + 1 for side, size in zip(grid.coarse_shape, patch, strict=True))
-    # As many as would cover an image once, like the paper's 22, or more if there are few images.
+    # Take as many patches as would cover an image once, like the paper's 22, or more if there are few images.
     wanted = max(math.prod(grid.coarse_shape) // math.prod(patch), math.ceil(FEWEST_PATCHES / images))
     count = min(wanted, math.prod(positions))
     rng, moments, patches = np.random.default_rng(0), [], np.zeros((images, count), PATCH)
     patches["image"] = np.arange(images)[:, None]
     rows, sums, most, ever_observed = iter(patches), np.zeros(3), 0.0, np.zeros(grid.shape, bool)
     sizes, ever_missing = [], np.zeros((*grid.coarse_shape, len(predictors)), bool)
-    for chunk in progress(list(region.chunks()), f"Surveying {region.name}"):
+    for chunk in progress(list(region.chunks()), f"Computing statistics of {region.name}"):
         moments.append(Moments.of(inputs := chunk.predictors(predictors)))
         sizes.append(magnitudes(inputs))
         ever_missing |= np.isnan(inputs).any(axis=(0, 1))
@@ -225,15 +208,14 @@ def _compute_statistics(
         most, ever_observed = max(most, math.sqrt(values.max(initial=0))), ever_observed | is_observed.any(axis=0)
         for target, row in zip(rain.forward(targets), rows, strict=False):
             row["y"], row["x"] = np.unravel_index(rng.choice(math.prod(positions), count, replace=False), positions)
-            wet, observed = (_counts(cells, row, patch, grid.factor) for cells in (target > WET, ~np.isnan(target)))
+            wet, observed = (_patch_sums(mask, row, patch, grid.factor) for mask in (target > WET, ~np.isnan(target)))
             row["wet"], row["observed"] = wet / np.maximum(observed, 1), observed / (math.prod(patch) * grid.factor**2)
     merged, usable = functools.reduce(Moments.merge, moments), patches[patches["observed"] > 0]
     return RegionStatistics(merged, np.append(sums, most), ever_observed, usable, ever_missing, np.concatenate(sizes))
 
 
-def _counts(cells: np.ndarray, patches: np.ndarray, shape: tuple[int, int], factor: int) -> np.ndarray:
-    """How many fine `cells` are true in each patch, from a table of summed areas."""
+def _patch_sums(cells: np.ndarray, patches: np.ndarray, shape: tuple[int, int], factor: int) -> np.ndarray:
     rows = cells.reshape(-1, factor, cells.shape[1]).sum(axis=1)
-    table = np.pad(rows.reshape(len(rows), -1, factor).sum(axis=2).cumsum(axis=0).cumsum(axis=1), (1, 0))
+    summed_area = np.pad(rows.reshape(len(rows), -1, factor).sum(axis=2).cumsum(axis=0).cumsum(axis=1), (1, 0))
     top, left, bottom, right = patches["y"], patches["x"], patches["y"] + shape[0], patches["x"] + shape[1]
-    return table[bottom, right] - table[top, right] - table[bottom, left] + table[top, left]
+    return summed_area[bottom, right] - summed_area[top, right] - summed_area[bottom, left] + summed_area[top, left]

@@ -1,4 +1,4 @@
-"""Orbax checkpoints: the latest two, to resume from, and the best, to become the model.
+"""Orbax checkpoints. The latest two are kept to resume from, and the best one is kept to become the model.
 
 Every device has the whole state, so the leader alone saves it, and any number of devices can restore it.
 """
@@ -22,25 +22,20 @@ from downscaling.runtime.files import upgrade
 from downscaling.runtime.progress import log
 
 CRPS, RALSD = "validation_crps", "validation_ralsd"
-STATE, SCORES, RECORD = "default", "metrics/metrics", "checkpoint.json"  # The first two as Orbax's manager has them.
-LATEST_KEPT = 2  # So that one is left if the newest is damaged.
+STATE, SCORES, RECORD = "default", "metrics/metrics", "checkpoint.json"  # The first two names are Orbax's.
+LATEST_KEPT = 2  # One is then left if the newest is damaged.
 
 Scores = dict[str, float]
 
 
 def schedule(steps: int, count: int, validates_all: bool = False) -> dict[int, bool]:
-    """The `count` evenly spaced steps to save at, and whether each is validated: all, or those of the last third."""
+    """Returns `count` evenly spaced steps to save at, and whether to validate each. By default the last third are."""
     unvalidated = 0 if validates_all else count - max(1, count // 3)
     return {math.ceil(n * steps / count): n > unvalidated for n in range(1, count + 1)}
 
 
-def cost_of(scores: Scores | None, decibel_cost: float) -> float:
-    """The checkpoint with the least becomes the model."""
-    return scores[CRPS] * (1 + decibel_cost * scores.get(RALSD, 0)) if scores else math.inf
-
-
 def without_keys(state: Any) -> Any:
-    """With the plain data of each random key in its place."""
+    """Replaces each random key with its plain data, which can be saved."""
     return jax.tree.map(lambda a: jax.random.key_data(a) if _is_key(a) else a, state)
 
 
@@ -49,14 +44,14 @@ def with_keys(state: Any, like: Any) -> Any:
 
 
 class Checkpoints:
-    """States are pytrees of NumPy arrays, with the shapes of `like`. Changes are made in order, in the background."""
+    """Saves and restores pytrees of NumPy arrays with the shapes of `like`. It writes in order, in the background."""
 
     def __init__(self, folder: Path, like: Any, writer: ThreadPoolExecutor, decibel_cost: float) -> None:
         self._folder, self._like, self._writer, self._decibel_cost = folder.resolve(), like, writer, decibel_cost
         self._pending: list[Future[None]] = []
 
     def save(self, step: int, state: Callable[[], Any]) -> None:
-        self.wait()  # So that a slow disk cannot fill the memory with states.
+        self.wait()  # Otherwise a slow disk could fill the memory with states.
         if cluster.is_leader():
             self._pending.append(self._writer.submit(self._write, step, state()))
 
@@ -65,7 +60,7 @@ class Checkpoints:
             self._pending.append(self._writer.submit(self._write_scores, step, scores))
 
     def check(self) -> None:
-        """Raises the error of any change that has failed."""
+        """Raises the error of any write that has failed."""
         while self._pending and self._pending[0].done():
             self._pending.pop(0).result()
 
@@ -74,20 +69,20 @@ class Checkpoints:
             self._pending.pop(0).result()
 
     def latest(self) -> tuple[int, Any, Scores | None]:
-        """Its step, state and any scores; step 0 if there is none."""
-        return self._restore(self._steps)
+        """Returns the step, the state and any scores of the latest checkpoint. The step is 0 if there is none."""
+        return self._restore(self._latest_first)
 
     def best(self) -> tuple[int, Any, Scores | None]:
-        """The latest stands in if none has a score, as when `train.steps` was lowered to an early checkpoint."""
+        """Returns the best checkpoint, or the latest if none has a score, as after `train.steps` was lowered."""
         self.wait()
-        return self._restore(self._by_score)
+        return self._restore(self._best_first)
 
     def best_step(self) -> int:
         self.wait()
-        return cluster.by_leader(lambda: self._by_score()[0])
+        return cluster.by_leader(lambda: self._best_first()[0])
 
     def _restore(self, ranked: Callable[[], list[int]]) -> tuple[int, Any, Scores | None]:
-        """The first that is whole. Those before it are set aside, unless that would leave nothing."""
+        """Restores the first undamaged checkpoint, and sets aside those ranked before it."""
         states, damaged = {}, dict[int, str]()
 
         def choose() -> tuple[int, Scores | None]:
@@ -99,11 +94,11 @@ class Checkpoints:
                 except Exception as error:  # Orbax passes on whatever its storage layers raise.
                     damaged[step] = type(error).__name__
                     continue
-                for lost, cause in damaged.items():
-                    files.remove(aside := self._folder / f"{lost}.damaged")
-                    (self._folder / str(lost)).rename(aside)
+                for bad, cause in damaged.items():
+                    files.remove(aside := self._folder / f"{bad}.damaged")
+                    (self._folder / str(bad)).rename(aside)
                     log.warning(
-                        "Warning: checkpoint %d is damaged (%s), and is now %s. Using %d.", lost, cause, aside, step
+                        "Warning: checkpoint %d is damaged (%s), and is now %s. Using %d.", bad, cause, aside, step
                     )
                 return step, self._scores(step)
             if damaged:
@@ -119,7 +114,7 @@ class Checkpoints:
     def _read(self, step: int) -> Any:
         folder = self._folder / str(step)
         like = jax.tree.map(lambda a: np.broadcast_to(np.zeros((), a.dtype), a.shape), self._like)
-        state = _checkpointer().restore(folder / STATE, args=ocp.args.StandardRestore(like))
+        state = _single_process_checkpointer().restore(folder / STATE, args=ocp.args.StandardRestore(like))
         record = upgrade("checkpoint", files.read_json(folder / RECORD) if (folder / RECORD).exists() else {})
         if record["checksum"] not in (None, _checksum(state)):
             raise ValueError("Its values have changed.")
@@ -131,20 +126,24 @@ class Checkpoints:
             files.remove(leftover)
         with files.atomically(self._folder / str(step)) as partial:
             files.write_json(partial / RECORD, {"checksum": _checksum(state)})
-            _checkpointer().save(partial / STATE, args=ocp.args.StandardSave(state))
-        for old in set(self._steps()[LATEST_KEPT:]) - set(self._by_score()[:1]):
-            files.remove((self._folder / str(old)).rename(self._folder / f".{old}.partial"))  # Never half there.
+            _single_process_checkpointer().save(partial / STATE, args=ocp.args.StandardSave(state))
+        for old in set(self._latest_first()[LATEST_KEPT:]) - set(self._best_first()[:1]):
+            # Renaming it first means that a half-deleted checkpoint is never seen.
+            files.remove((self._folder / str(old)).rename(self._folder / f".{old}.partial"))
 
     def _write_scores(self, step: int, scores: Scores) -> None:
         if (self._folder / str(step)).exists():  # Its save may have failed.
             files.write_text(self._folder / str(step) / SCORES, json.dumps(scores))
 
-    def _steps(self) -> list[int]:
-        """The latest first."""
+    def _latest_first(self) -> list[int]:
         return sorted((int(path.name) for path in self._folder.glob("*") if path.name.isdecimal()), reverse=True)
 
-    def _by_score(self) -> list[int]:
-        return sorted(self._steps(), key=lambda step: cost_of(self._scores(step), self._decibel_cost))
+    def _best_first(self) -> list[int]:
+        def cost(step: int) -> float:
+            scores = self._scores(step)
+            return scores[CRPS] * (1 + self._decibel_cost * scores.get(RALSD, 0)) if scores else math.inf
+
+        return sorted(self._latest_first(), key=cost)
 
     def _scores(self, step: int) -> Scores | None:
         try:
@@ -156,22 +155,21 @@ class Checkpoints:
 
 @contextlib.contextmanager
 def open_checkpoints(folder: Path, like: Any, decibel_cost: float = 0.0) -> Iterator[Checkpoints]:
-    """Leaving the block waits for any save that is under way."""
+    """Yields the checkpoints in `folder`. Leaving the block waits for any save that is under way."""
     with ThreadPoolExecutor(1) as writer:
         checkpoints = Checkpoints(folder, like, writer, decibel_cost)
         yield checkpoints
         checkpoints.wait()
 
 
-def _checkpointer() -> ocp.Checkpointer:
-    """For this process alone."""
+def _single_process_checkpointer() -> ocp.Checkpointer:
     index = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(index, active_processes={index}, barrier_sync_key_prefix=str(index))
     return ocp.Checkpointer(ocp.StandardCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
 
 
 def _checksum(state: Any) -> int:
-    """Orbax does not notice all changed bytes."""
+    """Returns a checksum of our own, since Orbax does not notice every changed byte."""
     return zlib.crc32(str([zlib.crc32(np.ascontiguousarray(leaf).data) for leaf in jax.tree.leaves(state)]).encode())
 
 

@@ -1,6 +1,6 @@
-"""Training examples: patches drawn by rain class from all regions, read, batched and prefetched.
+"""Training examples: patches that are drawn by rain class from all regions, and fed to the devices.
 
-Brings each step's examples to the devices: from a copy of the dataset that stays there, or else from the disk.
+The patches are cut from a copy of the data that stays on the devices if it fits, and are otherwise read from disk.
 """
 
 import contextlib
@@ -35,11 +35,11 @@ from downscaling.runtime.sharding import Feed, from_host, replicated
 from downscaling.training.cache import BlockCache, RegionStatistics, open_cache, region_statistics
 from verification.platforms import on_cpu
 
-RESIDENT_SHARE = 1 / 3  # Of the device memory that a step leaves free. Validation needs some of the rest.
+RESIDENT_SHARE = 1 / 3  # The data's share of the device memory that a step leaves free. Validation needs some too.
 COPIED_AT_ONCE = 2**25  # In bytes. The host never holds much more of the dataset for each core.
 
-type Places = tuple[jax.Array, ...]
-type Stream = tuple[np.ndarray, int, int, int]  # The arguments of `Examples.draws`.
+type Indices = tuple[jax.Array, ...]
+type DrawArguments = tuple[np.ndarray, int, int, int]
 
 
 class Patches(NamedTuple):
@@ -52,19 +52,21 @@ class Patches(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
+    """All that is needed to draw training patches. `caches`, `static`, `cells` and `statistics` are by region."""
+
     target: Target
     transforms: Transforms
     patch: tuple[int, int]  # In coarse cells.
-    caches: Sequence[BlockCache]  # By region, like `static`.
+    caches: Sequence[BlockCache]
     static: Sequence[np.ndarray]
-    cells: Sequence[np.ndarray]  # The numbers of the cells, `[H, W]`. It is empty unless the family takes them.
+    cells: Sequence[np.ndarray]  # The numbers of the cells, `[H, W]`, if the family takes them.
     classes: Sequence[np.ndarray]  # The region, image and corner of each rain class's patches.
     weights: Sequence[float]
     statistics: Sequence[RegionStatistics]
 
     @property
     def size(self) -> int:
-        """The bytes of all the training periods, as `whole_images` gives them."""
+        """The number of bytes in the training splits of all regions, as `whole_images` returns them."""
         each = (sum(part.nbytes for part in self.whole_images(n, range(1))) for n in range(len(self.caches)))
         return sum(size * cache.images for size, cache in zip(each, self.caches, strict=True))
 
@@ -74,10 +76,10 @@ class Examples:
         return self.static, [cells[..., None] for cells in self.cells]
 
     def draws(self, slots: np.ndarray, per_step: int, seed: int, first_step: int) -> grain.MapDataset:
-        """For each step from that one, `[*slots.shape, 5]`: where each example is from, as in `Patches`.
+        """Returns the `Patches.draws` of each step from `first_step` on, as `[*slots.shape, 5]`.
 
-        `slots` numbers the `per_step` examples of a step, which depend on the seed and the step alone. Where it has -1
-        for padding, so does the result.
+        `slots` numbers the `per_step` examples of a step, which depend only on the seed and the step. A slot of -1 is
+        padding, and gives a row of -1.
         """
         shuffled = [grain.MapDataset.source(c).shuffle(seed + n).repeat() for n, c in enumerate(self.classes)]
         shares = np.cumsum(np.array(self.weights) / sum(self.weights))
@@ -97,12 +99,11 @@ class Examples:
     def batches(
         self, slots: np.ndarray, per_step: int, seed: int, first_step: int, workers: int = 0
     ) -> grain.IterDataset:
-        """The patches of those `draws`, read ahead by two threads in this process, or in each of so many `workers`."""
-        steps = self.draws(slots, per_step, seed, first_step).map(
-            dataclasses.replace(self, static=(), cells=(), statistics=()).cut
-        )
+        """Returns the patches of `draws`, read ahead by two threads in this process or in each of the `workers`."""
+        reader = dataclasses.replace(self, static=(), cells=(), statistics=())  # Less is then sent to the workers.
+        steps = self.draws(slots, per_step, seed, first_step).map(reader.cut)
         read = steps.to_iter_dataset(grain.ReadOptions(num_threads=2, prefetch_buffer_size=2 if workers else 4))
-        return read.mp_prefetch(grain.MultiprocessingOptions(workers), lambda *_: cluster.leave_to_parent())
+        return read.mp_prefetch(grain.MultiprocessingOptions(workers), lambda *_: cluster.ignore_stop_signals())
 
     def cut(self, draws: np.ndarray) -> Patches:
         """Reads the patches of `[..., 5]` draws."""
@@ -126,7 +127,7 @@ class Examples:
 def prepare_examples(data: SplitData, config: Config, parent: Model | None = None) -> Examples:
     """Builds what the cache lacks, and fits one set of transforms to the training splits of all regions.
 
-    To fine-tune a `parent`, its own transforms are used.
+    When a `parent` is fine-tuned, its transforms are kept.
     """
     regions, schema, settings, family = data.split("train"), data.schema, config.settings.data, config.family
     patch, rain = data.patch_shape(settings.patch), LogTransform(schema.target.nominal_hours)
@@ -170,20 +171,19 @@ def _cache_name(region: Region, data: SplitData) -> str:
 
 
 def _numbered(masks: Sequence[np.ndarray]) -> list[Any]:
-    """Counts through the cells of all regions, and gives -1 where a mask is false."""
+    """Numbers the cells of all regions consecutively, with -1 where a mask is false."""
     starts = np.cumsum([0, *(mask.size for mask in masks)])
     numbers = (np.arange(start, end, dtype=np.int32) for start, end in itertools.pairwise(starts))
     return [np.where(mask, own.reshape(mask.shape), -1) for mask, own in zip(masks, numbers, strict=True)]
 
 
 def _rain_classes(patches: Sequence[np.ndarray], weights: Sequence[float]) -> tuple[list[np.ndarray], list[float]]:
-    """The origins of the patches in each class that has any, and its weight. Classes cut the wet share evenly."""
+    """Returns the patches and the weight of each class that is drawn. Classes are equal ranges of the wet share."""
     weights = weights or (1.0,)
-    origins = np.concatenate(
-        [np.c_[np.full(len(p), n, np.int32), p["image"], p["y"], p["x"]] for n, p in enumerate(patches)]
-    )
-    wet = np.concatenate([found["wet"] for found in patches])
-    labels = np.minimum((wet * len(weights)).astype(int), len(weights) - 1)
+    merged = np.concatenate(patches)
+    regions = np.repeat(np.arange(len(patches), dtype=np.int32), [len(found) for found in patches])
+    origins = np.c_[regions, merged["image"], merged["y"], merged["x"]]
+    labels = np.minimum((merged["wet"] * len(weights)).astype(int), len(weights) - 1)
     shares = np.bincount(labels, minlength=len(weights)) / len(labels)
     drawn = [label for label, weight in enumerate(weights) if weight and shares[label]]
     if not drawn:
@@ -197,11 +197,14 @@ def _rain_classes(patches: Sequence[np.ndarray], weights: Sequence[float]) -> tu
 
 
 def feed_batches(examples: Examples, feed: Feed, seed: int, first_step: int, step_bytes: int) -> Generator[Batch]:
-    """Returns the batches from that step on. They are the same by either way, and a step needs `step_bytes`."""
+    """Returns the batches from `first_step` on, from the devices if the data fits beside a step's `step_bytes`.
+
+    The batches are the same whether they come from the devices or from the disk.
+    """
     stream = feed.local_slots, math.prod(feed.shape), seed, first_step
-    if on_cpu():  # Its cores are busy with the steps, and two threads keep up with those.
+    if on_cpu():  # The cores are busy with the steps, and two threads read fast enough.
         return from_disk(examples, feed, stream, workers=0)
-    memory = feed.mesh.local_devices[0].memory_stats() or {}  # Some of XLA's allocators keep no figures.
+    memory = feed.mesh.local_devices[0].memory_stats() or {}  # Some of XLA's allocators keep no statistics.
     free, size = memory.get("bytes_limit", 0) - step_bytes, examples.size
     if all(cluster.gather(size <= RESIDENT_SHARE * free)):
         log.info("The training examples (%.2f GiB) are kept on each device.", size / 2**30)
@@ -210,39 +213,38 @@ def feed_batches(examples: Examples, feed: Feed, seed: int, first_step: int, ste
     return from_disk(examples, feed, stream, workers=cpu.cores())
 
 
-def from_disk(examples: Examples, feed: Feed, stream: Stream, workers: int) -> Generator[Batch]:
-    """Reads them in so many processes, or in threads if that is 0."""
+def from_disk(examples: Examples, feed: Feed, stream: DrawArguments, workers: int) -> Generator[Batch]:
+    """Yields batches that are read by `workers` processes, or by threads if that is 0."""
     static = from_host(examples.fine_fields, feed.mesh)
-    complete = _for_each_example(functools.partial(_complete, examples), feed)
+    complete = _for_each_example(functools.partial(_make_example, examples), feed)
     with contextlib.closing(iter(examples.batches(*stream, workers))) as batches:
         for patches in batches:
             yield complete(static, feed.put(patches))
 
 
-def from_devices(examples: Examples, feed: Feed, stream: Stream) -> Generator[Batch]:
-    """Copies the training periods to every device now. Each step then sends only the places of its patches."""
+def from_devices(examples: Examples, feed: Feed, stream: DrawArguments) -> Generator[Batch]:
+    """Copies the training splits to every device now. Each step then sends only the positions of its patches."""
 
     def cut(regions: Any, draw: jax.Array) -> Batch:
         static, predictors, rain = regions
         region, image, y, x, case = draw
         coarse = _window(predictors, region, (image, case), (y, x), examples.patch, 1)
         fine = _window(rain, region, (image,), (y, x), examples.patch, examples.caches[0].factor)
-        return _complete(examples, static, (coarse, fine, draw))
+        return _make_example(examples, static, (coarse, fine, draw))
 
-    copies = [_copy_region(examples, number, feed.mesh) for number in range(len(examples.caches))]
+    copies = [_copy_to_devices(examples, number, feed.mesh) for number in range(len(examples.caches))]
     regions = from_host(examples.fine_fields, feed.mesh), *zip(*copies, strict=True)
     cut_each, draws = _for_each_example(cut, feed), examples.draws(*stream)
     return (cut_each(regions, feed.put(draws[step])) for step in itertools.count())
 
 
 def _for_each_example(function: Callable[[Any, Any], Batch], feed: Feed) -> Callable[[Any, Any], Batch]:
-    """Compiles `function(what every device has, one example)` for the examples that each device is fed."""
+    """Compiles `function(replicated_data, one_example)` for the examples that each device is fed."""
     each, rows = jax.vmap(jax.vmap(function, (None, 0)), (None, 0)), feed.sharding.spec
     return jax.jit(jax.shard_map(each, mesh=feed.mesh, in_specs=(jax.P(), rows), out_specs=rows, check_vma=False))
 
 
-def _complete(examples: Examples, fine_fields: Any, patch: Sequence[jax.Array]) -> Batch:
-    """Returns the example of one of the `Patches`, given the `Examples.fine_fields` on its device."""
+def _make_example(examples: Examples, fine_fields: Any, patch: Sequence[jax.Array]) -> Batch:
     predictors, rain, (region, _, y, x, _) = patch
     place = region, (), (y, x), examples.patch, examples.caches[0].factor
     static, cells = (_window(fields, *place) if fields else None for fields in fine_fields)
@@ -250,7 +252,7 @@ def _complete(examples: Examples, fine_fields: Any, patch: Sequence[jax.Array]) 
 
 
 def _window(
-    regions: Sequence[jax.Array], region: jax.Array, index: Places, corner: Places, shape: tuple[int, int], scale: int
+    regions: Sequence[jax.Array], region: jax.Array, index: Indices, corner: Indices, shape: tuple[int, int], scale: int
 ) -> jax.Array:
     """Returns a window of `regions[region][index]`, with its corner and shape in cells that are `scale` times as large.
 
@@ -266,8 +268,7 @@ def _window(
     return jax.lax.select_n(region, *map(of_region, regions))
 
 
-def _copy_region(examples: Examples, region: int, mesh: Mesh) -> tuple[jax.Array, ...]:
-    """Returns all its `Examples.whole_images`, on every device."""
+def _copy_to_devices(examples: Examples, region: int, mesh: Mesh) -> tuple[jax.Array, ...]:
     images, first = examples.caches[region].images, examples.whole_images(region, range(1))
     at_once = min(images, max(1, COPIED_AT_ONCE // sum(part.nbytes for part in first)))
     starts = np.minimum(np.arange(0, images, at_once), images - at_once).tolist()  # The last part overlaps another.

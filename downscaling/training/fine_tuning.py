@@ -22,12 +22,12 @@ def require_suitable_parent(parent: Model, config: Config, data: SplitData) -> N
     idle = getattr(parent.architecture, "idle_fields", ())
     if changed := [name for name in wanted if own[name] != wanted[name] and name not in idle]:
         flags = " ".join(f"--config.model.{name}={str(wanted[name]).replace(' ', '').strip('()')}" for name in changed)
-        raise InputError(f"{what} has another network than this config. Add {flags}.")
+        raise InputError(f"{what} has a different network from this config. Add {flags}.")
     theirs, ours = parent.schema, data.schema
     if sorted(set(comma_separated(config.settings.data.predictors))) not in ([], names := sorted(theirs.predictors)):
         raise InputError(f"{what} takes the predictors {','.join(names)}. Set --config.data.predictors to those.")
     if [*theirs.predictors.items(), *theirs.static.items()] != [*ours.predictors.items(), *ours.static.items()]:
-        raise InputError(f"{what} takes other fields or units than the model that it is compared with. Train it apart.")
+        raise InputError(f"{what} takes other fields or units than the model that it is compared with. Train it alone.")
     periods = theirs.target.implied_period, ours.target.implied_period
     if theirs.factor != ours.factor or not same_period(*periods):
         raise InputError(
@@ -53,7 +53,7 @@ def inherit(model: Model, parent: Model) -> Model:
         "synthetic": model.history["synthetic"] or parent.history["synthetic"],
     }
     weights = traverse_util.path_aware_map(
-        lambda path, array: _moved_map(array, parent, model) if path[-1] == "location_map" else array, parent.weights
+        lambda path, array: _new_map(array, parent, model) if path[-1] == "location_map" else array, parent.weights
     )
     return dataclasses.replace(model, weights=weights, history=model.history | history)
 
@@ -65,7 +65,7 @@ def _dates_to_inherit(parent: Model) -> list[dict[str, Any]]:
     return parent.history["dates_inherited"] + seen
 
 
-def _moved_map(rows: np.ndarray, parent: Model, model: Model) -> np.ndarray:
+def _new_map(rows: np.ndarray, parent: Model, model: Model) -> np.ndarray:
     """Returns the new location map. A grid that the parent knew keeps its rows, and any other starts at zero."""
     domains = parent.domains.values()
     parts = np.split(rows, np.cumsum([math.prod(domain.grid.shape) for domain in domains])[:-1])

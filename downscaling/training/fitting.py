@@ -1,4 +1,4 @@
-"""From a config and its data to a trained and calibrated model."""
+"""Turns a config and its data into a trained and calibrated model."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -26,12 +26,10 @@ from downscaling.training.validation import Validation, fit_calibration
 def untrained_model(config: Config, data: SplitData, examples: Examples) -> Model:
     """Returns a model that lacks only its weights and its calibration."""
     settings, regions, cells = config.settings, data.split("train"), iter(examples.cells)
-    domains = {
-        region.name: Domain(
-            region.grid, region.read_static(data.schema.static), next(cells, None), one.ever_observed, one.ever_missing
-        )
-        for region, one in zip(regions, examples.statistics, strict=True)
-    }
+    domains = {}
+    for region, found in zip(regions, examples.statistics, strict=True):
+        static = region.read_static(data.schema.static)
+        domains[region.name] = Domain(region.grid, static, next(cells, None), found.ever_observed, found.ever_missing)
     spans = {name: splits.spans(found) for name, found in data.regions.items()}
     history = new_history(
         seed=settings.seed,
@@ -80,7 +78,7 @@ def fit(
 
 def make_trainer(config: Config, layout: Layout, mesh: Any) -> Trainer:
     options = {name: section for name, section in config.sections.items() if name != "sampler"}
-    if (microbatches := config.settings.train.microbatches) > 1:  # A family need not offer them.
+    if (microbatches := config.settings.train.microbatches) > 1:  # A family need not support microbatches.
         options["microbatches"] = microbatches
     return config.family.trainer(layout, mesh, training_precision(config.settings.precision), **options)
 

@@ -1,4 +1,4 @@
-"""Trains, resumes, stops when asked to, and chooses the checkpoint."""
+"""The training loop. It resumes, stops when it is asked to, and chooses the best checkpoint."""
 
 import contextlib
 import dataclasses
@@ -17,17 +17,8 @@ from jax.sharding import Mesh
 from downscaling.errors import Stopped
 from downscaling.family import Batch, Trainer
 from downscaling.forecasting.model import Model
-from downscaling.runtime import cluster, costs, cpu, devices
+from downscaling.runtime import cluster, costs, cpu, devices, sharding
 from downscaling.runtime.progress import log, progress
-from downscaling.runtime.sharding import (
-    AXIS,
-    Feed,
-    abstract_batch,
-    compile_initializer,
-    compile_step,
-    from_host,
-    replicated,
-)
 from downscaling.settings import Settings, TrainSettings
 from downscaling.training import checkpoints
 from downscaling.training.examples import Examples, feed_batches
@@ -36,7 +27,7 @@ from downscaling.training.validation import Validation
 from verification.platforms import on_cpu
 
 MOST_PICTURES = 10
-UNPROFILED_STEPS = 3  # The first are slow.
+UNPROFILED_STEPS = 3  # The first steps are slow, so the profile skips them.
 MEMORY_ADVICE = (
     "Raise --config.train.microbatches, which changes only the rounding, or use more GPUs; or else lower "
     "--config.train.batch_size, --config.data.patch or --config.model.features."
@@ -56,9 +47,7 @@ class Outputs(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Run:
-    """The steps, and what happens between them."""
-
+class _TrainingRun:
     trainer: Trainer
     validation: Validation
     store: checkpoints.Checkpoints
@@ -67,20 +56,12 @@ class _Run:
     settings: TrainSettings
     outputs: Outputs
 
-    def take_steps(
-        self,
-        take_step: Callable[..., Any],
-        state: Any,
-        batches: Iterator[Batch],
-        done: int,
-        must_stop: Callable[[], bool],
-    ) -> None:
+    def take_steps(self, take_step: Any, state: Any, batches: Iterator[Batch], done: int, mesh: Mesh) -> None:
         steps, saves, profiled = self.settings.steps, self.saves, self.settings.profile_steps
+        must_stop = _stop_vote(mesh)
         pictures = list(saves)[:: -math.ceil(len(saves) / MOST_PICTURES)]
-        with (
-            progress(None, "Training", initial=done, total=steps, unit="step") as bar,
-            contextlib.ExitStack() as profiler,
-        ):
+        bar = progress(None, "Training", initial=done, total=steps, unit="step")
+        with bar, contextlib.ExitStack() as profiler:
             for step in range(done + 1, steps + 1):
                 if self.events and profiled and step == done + UNPROFILED_STEPS + 1:
                     profiler.enter_context(_profiled(self.outputs.tensorboard))
@@ -104,14 +85,14 @@ class _Run:
                 if saves.get(step):
                     bar.set_postfix(self.validate(step, state), refresh=False)
                 if step in pictures:
-                    self.show(step, state)
+                    self.draw_examples(step, state)
                 bar.update()
                 if saves.get(step) and self.is_out_of_patience(step):
                     break
         self.store.wait()
 
     def is_out_of_patience(self, step: int) -> bool:
-        """Of a step that has been validated."""
+        """Returns whether training should end early at this step, which must have been validated."""
         patience = self.settings.patience
         if is_over := bool(patience) and step - (best := self.store.best_step()) >= patience:
             log.info("Ending at step %d, since none after %d was better. See --config.train.patience.", step, best)
@@ -122,21 +103,21 @@ class _Run:
         return checkpoints.schedule(self.settings.steps, self.settings.checkpoints, self.settings.patience > 0)
 
     def save(self, step: int, state: Any) -> None:
-        self.metrics.write(step)  # It raises if this step diverged, so that is never saved.
-        self.store.save(step, lambda: jax.tree.map(np.array, checkpoints.without_keys(_local(state))))
+        self.metrics.write(step)  # This raises if the step diverged, so a diverged state is never saved.
+        self.store.save(step, lambda: jax.tree.map(np.array, checkpoints.without_keys(_local_copy(state))))
 
     def validate(self, step: int, state: Any) -> dict[str, float]:
-        """After the save, so that a stop loses nothing: a resumed run validates again."""
+        """Scores a step that has already been saved, so that a stop loses nothing: a resumed run validates it again."""
         with self.metrics.paused():
-            start, scores = time.perf_counter(), self.validation.scores(_local(self.trainer.weights(state)))
+            start, scores = time.perf_counter(), self.validation.scores(_local_copy(self.trainer.weights(state)))
             self.metrics.amend(step, scores | {"seconds_validating": time.perf_counter() - start})
             self.store.set_scores(step, scores)
         return scores
 
-    def show(self, step: int, state: Any) -> None:
+    def draw_examples(self, step: int, state: Any) -> None:
         if self.events:
             with self.metrics.paused():
-                for region, fields in self.validation.examples(_local(self.trainer.weights(state))).items():
+                for region, fields in self.validation.examples(_local_copy(self.trainer.weights(state))).items():
                     self.events.add_fields(step, f"observed_and_members/{region}", fields)
 
 
@@ -149,34 +130,34 @@ def train(
     outputs: Outputs,
     first_weights: Any = None,
 ) -> Choice:
-    """Goes on from the latest checkpoint to `train.steps`, and gives the weights that did best in validation."""
-    steps, feed = settings.train.steps, Feed(mesh, (trainer.batches_per_step, settings.train.batch_size))
+    """Trains from the latest checkpoint to `train.steps`, and returns the weights that did best in validation."""
+    steps, feed = settings.train.steps, sharding.Feed(mesh, (trainer.batches_per_step, settings.train.batch_size))
     like = jax.eval_shape(trainer.initialize, jax.random.key(0))
 
     with devices.explaining_failures(MEMORY_ADVICE), devices.compiling_together(), contextlib.ExitStack() as stack:
         plain = jax.eval_shape(checkpoints.without_keys, like)
-        store = stack.enter_context(
-            checkpoints.open_checkpoints(outputs.checkpoints, plain, settings.train.decibel_cost)
-        )
+        opened = checkpoints.open_checkpoints(outputs.checkpoints, plain, settings.train.decibel_cost)
+        store = stack.enter_context(opened)
         done, state, scores = store.latest()
         kind, processes = mesh.devices.flat[0].device_kind, cluster.process_count()
         log.info("Training from step %d to %d. Devices: %d %s. Processes: %d.", done, steps, mesh.size, kind, processes)
         take_step, step_flops, step_bytes = _compile(trainer, feed, like, validation.model)
         if done:
-            state = checkpoints.with_keys(from_host(state, mesh), like)
+            state = checkpoints.with_keys(sharding.from_host(state, mesh), like)
         else:
-            state = compile_initializer(functools.partial(_first_state, trainer), mesh)(settings.seed, first_weights)
+            initialize = sharding.compile_initializer(functools.partial(_first_state, trainer), mesh)
+            state = initialize(settings.seed, first_weights)
         events = Events(outputs.tensorboard, done) if cluster.is_leader() else None
         stack.callback(events.close if events else lambda: None)
         metrics = MetricsLog(outputs.metrics, events, done, step_flops)
-        run = _Run(trainer, validation, store, metrics, events, settings.train, outputs)
+        run = _TrainingRun(trainer, validation, store, metrics, events, settings.train, outputs)
         if run.saves.get(done) and scores is None:
             scores = run.validate(done, state)
         if done < steps and not (scores and run.is_out_of_patience(done)):
             batches = feed_batches(examples, feed, settings.seed, done, step_bytes)
-            cluster.gather(None)  # One may have compiled far sooner, and the first collective waits only half a minute.
+            cluster.gather(None)  # Compile times differ, and the first collective waits only half a minute.
             with contextlib.closing(batches), cluster.deferring_stops():
-                run.take_steps(take_step, state, batches, done, _stop_vote(mesh))
+                run.take_steps(take_step, state, batches, done, mesh)
         del state
         best, state, scores = store.best()
     weights = trainer.weights(state)
@@ -188,10 +169,10 @@ def _first_state(trainer: Trainer, seed: jax.Array, weights: Any) -> Any:
     return state if weights is None else trainer.with_weights(state, weights)
 
 
-def _compile(trainer: Trainer, feed: Feed, like: Any, model: Model) -> tuple[Any, float, int]:
-    """Returns the step, and its operations and its bytes of memory on one device."""
-    batch = abstract_batch(model.layout, feed.slots.shape, model.family.takes_cells(model.architecture))
-    traced = compile_step(trainer.step, feed).trace(like, batch)
+def _compile(trainer: Trainer, feed: sharding.Feed, like: Any, model: Model) -> tuple[Any, float, int]:
+    """Returns the compiled step, and its floating-point operations and bytes of memory on one device."""
+    batch = sharding.abstract_batch(model.layout, feed.slots.shape, model.family.takes_cells(model.architecture))
+    traced = sharding.compile_step(trainer.step, feed).trace(like, batch)
     compiled = traced.lower().compile()
     cpu.release_memory()
     size = costs.compiled_bytes(compiled)
@@ -207,11 +188,14 @@ def _profiled(folder: Path) -> contextlib.AbstractContextManager[Any]:
 
 
 def _stop_vote(mesh: Mesh) -> Callable[[], bool]:
-    """To ask once a step whether any process must stop. All get the same answer, a step late so that none waits."""
+    """Returns a function to call once per step, which says whether any process must stop.
+
+    All processes get the same answer. It comes one step late, so that none has to wait.
+    """
     if cluster.process_count() == 1:
         return cluster.stop_is_requested
-    tally = jax.jit(jnp.any, out_shardings=replicated(mesh))
-    cast = functools.partial(jax.make_array_from_process_local_data, jax.NamedSharding(mesh, jax.P(AXIS)))
+    tally = jax.jit(jnp.any, out_shardings=sharding.replicated(mesh))
+    cast = functools.partial(jax.make_array_from_process_local_data, jax.NamedSharding(mesh, jax.P(sharding.AXIS)))
 
     def votes() -> Iterator[bool]:
         earlier = False
@@ -223,6 +207,5 @@ def _stop_vote(mesh: Mesh) -> Callable[[], bool]:
     return functools.partial(next, votes())
 
 
-def _local(tree: Any) -> Any:
-    """This process's own copy of arrays that every device has."""
+def _local_copy(tree: Any) -> Any:
     return jax.tree.map(lambda a: a.addressable_data(0), tree)

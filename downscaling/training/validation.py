@@ -1,6 +1,6 @@
-"""Tries weights on the validation period, with its times shared among the processes.
+"""Scores weights on the validation split, and calibrates a model on the training split.
 
-Fits a trained model's calibration on the training period, with its times shared among the processes.
+The processes of a job share the times among them.
 """
 
 import dataclasses
@@ -25,9 +25,8 @@ from downscaling.runtime.progress import log, progress
 from downscaling.settings import TrainSettings
 from downscaling.training.checkpoints import CRPS, RALSD
 
-EXAMPLE_MEMBERS, EXAMPLE_CHOICE = 3, 16
-WORST_RALSD = 100.0  # It stands for the infinite one of a forecast with no rain.
-
+EXAMPLE_MEMBERS, EXAMPLE_CANDIDATES = 3, 16
+WORST_RALSD = 100.0  # This replaces the infinite RALSD of a forecast with no rain.
 CALIBRATION_MEMBERS = 4
 
 
@@ -39,17 +38,16 @@ class Validation:
     seed: int
 
     def scores(self, weights: Any) -> dict[str, float]:
-        """The CRPS in the model's units over all observed cells, and the regions' mean RALSD if it is wanted.
+        """Returns the CRPS over all observed cells, in the target's units, and the regions' mean RALSD if it is used.
 
-        If one process must stop, all do.
+        If one process is asked to stop, all raise `Stopped`.
         """
         sums, distances = np.zeros(2), []
         is_fair = self.settings.validation_score == "fair_crps" and self.settings.validation_members > 1
         for region, domain in self.regions:
             times, spectra = cluster.my_share(region), np.zeros((2, math.ceil(max(region.grid.shape) / 2)))
-            for obs, ensemble in zip(
-                times.observations(), self._draw(times, domain, self.settings.validation_members, weights), strict=True
-            ):
+            ensembles = self._draw(times, domain, self.settings.validation_members, weights)
+            for obs, ensemble in zip(times.observations(), ensembles, strict=True):
                 if cluster.stop_is_requested():
                     break
                 scores = np.asarray(verification.crps(ensemble, obs, fair=is_fair))
@@ -65,10 +63,10 @@ class Validation:
         return found | ({RALSD: float(np.nan_to_num(distances).clip(max=WORST_RALSD).mean())} if distances else {})
 
     def examples(self, weights: Any) -> dict[str, np.ndarray]:
-        """For each region, a wet observation and then some members for it, `[N, H, W]`."""
+        """Returns `[N, H, W]` for each region: a wet observation, followed by some members for its time."""
         found = {}
         for region, domain in self.regions:
-            choice = region.at_most(EXAMPLE_CHOICE)
+            choice = region.at_most(EXAMPLE_CANDIDATES)
             targets = choice.targets()[:, 0]
             time = int(np.nansum(targets, axis=(1, 2)).argmax())
             members = next(self._draw(choice[time : time + 1], domain, EXAMPLE_MEMBERS, weights))
@@ -76,15 +74,14 @@ class Validation:
         return found
 
     def _draw(self, times: Region, domain: Domain, members: int, weights: Any) -> Iterator[Any]:
-        blocks = dataclasses.replace(self.model, weights=weights).blocks(
-            times, domain, members, self.seed, on_device=True
-        )
+        model = dataclasses.replace(self.model, weights=weights)
+        blocks = model.blocks(times, domain, members, self.seed, on_device=True)
         with devices.explaining_failures(MEMORY_ADVICE):
             yield from (ensemble for cases in whole_cases(blocks) for ensemble in cases[..., 0])
 
 
 def fit_calibration(model: Model, regions: Sequence[Region], fields: int, seed: int) -> Calibration | None:
-    """From about so many `fields`. Each region has the share of them that it has of the training cases."""
+    """Fits a calibration to about `fields` generated fields, shared among the regions by their numbers of cases."""
     cases = sum(len(region) * len(region.case_labels) for region in regions)
     members, histograms = min(math.ceil(fields / cases), CALIBRATION_MEMBERS), Histograms(model.schema.target)
     counts = np.zeros((2, BINS), int)
@@ -103,5 +100,5 @@ def fit_calibration(model: Model, regions: Sequence[Region], fields: int, seed: 
                 bar.update(members * size)
     calibration = histograms.fit(np.sum(cluster.gather(counts.tolist()), axis=0), members)
     if calibration is None:
-        log.info("The training period has too few wet cells to calibrate on, so the outputs stay as they are.")
+        log.info("The training split has too few wet cells to calibrate on, so the outputs stay as they are.")
     return calibration
