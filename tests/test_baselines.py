@@ -9,7 +9,7 @@ from sklearn import linear_model
 import verification
 from downscaling.data.region import open_regions
 from downscaling.data.splits import split_regions
-from downscaling.evaluation.baselines import fit_baselines, glm, observed, rainfarm
+from downscaling.evaluation.baselines import FITTERS, fit_baselines, glm, observed, rainfarm
 from downscaling.evaluation.baselines.observed import bilinear
 from downscaling.settings import BASELINES, DataSettings
 from tests.helpers import as_region, normal
@@ -31,6 +31,10 @@ def test_quantile_mapping_undoes_a_monotone_bias_in_each_cell(weather, monkeypat
     region = as_region(weather)
     (mapped,) = forecasts(region, region, ["quantile_mapping"]).values()
     assert np.abs(mapped[:, 0] / truth - 1).mean() < tolerance
+
+
+def test_every_baseline_has_a_fitting_function():
+    assert set(FITTERS) == set(BASELINES)
 
 
 def test_the_order_in_which_times_are_stored_changes_no_baseline(weather):
@@ -91,7 +95,7 @@ def test_the_glm_of_a_cell_is_that_of_scikit_learn(monkeypatch):
 @pytest.mark.parametrize("most_cells", [30, 120])
 def test_the_glm_draws_from_its_distribution_and_a_large_grid_borrows_from_a_lattice(weather, monkeypatch, most_cells):
     monkeypatch.setattr(glm, "MOST_CELLS", most_cells)
-    monkeypatch.setattr(observed, "LONGEST", 60)
+    monkeypatch.setattr(observed, "PATTERN_LENGTH", 60)
     weather["precipitation"][:] = np.exp(0.3 * normal(40, 10, 12)) * np.where(np.arange(12) < 6, 1, 10)
     region = as_region(weather)
     found = observed.fit_patterns(region, region.predictor_units)

@@ -15,39 +15,37 @@ from downscaling.errors import InputError
 from downscaling.evaluation.baselines.observed import Patterns, has_coarse_rain, interpolated_in_turn, observed_in_turn
 
 COMPONENTS = 20
-FARTHEST = 5  # Standard deviations of a component. The log link would blow a longer extrapolation up.
+MOST_DEVIATIONS = 5  # Components are clipped at this many standard deviations, since the log link is exponential.
 RIDGE = 15.0
-DRY = 0.01  # In mm. Models' endless traces of rain would ruin the shape of the gamma.
-MOST_CELLS, MOST_VALUES = 2**14, 5 * 10**7  # To fit; and that times the number of times.
+DRY = 0.01  # Less than this many mm is dry. The traces of rain in model output would distort the gamma's shape.
+MOST_CELLS, MOST_VALUES = 2**14, 5 * 10**7  # The fit takes at most this many cells, and this many values in all.
 BLOCK_VALUES = 2**19
 MOST_STEPS = 30
-
-Derivatives = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Glm:
     projection: np.ndarray  # [value of a pattern, component]
-    odds: np.ndarray  # [fitted cell, coefficient]: of 1, of each component, and of the local rain
+    odds: np.ndarray  # [fitted cell, coefficient], for the intercept, each component and the local rain
     amounts: np.ndarray
     dispersion: np.ndarray  # [fitted cell]
-    fitted_cell: np.ndarray  # [H, W]: whose coefficients each cell takes
-    hours: float  # Amounts are depths in mm over this period,
-    most: float  # and the highest in training bounds their mean.
+    fitted_cell: np.ndarray  # The index of the coefficients that each cell takes, [H, W].
+    hours: float  # Amounts are depths in mm over this accumulation period.
+    highest: float  # The highest amount in training, which bounds the mean.
 
     def distribution(self, pattern: np.ndarray, interpolated: np.ndarray | None) -> tuple[np.ndarray, ...]:
-        """`[H, W]` each: the chance of rain, its mean in mm/h when it falls, and the shape of its gamma."""
-        components = np.clip(pattern @ self.projection, -FARTHEST, FARTHEST)
+        """Returns the probability of rain, its mean in mm/h when it falls, and its gamma shape, each `[H, W]`."""
+        components = np.clip(pattern @ self.projection, -MOST_DEVIATIONS, MOST_DEVIATIONS)
         shared, cells = np.append(np.float32(1), components), self.fitted_cell
         local = 0 if interpolated is None else np.log1p(interpolated * self.hours)
         odds, amount = ((b[:, :-1] @ shared)[cells] + b[cells, -1] * local for b in (self.odds, self.amounts))
-        mean = np.exp(np.minimum(amount, math.log(self.most))) / self.hours
+        mean = np.exp(np.minimum(amount, math.log(self.highest))) / self.hours
         return special.expit(odds), mean, 1 / self.dispersion[cells]
 
     def __call__(
         self, pattern: np.ndarray, interpolated: np.ndarray | None, members: int, rng: np.random.Generator
     ) -> np.ndarray:
-        """Every cell of every member is an independent draw."""
+        """Returns `[M, H, W]`, in which every cell of every member is an independent draw."""
         chance, mean, shape = (field.ravel() for field in self.distribution(pattern, interpolated))
         ensemble, scale = np.zeros((members, chance.size), np.float32), mean / shape
         for member in ensemble:
@@ -57,7 +55,7 @@ class Glm:
 
 
 def fit_glm(patterns: Patterns) -> Glm:
-    """A large grid is fitted on a lattice of its cells, and a long period on some of its times."""
+    """Fits the model. On a large grid it takes a regular subset of the cells, and of many times a random subset."""
     shape, hours = patterns.times.grid.shape, patterns.times.target.nominal_hours
     step = math.ceil(math.sqrt(math.prod(shape) / MOST_CELLS))
     is_fitted = np.zeros(shape, bool)
@@ -83,14 +81,14 @@ def fit_glm(patterns: Patterns) -> Glm:
 
 
 def _principal_components(library: np.ndarray) -> np.ndarray:
-    """The projection on them, scaled to give each a variance of 1."""
+    """Returns the projection on the leading principal components, scaled to give each a variance of 1."""
     variances, axes = np.linalg.eigh((library.T @ library).astype(float) / len(library))
     leading = np.flatnonzero(variances > 1e-4)[-COMPONENTS:]
     return (axes[:, leading] / np.sqrt(variances[leading])).astype(np.float32)
 
 
 def _fit_cells(shared: np.ndarray, local: np.ndarray, rain: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """`shared` is `[time, K]`, and the others `[cell, time]`."""
+    """Returns the odds, amounts and dispersion of `Glm`. `shared` is `[time, K]`, and the others `[cell, time]`."""
     is_observed, is_wet = ~np.isnan(rain), rain >= DRY
     amounts, wet_times = np.where(is_wet, rain, 0), is_wet.sum(axis=1)
 
@@ -102,7 +100,7 @@ def _fit_cells(shared: np.ndarray, local: np.ndarray, rain: np.ndarray) -> tuple
         ratio = amounts * np.exp(-linear.clip(-20, 20))
         return is_wet - ratio, ratio
 
-    # The halves keep the constant forecast of an all but dry cell finite.
+    # Adding 0.5 keeps the constant forecast finite in a cell that is almost always dry.
     odds, _ = _newton(bernoulli, shared, local, special.logit((wet_times + 0.5) / (is_observed.sum(axis=1) + 1)))
     means, linear = _newton(gamma, shared, local, np.log((amounts.sum(axis=1) + 0.5) / (wet_times + 0.5)))
     pearson, freedom = np.sum(gamma(linear)[0] ** 2, axis=1), np.maximum(wet_times - means.shape[1], 0)
@@ -110,9 +108,12 @@ def _fit_cells(shared: np.ndarray, local: np.ndarray, rain: np.ndarray) -> tuple
 
 
 def _newton(
-    derivatives: Derivatives, shared: np.ndarray, local: np.ndarray, intercepts: np.ndarray
+    derivatives: Callable[[np.ndarray], tuple[np.ndarray, ...]],
+    shared: np.ndarray,
+    local: np.ndarray,
+    intercepts: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each cell's coefficients and linear predictor, for a convex loss with a ridge around a constant forecast."""
+    """Returns each cell's coefficients and linear predictor. A ridge penalty pulls them towards a constant forecast."""
     size = shared.shape[1]
     prior = np.pad(intercepts[:, None], [(0, 0), (0, size)]).astype(np.float32)
     products = (shared[:, :, None] * shared[:, None]).reshape(len(shared), -1)  # All Hessians become one product.

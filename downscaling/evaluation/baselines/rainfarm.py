@@ -1,4 +1,4 @@
-"""RainFARM (Rebora et al. 2006), as Harris et al. used it: random texture that carries on the coarse spectrum."""
+"""RainFARM (Rebora et al. 2006), as Harris et al. used it: random texture that extends the coarse spectrum."""
 
 import functools
 import math
@@ -6,11 +6,11 @@ import math
 import numpy as np
 from scipy import fft, signal
 
-USUAL_SLOPE, STEEPEST = 3.0, 8.0  # The first is for a field with no spectrum to fit.
+DEFAULT_SLOPE, STEEPEST_SLOPE = 3.0, 8.0  # The default is for a field with no spectrum to fit.
 
 
 def downscale(coarse: np.ndarray, factor: int, members: int, rng: np.random.Generator) -> np.ndarray:
-    """`[h, w]` rain to `[M, H, W]`. It corrects no error: the coarse cells keep about their totals."""
+    """Returns `[M, H, W]` from `[h, w]` rain. It corrects no error: each coarse cell keeps about the same total."""
     (height, width), smooth_rain = coarse.shape, _smoothed(coarse, factor)
     shape = height * factor, width * factor
     ensemble = np.zeros((members, *shape), np.float32)
@@ -28,7 +28,7 @@ def downscale(coarse: np.ndarray, factor: int, members: int, rng: np.random.Gene
 
 
 def spectral_slope(field: np.ndarray) -> float:
-    """Of the power law that fits the spectrum over the middle two thirds of the log wavenumbers."""
+    """Returns the exponent of the power law that fits the spectrum over the middle two thirds of log wavenumbers."""
     wavenumbers = np.hypot(fft.fftfreq(field.shape[0])[:, None], fft.fftfreq(field.shape[1]))
     power = np.abs(fft.fft2(field.astype(float))) ** 2
     is_usable = (wavenumbers > 0) & (power > 1e-24 * power.max())
@@ -36,12 +36,12 @@ def spectral_slope(field: np.ndarray) -> float:
     if is_usable.any():
         is_middle = np.abs(log_k - (log_k.min() + log_k.max()) / 2) <= np.ptp(log_k) / 3
         if is_middle.any() and np.ptp(log_k[is_middle]) > 1e-6:
-            return float(np.clip(-np.polyfit(log_k[is_middle], log_power[is_middle], 1)[0], 0, STEEPEST))
-    return USUAL_SLOPE
+            return float(np.clip(-np.polyfit(log_k[is_middle], log_power[is_middle], 1)[0], 0, STEEPEST_SLOPE))
+    return DEFAULT_SLOPE
 
 
 def _smoothed(coarse: np.ndarray, factor: int) -> np.ndarray:
-    """The cells repeated on the fine grid, and summed over a disc of a coarse cell's area."""
+    """Repeats the cells on the fine grid, and sums them over a disc with the area of a coarse cell."""
     neighbours = np.lib.stride_tricks.sliding_window_view(np.pad(coarse, 1), (3, 3)).reshape(-1, 9)
     blocks = (neighbours @ _overlaps(factor)).reshape(*coarse.shape, factor, factor)
     return blocks.swapaxes(1, 2).reshape(coarse.shape[0] * factor, -1)
@@ -49,7 +49,7 @@ def _smoothed(coarse: np.ndarray, factor: int) -> np.ndarray:
 
 @functools.cache
 def _overlaps(factor: int) -> np.ndarray:
-    """`[9, factor^2]`: how much of each neighbouring coarse cell lies in the disc around each fine cell."""
+    """Returns `[9, factor^2]`: how much of each neighbouring coarse cell lies in the disc around each fine cell."""
     radius = round(factor / math.sqrt(math.pi))
     disc = np.hypot(*np.mgrid[-radius : radius + 1, -radius : radius + 1]) <= radius
     neighbours = np.kron(np.eye(9).reshape(9, 3, 3), np.ones((factor, factor)))
