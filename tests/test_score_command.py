@@ -186,6 +186,11 @@ def test_what_is_guessed_or_left_out_is_said(score, forecast, observed, warning,
     assert [warning in line for line in warnings] == [True] * bool(warning)
 
 
+def test_the_abbreviations_are_spelt_out_once(score, capsys):
+    score(FORECAST, OBSERVED)
+    assert capsys.readouterr().out.count("crps: continuous ranked probability score") == 1
+
+
 def test_an_existing_output_is_left_alone(tmp_path, capsys):
     (path := tmp_path / "notes.csv").write_text("mine")
     assert main(["score", "a.nc", "b.nc", f"--output={path}"]) == 1

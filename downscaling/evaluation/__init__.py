@@ -1,1 +1,1 @@
-"""From forecasts and observations to scores and a report."""
+"""The scores of forecasts against observations, the baselines, and the report."""

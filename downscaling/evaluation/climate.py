@@ -1,7 +1,4 @@
-"""The climate of some rain: its distribution, means, wet days and annual maxima, summed one case at a time.
-
-One climate against another: a model's against the truth's, and a later period's against the first.
-"""
+"""The climate of rain (its distribution, means, wet days and annual maxima), and comparisons between climates."""
 
 import collections
 import dataclasses
@@ -20,24 +17,37 @@ from downscaling.data.splits import SEASONS, ClimatePeriods
 from verification import Interval
 from verification.tally import tally_of
 
-WET = (0.1, 1.0)  # In mm over the rain's period.
-MOST_SERIES = 4  # Of members, for annual maxima: each is a field to hold.
-# A bin is a range of float32 bit patterns, 64 to an octave. The first takes all that is below it too.
+TRUTH = "observed"
+WET = (0.1, 1.0)  # The depths, in mm over the accumulation period, from which a cell counts as wet.
+WET_NAMES = tuple(f"wet_{depth:g}mm" for depth in WET)
+POOLED = {  # The statistics of all cells and times together, with their titles in the report.
+    "mean": "Mean",
+    "centile_99": "99th centile",
+    "centile_99.9": "99.9th centile",
+    **{name: f"Share with {depth:g} mm" for name, depth in zip(WET_NAMES, WET, strict=True)},
+}
+BIAS_METRICS = POOLED | {
+    "annual_maximum": "Annual maximum",
+    "rms_mean": "RMS of the map of means",
+    "rms_std": "RMS of the map of spreads",
+}
+MOST_SERIES = 4  # Annual maxima come from at most this many members, since each needs a field in memory.
+# A bin is a range of float32 bit patterns, 64 to an octave. The first bin also takes all smaller values.
 _SHIFT = 17
 _FIRST, _LAST = (int(np.float32(depth).view(np.int32)) >> _SHIFT for depth in (2**-7, 2**13))
 EDGES = np.pad((np.arange(_FIRST + 1, _LAST + 1, dtype=np.int32) << _SHIFT).view(np.float32), (1, 0)).astype(float)
-_TERMS = 3 + len(WET)  # 1, the depth, its square, and whether it is wet.
+_TERMS = 3 + len(WET)  # The terms are 1, the depth, its square, and whether it reaches each of `WET`.
 
 
 @dataclasses.dataclass(frozen=True)
 class Climate:
-    """Sums of depths in mm. The members of a time share the weight of one."""
+    """Sums of depths in mm. The members of one time together have a weight of 1."""
 
-    stamps: np.ndarray  # [time], like `months`
-    months: np.ndarray
+    stamps: np.ndarray  # [time]
+    months: np.ndarray  # [time]
     periods: ClimatePeriods
     by_time: np.ndarray  # [time, term and bin], summed over cells
-    by_cell: dict[tuple[int, int], np.ndarray]  # [term, H, W], for each period and season
+    by_cell: dict[tuple[int, int], np.ndarray]  # [term, H, W], for each climate period and season
     annual_maximum: np.ndarray  # [H, W], the mean over years and members
 
     @property
@@ -49,18 +59,15 @@ class Climate:
         return sorted({season for _, season in self.by_cell})
 
     def maps(self, *, period: int | None = None, season: int | None = None) -> dict[str, np.ndarray]:
-        """Statistics over time in each cell; NaN where there is no value."""
+        """Returns statistics over time in each cell, with NaN where it has no value."""
         sums = (part for (p, s), part in self.by_cell.items() if period in (None, p) and season in (None, s))
         total = sum(sums, np.zeros((_TERMS, *self.annual_maximum.shape)))
         mean, square, *wet = ratio(total[1:], total[0])
         return {"mean": mean, "std": np.sqrt(np.maximum(square - mean**2, 0))} | dict(zip(WET_NAMES, wet, strict=True))
 
 
-WET_NAMES = tuple(f"wet_{depth:g}mm" for depth in WET)
-
-
 def summarise(cases: Iterable[np.ndarray], region: Region, to_depth: float, spans: ClimatePeriods) -> Climate:
-    """`cases` has `[M, H, W]` for each case of `region`, NaN where it is not to count. `to_depth` converts to mm."""
+    """Sums `[M, H, W]` for each case of `region`, and skips NaN. The factor `to_depth` converts the values to mm."""
     shape, count = region.grid.shape, len(region.case_labels)
     (years, seasons), period = splits.years_and_seasons(region.months), splits.period_indices(region.stamps, spans)
     by_time = np.zeros((len(region), _TERMS + len(EDGES) - 1))
@@ -80,16 +87,16 @@ def summarise(cases: Iterable[np.ndarray], region: Region, to_depth: float, span
 
 
 def pooled(sums: Any) -> dict[str, jax.Array]:
-    """Statistics of all cells and times, from a sum of rows of `Climate.by_time`. It may have leading axes."""
+    """Returns the `POOLED` statistics from a sum of rows of `Climate.by_time`, which may have leading axes."""
     high = centiles(sums, (0.99, 0.999))
     statistics = {"mean": sums[..., 1] / sums[..., 0], "centile_99": high[..., 0], "centile_99.9": high[..., 1]}
     return statistics | {name: sums[..., 3 + index] / sums[..., 0] for index, name in enumerate(WET_NAMES)}
 
 
 def centiles(sums: Any, levels: tuple[float, ...]) -> jax.Array:
-    """Interpolated within bins that are at most 1.6% wide. Those under 0.008 mm count as 0."""
+    """Returns quantiles, interpolated within bins that are at most 1.6% wide. Depths under 0.008 mm count as 0."""
     counts = jnp.asarray(sums[..., _TERMS:])
-    above = jnp.cumsum(counts[..., ::-1], axis=-1)  # From the top, where float32 must be exact.
+    above = jnp.cumsum(counts[..., ::-1], axis=-1)  # Summing from the top keeps float32 exact in the tail.
     wanted = (1 - jnp.array(levels)) * above[..., -1:]
     from_top = jnp.sum(above[..., None, :] < wanted[..., None], axis=-1)
     bins, edges = counts.shape[-1] - 1 - from_top, jnp.asarray(EDGES)
@@ -98,13 +105,13 @@ def centiles(sums: Any, levels: tuple[float, ...]) -> jax.Array:
 
 
 def density(sums: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """The probability per mm between `edges`."""
+    """Returns the probability per mm between `edges`."""
     cumulative = np.append(0, np.cumsum(sums[_TERMS:]))
     return ratio(np.diff(np.interp(edges, EDGES, cumulative)), cumulative[-1] * np.diff(edges))
 
 
 def ratio(numerator: Any, denominator: Any) -> np.ndarray:
-    """NaN where the denominator is 0."""
+    """Divides, and returns NaN where the denominator is 0."""
     return numerator / np.where(denominator == 0, np.nan, denominator)
 
 
@@ -124,34 +131,20 @@ def _sums(depths: jax.Array) -> tuple[jax.Array, jax.Array]:
     return terms / len(depths), histogram / len(depths)
 
 
-TRUTH = "observed"
-POOLED = {  # With their titles in the report.
-    "mean": "Mean",
-    "centile_99": "99th centile",
-    "centile_99.9": "99.9th centile",
-    **{name: f"Share with {depth:g} mm" for name, depth in zip(WET_NAMES, WET, strict=True)},
-}
-BIAS_METRICS = POOLED | {
-    "annual_maximum": "Annual maximum",
-    "rms_mean": "RMS of the map of means",
-    "rms_std": "RMS of the map of spreads",
-}
-
-
 @dataclasses.dataclass(frozen=True)
 class ClimateComparison:
-    """Climates of the same months, `TRUTH` first. Errors are shares of the truth: -0.1 is 10% too little."""
+    """Climates of the same months, with `TRUTH` first. Errors are relative to the truth: -0.1 is 10% too little."""
 
     name: str
     climates: Mapping[str, Climate]
-    is_paired: bool  # Whether they have the same weather too.
+    is_paired: bool  # Whether they also have the same weather at each time.
 
     @functools.cached_property
     def maps(self) -> dict[str, dict[str, np.ndarray]]:
         return {name: climate.maps() for name, climate in self.climates.items()}
 
     def bias(self, statistic: str) -> dict[str, np.ndarray]:
-        """For each climate but the truth, the map of its error."""
+        """Returns the map of the relative error of each climate except the truth."""
         truth = self.maps[TRUTH][statistic]
         return {name: ratio(maps[statistic], truth) - 1 for name, maps in self.maps.items() if name != TRUTH}
 
@@ -164,11 +157,12 @@ class ClimateComparison:
             is_shared = ~np.isnan(climate.annual_maximum + truth.annual_maximum)
             maxima = ratio(*(one.annual_maximum[is_shared].sum() for one in (climate, truth))) - 1
             of_maps = {f"rms_{statistic}": rms(maps[name]) for statistic, maps in biases.items()}
-            scores[name] = _relative(self._rows(climate), self._rows(truth)) | _plain(annual_maximum=maxima, **of_maps)
+            scores[name] = _relative(self._rows(climate), self._rows(truth))
+            scores[name] |= _no_interval(annual_maximum=maxima, **of_maps)
         return scores
 
     def _rows(self, climate: Climate) -> np.ndarray:
-        """What is resampled together: times, or months if the days do not pair."""
+        """Returns the sums that the bootstrap resamples: those of each time, or of each month if times are unpaired."""
         if self.is_paired:
             return climate.by_time
         return np.add.reduceat(climate.by_time, np.unique(climate.months, return_index=True)[1])
@@ -176,7 +170,7 @@ class ClimateComparison:
 
 @dataclasses.dataclass(frozen=True)
 class Change:
-    """From the first period of some climates to a `later` one, as a share of the first. `TRUTH` may be among them."""
+    """The relative change from the `first` climate period to a `later` one. `TRUTH` may be among the climates."""
 
     name: str
     climates: Mapping[str, Climate]
@@ -189,7 +183,7 @@ class Change:
         return names[self.first], names[self.later]
 
     def maps(self, season: int | None = None) -> dict[str, np.ndarray]:
-        """Of the change in mean rain."""
+        """Returns the map of the change in mean rain for each climate."""
         return {name: ratio(*self._means(climate, season)) - 1 for name, climate in self.climates.items()}
 
     @property
@@ -209,9 +203,9 @@ class Change:
             for season in climate.seasons if len(climate.seasons) > 1 else []:
                 later, first = self._means(climate, season)
                 sums = (means[~np.isnan(later + first)].sum() for means in (later, first))
-                scores[name] |= _plain(**{f"mean_{SEASONS[season]}": ratio(*sums) - 1})
+                scores[name] |= _no_interval(**{f"mean_{SEASONS[season]}": ratio(*sums) - 1})
             if TRUTH in maps:
-                scores[name] |= _plain(
+                scores[name] |= _no_interval(
                     rms_map=rms(maps[name] - maps[TRUTH]), correlation=_correlation(maps[name], maps[TRUTH])
                 )
         return scores
@@ -221,7 +215,7 @@ class Change:
 
 
 def changes(name: str, climates: Mapping[str, Climate]) -> list[Change]:
-    """One for each period with rain but the first."""
+    """Returns the change from the first climate period with data to each later one."""
     present = sorted(set(next(iter(climates.values())).period_of_time.tolist()) - {-1})
     return [Change(name, climates, present[0], later) for later in present[1:]]
 
@@ -237,12 +231,12 @@ def _correlation(a: np.ndarray, b: np.ndarray) -> float:
     return float(ratio(a @ b, np.linalg.norm(a) * np.linalg.norm(b)))
 
 
-def _plain(**values: float | np.ndarray) -> dict[str, Interval]:
+def _no_interval(**values: float | np.ndarray) -> dict[str, Interval]:
     return {name: Interval(float(value), np.nan, np.nan) for name, value in values.items()}
 
 
 def _relative(rows: np.ndarray, reference: np.ndarray) -> dict[str, Interval]:
-    """The pooled statistics of `rows` over those of `reference`, less 1. Both are resampled alike."""
+    """Returns the pooled statistics of `rows` divided by those of `reference`, minus 1, with paired intervals."""
     intervals = verification.bootstrap(_tallies(rows, reference))
     return {name: intervals[name] for name in POOLED}
 

@@ -1,9 +1,9 @@
-"""Which climates an experiment compares: those of its test period, and those of the runs that a GCM drove."""
+"""The climates that an experiment compares: those of its test split, and those of the runs that a GCM drove."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,9 +23,9 @@ from downscaling.runtime import files
 
 @dataclasses.dataclass(frozen=True)
 class ClimateEvaluation:
-    """Of one training region."""
+    """The climate results of one training region."""
 
-    region: Region  # Its test period.
+    region: Region  # The times of its test split.
     comparisons: list[ClimateComparison]
     changes: list[Change]
     examples: dict[str, tuple[str, dict[str, np.ndarray]]]  # For each GCM, a wet time and its fields in mm.
@@ -67,7 +67,7 @@ def evaluate_climate(
 
 
 def write_climate(evaluations: Sequence[ClimateEvaluation], folder: Path) -> None:
-    """The tables as `scores.csv`, and each set of maps as NetCDF."""
+    """Writes the scores as `scores.csv`, and each set of maps as NetCDF."""
     scores: dict[str, tables.Scores] = {}
     for evaluation in evaluations:
         for comparison in evaluation.comparisons:
@@ -82,7 +82,7 @@ def write_climate(evaluations: Sequence[ClimateEvaluation], folder: Path) -> Non
 
 @dataclasses.dataclass(frozen=True)
 class _Reader:
-    """Reads the climates of some rain, on the cells that all of it has."""
+    """A reader of climates, which keeps only the cells that all of them have."""
 
     target: Target
     period_ranges: str
@@ -93,9 +93,7 @@ class _Reader:
         """Returns the climates of the inputs' own target, of the forecasts and of the interpolated coarse rain."""
         spans, hours = climate_periods(times, self.period_ranges), self.target.nominal_hours
         has_target = all(file.has_target for file in times.files)
-
-        def observed() -> Iterator[np.ndarray]:
-            return shared_observations(times, forecasts.values())
+        observed = functools.partial(shared_observations, times, forecasts.values())
 
         def climate(cases: Iterable[np.ndarray], to_depth: float) -> Climate:
             gaps = map(np.isnan, observed()) if has_target else itertools.repeat(self.never_observed)
@@ -109,11 +107,12 @@ class _Reader:
         for name, forecast in forecasts.items():
             found[name] = climate(forecast.ensembles(times, None), hours * self.target.scale)
         if has_coarse_rain(times):
-            found["bilinear"] = climate(_interpolated(times), hours)
+            coarse = (rain for chunk in times.chunks() for time in coarse_rain(chunk) for rain in time)
+            found["bilinear"] = climate((bilinear(rain, times.grid.factor)[None] for rain in coarse), hours)
         return found
 
     def example(self, inputs: Region, forecast: Forecast, climate: Climate) -> tuple[str, dict[str, np.ndarray]]:
-        """Returns a time that is wetter than 95% of them, and some of its members in mm."""
+        """Returns a time that is wetter than 95% of the times, and some of its members in mm."""
         time, hours = int(np.argsort(climate.by_time[:, 1])[len(inputs) * 95 // 100]), self.target.nominal_hours
         members = next(iter(forecast.ensembles(inputs[time : time + 1], EXAMPLE_MEMBERS))) * hours * self.target.scale
         fields = {f"Member {number}": rain for number, rain in enumerate(members)}
@@ -123,14 +122,10 @@ class _Reader:
         return inputs.stamps[time], {title: np.where(self.never_observed, np.nan, f) for title, f in fields.items()}
 
 
-def _interpolated(region: Region) -> Iterator[np.ndarray]:
-    cases = (rain for chunk in region.chunks() for time in coarse_rain(chunk) for rain in time)
-    return (bilinear(rain, region.grid.factor)[None] for rain in cases)
-
-
 def _write_maps(folder: Path, name: str, maps: Mapping[str, np.ndarray], region: Region) -> None:
     kind, grid = name.partition("-")[0], region.grid
-    meaning = "mean rain over that of the " + {"bias": "observations", "change": "first period"}[kind] + ", less 1"
+    reference = "observations" if kind == "bias" else "first climate period"
+    meaning = f"mean rain divided by that of the {reference}, minus 1"
     values = grid.restore(np.array(list(maps.values()), np.float32))
     dataset = grid.fine_coordinates().assign_coords(source=list(maps))
     mapping = {"grid_mapping": key} if (key := mapping_name(dataset)) else {}

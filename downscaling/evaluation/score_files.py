@@ -1,4 +1,4 @@
-"""`python -m downscaling score`: anybody's ensemble file against observations, a few dates at a time."""
+"""The `score` command, which scores any ensemble file against observations, a few dates at a time."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,7 @@ from verification import Interval, Tally
 
 @dataclasses.dataclass(frozen=True)
 class ScoreOptions:
-    declared: Declaration  # About the forecast.
+    declared: Declaration  # This is about the forecast, and `observed` is about the observations.
     observed: Declaration
     member_dim: str | None
     thresholds: tuple[float, ...]
@@ -37,14 +37,14 @@ class ScoreOptions:
 
 
 def score_files(forecast_path: Path, observed_path: Path, options: ScoreOptions, output: Path | None) -> None:
-    """Prints the scores, for each lead time or the like apart, and writes them to `output` if there is one."""
+    """Prints the scores of each lead time or input member separately, and writes them to `output` if it is given."""
     with contextlib.ExitStack() as stack:
         if output:
             files.require_format(output, ".csv")
             stack.enter_context(files.exclusively(output))
             if output.exists():
                 raise InputError(f"{output} exists. Remove it, or choose another --output.")
-            (partial := stack.enter_context(files.atomically(output))).touch()  # If it cannot be written, say so now.
+            (partial := stack.enter_context(files.atomically(output))).touch()  # This fails early if it is unwritable.
         dataset, declared = scored_variables.open_scored(forecast_path, options.declared)
         forecast = scored_variables.find_forecast(
             stack.enter_context(dataset), forecast_path, declared, options.member_dim
@@ -60,14 +60,14 @@ def score_files(forecast_path: Path, observed_path: Path, options: ScoreOptions,
             results[name] = _score(case, observed, options)
             title = f"{name} ({observed.units})" if observed.units else name
             print(tables.intervals_to_text(title, results[name]), end="\n\n", flush=True)
+        print(tables.ABBREVIATIONS)
         if output:
-            partial.write_text(
-                tables.to_csv(tables.scores_frame({files.safe_name(observed_path.stem): results})), encoding="utf-8"
-            )
+            frame = tables.scores_frame({files.safe_name(observed_path.stem): results})
+            partial.write_text(tables.to_csv(frame), encoding="utf-8")
 
 
 def _observed_cases(name: str, forecast: Variable, observed: Variable) -> dict[str, Variable]:
-    """The parts that are scored apart, by their names in the results. A late lead may have no observation yet."""
+    """Returns the parts that are scored separately, by name. It skips any, such as a late lead, with no observation."""
     scored_variables.conversion(forecast, observed)  # Its errors say more than a lack of common times would.
     cases = {
         " ".join([name, *(f"{files.safe_name(str(dim))}={label}" for dim, label in labels.items())]): case
@@ -83,7 +83,7 @@ def _observed_cases(name: str, forecast: Variable, observed: Variable) -> dict[s
         )
     if unobserved:
         log.info("No observations were found for %s.", ", ".join(unobserved))
-    _warn_of_guesses(next(iter(cases.values())), observed)
+    _warn_of_unlabelled_points(next(iter(cases.values())), observed)
     return {name: case for name, case in cases.items() if name not in unobserved}
 
 
@@ -94,14 +94,13 @@ def _on_shared_coordinates(forecast: Variable, observed: Variable) -> tuple[Vari
         observed = dataclasses.replace(observed, array=observed.array.rename(dict(zip(theirs, ours, strict=True))))
     if not all({"lat", "lon"} <= set(variable.array.coords) for variable in (forecast, observed)):
         return forecast, observed
-
     forecast = dataclasses.replace(forecast, array=_snapped(forecast.array, observed.array))
+    return _without_mapping(forecast), _without_mapping(observed)
 
-    def without_mapping(variable: Variable) -> Variable:
-        mappings = [name for name, coord in variable.array.coords.items() if axes.is_mapping(coord)]
-        return dataclasses.replace(variable, array=variable.array.drop_vars(mappings))
 
-    return without_mapping(forecast), without_mapping(observed)
+def _without_mapping(variable: Variable) -> Variable:
+    mappings = [name for name, coord in variable.array.coords.items() if axes.is_mapping(coord)]
+    return dataclasses.replace(variable, array=variable.array.drop_vars(mappings))
 
 
 def _snapped(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
@@ -119,8 +118,7 @@ def _grid_dims(array: xr.DataArray) -> list[Any]:
     return [dims[0] for dims in found] if all(len(dims) == 1 for dims in found) else []
 
 
-def _warn_of_guesses(forecast: Variable, observed: Variable) -> None:
-    """Where only one of the files says what its points are, they may be paired wrongly."""
+def _warn_of_unlabelled_points(forecast: Variable, observed: Variable) -> None:
     for one, other in (forecast, observed), (observed, forecast):
         labelled = [{dim for c in v.array.coords.values() for dim in c.dims} for v in (one, other)]
         if dims := [dim for dim in other.array.dims if dim in labelled[0] - labelled[1]]:
@@ -128,7 +126,7 @@ def _warn_of_guesses(forecast: Variable, observed: Variable) -> None:
 
 
 def _case_dims(forecast: Variable, observed: Variable) -> list[Any]:
-    """The dimensions whose labels are scored apart. Any other that the observations lack is most likely a mistake."""
+    """Returns the dimensions whose labels are scored separately. Any other that the observations lack is an error."""
     array = forecast.array
     extra = [dim for dim in array.dims if dim not in (*observed.array.dims, "member", *forecast.series_dims())]
     if set(extra) - {*duration_names(array), "input_member"} or set(observed.array.dims) - {*array.dims, "time"}:
@@ -148,16 +146,18 @@ def _score(forecast: Variable, observed: Variable, options: ScoreOptions) -> dic
     settings = _scorecard_settings(forecast, options)
     at_once = max(CHUNK_VALUES * forecast.array.sizes["time"] // forecast.array.size, 1)
     is_rain = observed.periods is not None
-    # A depth of no period is taken for daily.
+    # A depth with no accumulation period is checked as if it were daily.
     hours = observed.period_hours or (24.0 if units.rain_kind(observed.units) == "depth" else None)
     stacks, observed_points = [], 0
     for start in progress(range(0, len(rows), at_once), "Scoring"):
         ensemble, obs = forecast.read(rows[start : start + at_once]), observed.read(observed_rows[start:][:at_once])
-        if is_rain:  # Not the forecast, which may well be negative.
+        if is_rain:  # The forecast is not checked, since it may be negative.
             opening.require_rain(obs.values, observed.units, hours, observed.source)
         ensemble = ensemble if (scale, offset) == (1, 0) else ensemble.astype(float) * scale + offset
+        # Their times and units have been matched already.
+        pair = (one.drop_vars(["time", PERIOD_END], errors="ignore").drop_attrs(deep=False) for one in (ensemble, obs))
         try:
-            tally = named.scorecard.tally(_bare(ensemble), _bare(obs), **settings)
+            tally = named.scorecard.tally(*pair, **settings)
         except ValueError as error:
             raise InputError(f"Cannot score {forecast.source} against {observed.source}. {error}") from error
         stacks.append(jax.device_get(tally))
@@ -173,34 +173,29 @@ def _score(forecast: Variable, observed: Variable, options: ScoreOptions) -> dic
     return {metric: interval for metric, interval in scores.items() if not np.ndim(interval.value)}
 
 
-def _bare(array: xr.DataArray) -> xr.DataArray:
-    """Without its times and units, which have been matched already."""
-    return array.drop_vars(["time", PERIOD_END], errors="ignore").drop_attrs(deep=False)
-
-
 def _stamps(forecast: Variable, observed: Variable) -> tuple[np.ndarray, np.ndarray]:
-    """The times of each, in a form that pairs them."""
+    """Returns the times of both variables as text that is equal where they pair up."""
     if forecast.calendar != observed.calendar:
         raise InputError(
             f"{forecast.source} has the calendar {forecast.calendar!r} and {observed.source} has "
             f"{observed.calendar!r}, so their dates do not pair up. Convert one."
         )
     # One file may be stamped at the start of its periods, and the other at their end.
-    are_placed = [_is_placed(variable) for variable in (forecast, observed)]
-    if any(are_placed) and not all(are_placed):
-        _require_stamped_alike(*(forecast, observed)[:: 1 if are_placed[0] else -1])
-    key = PERIOD_END if all(are_placed) else "time"
+    have_ends = [_has_period_ends(variable) for variable in (forecast, observed)]
+    if any(have_ends) and not all(have_ends):
+        _require_stamped_alike(*(forecast, observed)[:: 1 if have_ends[0] else -1])
+    key = PERIOD_END if all(have_ends) else "time"
     return as_stamps(forecast.array[key].values), as_stamps(observed.array[key].values)
 
 
-def _is_placed(variable: Variable) -> bool:
+def _has_period_ends(variable: Variable) -> bool:
     return PERIOD_END in variable.array.coords and (variable.periods is None or variable.periods.are_placed)
 
 
 def _require_stamped_alike(placed: Variable, other: Variable) -> None:
-    """Only one file says when its periods end, so the other's time stamps may mean either end of them.
+    """Raises `InputError` if the stamps of `other`, which has no time bounds, may mean either end of its periods.
 
-    Times of day are taken for ends, as the field has it, where the first file has them so. A date may name a day.
+    By convention a time of day is an end, if the stamps of `placed` are ends too. A date may name a whole day.
     """
     if not (placed.periods and other.periods and (hours := placed.period_hours)):
         return

@@ -1,7 +1,4 @@
-"""All that is kept of one forecast for one case, in a single pass over its members.
-
-The results of one region, and the differences between its forecasts.
-"""
+"""The scores of one forecast for one case, and the scorecard that gathers those of a region."""
 
 import dataclasses
 import functools
@@ -13,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import verification
-from downscaling.cf import units
 from downscaling.data.region import Region
 from downscaling.evaluation.climate import ratio
 from downscaling.settings import EvaluateSettings
@@ -21,61 +17,59 @@ from verification import Interval, Tally
 from verification.calls import compiled
 from verification.members import member_sum
 
-SCORES = {  # With their titles in the report. Lower is better.
+SCORES = {  # The values are their titles in the report. Lower is better.
     "crps": "CRPS",
     "rmseem": "RMSEEM",
     "ralsd": "RALSD (dB)",
     "variogram": "Variogram score",
 }
 LOG_SCORES = {"log_crps": "CRPS of log rain", "log_variogram": "Variogram score of log rain"}
-LOG_OFFSET = 0.01  # In mm/h, as in Cooper et al.
-TRACE = 0.01  # In mm: any less counts as dry.
-SHORT_THRESHOLDS, LONG_THRESHOLDS = (0.1, 0.5, 2.0, 5.0), (1.0, 5.0, 10.0, 25.0)  # In mm; long is 6 hours or more.
-WINDOWS = (1, 3, 9, 27, 81, 243)  # Odd, so that they are centred.
-
+LOG_OFFSET = 0.01  # This many mm/h are added before a logarithm is taken, as in Cooper et al.
+TRACE = 0.01  # Less than this many mm counts as dry.
+SHORT_THRESHOLDS = (0.1, 0.5, 2.0, 5.0)  # These depths in mm are for accumulation periods under 6 hours.
+LONG_THRESHOLDS = (1.0, 5.0, 10.0, 25.0)
+WINDOWS = (1, 3, 9, 27, 81, 243)  # They are odd, so that each is centred on a cell.
 EXAMPLE_MEMBERS = 3
 
 
 @dataclasses.dataclass(frozen=True)
 class Criteria:
-    """How a region's forecasts are judged."""
+    """The settings by which a region's forecasts are scored."""
 
     block: int
-    thresholds: tuple[float, ...]  # In mm, rising. Rain between a trace and the first is light.
+    thresholds: tuple[float, ...]  # Depths in mm, in increasing order. Rain from `TRACE` to the first is light.
     windows: tuple[int, ...]
-    to_rate: float  # From the target's units to mm/h,
-    hours: float  # and from that to mm.
+    to_rate: float  # The factor from the target's units to mm/h.
+    hours: float  # The factor from mm/h to mm.
     has_details: bool
 
     @classmethod
     def of(cls, region: Region, settings: EvaluateSettings) -> "Criteria":
-        rain_units, period = region.target.units, region.period_hours
-        hours = units.nominal_hours(rain_units, period)
+        to_rate, hours = region.target.scale, region.target.nominal_hours
         thresholds = tuple(sorted(set(settings.thresholds))) or (SHORT_THRESHOLDS if hours < 6 else LONG_THRESHOLDS)
         windows = tuple(window for window in WINDOWS if window <= max(region.grid.shape))
-        to_rate = units.rain_scale(rain_units, period)
         return cls(settings.variogram_block, thresholds, windows, to_rate, hours, settings.figures != "none")
 
     def level(self, depth: Any) -> Any:
-        """From mm to the target's units. Converting must not move a value of exactly that depth below it."""
+        """Converts mm to the target's units. It rounds down a little, so that a value of that depth reaches it."""
         return depth * (1 - 1e-6) / (self.to_rate * self.hours)
 
 
 class Details(NamedTuple):
-    """What the figures show. Every leaf adds up over cases."""
+    """The data of the figures. Every leaf can be summed over cases."""
 
     spectra: Tally
-    ranks: Tally  # Of all cells, and of the wet ones.
+    ranks: Tally
     wet_ranks: Tally
-    reliability: Tally  # For each threshold, like the next two.
+    reliability: Tally  # This, `roc` and `fss` have a leading axis for the thresholds.
     roc: Tally
-    fss: tuple[Tally, ...]  # For each window.
-    maps: dict[str, Any]  # Sums of each cell's score, and "cells" and "blocks", the numbers of their terms.
+    fss: tuple[Tally, ...]  # There is one for each window.
+    maps: dict[str, Any]  # The sums of each score by cell. "cells" and "blocks" count their terms.
 
 
 @compiled
 def score_case(ensemble: Any, obs: Any, heavy: Any, *, criteria: Criteria) -> tuple[Tally, Tally, Details | None]:
-    """The scores to compare forecasts by, the checks of this one alone, and any details. `heavy` is a threshold."""
+    """Returns the scores that compare forecasts, the checks of this one, and any details. `heavy` is a threshold."""
     offset, mean = LOG_OFFSET / criteria.to_rate, verification.mean.tally
     blocks = (ensemble, obs) if criteria.block == 1 else verification.pool(ensemble, obs, size=criteria.block)
     maps = {
@@ -120,8 +114,8 @@ def _details(ensemble: jax.Array, obs: jax.Array, maps: dict[str, jax.Array], cr
             ),
         )
 
-    # Choosing cells by the observation, or by the members, would tilt the ranks of a perfect ensemble. Their mean
-    # together does not.
+    # Choosing cells by the observation, or by the members, would bias the ranks of a perfect ensemble. Choosing
+    # them by the mean of both does not.
     joint_mean = (member_sum(lambda member: member, ensemble) + obs) / (len(ensemble) + 1)
     is_wet = joint_mean >= criteria.level(criteria.thresholds[0])
     ranked = tuple(jnp.where(rain < criteria.level(TRACE), 0, rain) for rain in (ensemble, obs))
@@ -138,27 +132,24 @@ def _details(ensemble: jax.Array, obs: jax.Array, maps: dict[str, jax.Array], cr
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class WettestCase:
-    """The case with the most observed rain."""
-
+class WettestCase(NamedTuple):
     time: int
     case: int
     obs: np.ndarray
-    fields: dict[str, np.ndarray]  # For each model, its mean and then some members.
+    fields: dict[str, np.ndarray]  # Each model has its mean and then some members.
 
 
 @dataclasses.dataclass(frozen=True)
 class Scorecard:
-    """One region's results, in the units of its target. Dictionaries are by forecast, the models first."""
+    """One region's results, in the units of its target. The dictionaries are keyed by forecast, models first."""
 
     region: Region
     criteria: Criteria
     models: tuple[str, ...]  # The other forecasts are baselines.
     members: dict[str, int]
-    compared: dict[str, Tally]  # Stacks over the times, like `checks`.
+    compared: dict[str, Tally]  # These and `checks` are stacked over the times.
     checks: dict[str, Tally]
-    details: dict[str, Details]  # Empty if the criteria ask for none.
+    details: dict[str, Details]  # This is empty if the criteria ask for none.
     mean_rain: np.ndarray  # [H, W], observed
     heavy_rain: float
     wettest: WettestCase
@@ -183,7 +174,7 @@ class Scorecard:
         return min(names, key=lambda name: np.nan_to_num(self.scores[name][metric].value, nan=np.inf))
 
     def difference(self, name: str, other: str) -> dict[str, Interval]:
-        """The scores of one forecast less the other's, on the same resamples."""
+        """Returns the scores of one forecast minus the other's, with paired intervals."""
         if (other, name) in self._differences:
             return {m: Interval(-d.value, -d.high, -d.low) for m, d in self._differences[other, name].items()}
         if (name, other) not in self._differences:
@@ -191,11 +182,11 @@ class Scorecard:
         return self._differences[name, other]
 
     def is_clearly_best(self, name: str, metric: str, names: Iterable[str]) -> bool:
-        """Whether it beats each of the others by more than chance would."""
+        """Returns whether its lead over each of the others is statistically significant."""
         others = [other for other in names if other != name]
         return bool(others) and all(self.difference(name, other)[metric].high < 0 for other in others)
 
     def map(self, name: str, metric: str) -> np.ndarray:
-        """The mean over time of a score in each cell, or in each block for a variogram score."""
+        """Returns the mean over time of a score in each cell, or in each block for a variogram score."""
         maps = self.details[name].maps
         return ratio(maps[metric], maps["blocks" if "variogram" in metric else "cells"])

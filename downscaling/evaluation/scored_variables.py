@@ -10,7 +10,6 @@ import xarray as xr
 from downscaling.cf import axes, members, opening, providers, units
 from downscaling.cf.amounts import as_amounts, with_declared_units
 from downscaling.cf.declaration import Declaration
-from downscaling.cf.opening import explained, is_netcdf, open_dataset
 from downscaling.cf.periods import Periods, same_period
 from downscaling.cf.times import (
     HOUR,
@@ -26,7 +25,7 @@ from downscaling.cf.times import (
 from downscaling.cf.units import RAIN
 from downscaling.errors import InputError
 
-VALID, PERIOD_END = "valid_time", "period_end"  # The coordinates that stand for all of a file's own times.
+VALID, PERIOD_END = "valid_time", "period_end"  # These coordinates replace all of a file's own times.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +33,10 @@ class Variable:
     """One variable of a file, not yet read."""
 
     array: xr.DataArray
-    source: str  # Its name in messages.
+    source: str  # The name that messages give it.
     declared: Declaration
     calendar: str
-    periods: Periods | None  # If it is rain.
+    periods: Periods | None  # This is None unless it is rain.
     period_hours: float | None
 
     @property
@@ -58,7 +57,7 @@ class Variable:
             yield labels, dataclasses.replace(self, array=array)
 
     def read(self, rows: np.ndarray) -> xr.DataArray:
-        with explained(f"Cannot read {self.source}"):
+        with opening.explained(f"Cannot read {self.source}"):
             array = self.array.isel(time=rows).load()
         opening.require_declared_gaps(array.values, self.source)
         if self.periods and (trace := opening.trace_of(array)):
@@ -68,8 +67,8 @@ class Variable:
 
 def open_scored(path: Path, declared: Declaration) -> tuple[xr.Dataset, Declaration]:
     """Opens a file, and returns what is still to be declared about it. Other formats give their rain, in mm/h."""
-    if not path.is_file() or (is_netcdf(path) and not _is_radar(path)):
-        return open_dataset(path), declared
+    if not path.is_file() or (opening.is_netcdf(path) and not _is_radar(path)):
+        return opening.open_dataset(path), declared
     from downscaling.readers.arrays import open_declared  # The readers are slow to import.
 
     rain = open_declared(path, RAIN, declared)
@@ -89,14 +88,14 @@ def _is_radar(path: Path) -> bool:
 
 
 def find_forecast(dataset: xr.Dataset, path: Path, declared: Declaration, member_dim: str | None) -> Variable:
-    """Returns the forecast with the dimension `member`. One that has no members is taken for one member."""
+    """Returns the forecast with the dimension `member`. A forecast without members counts as one member."""
     if member_dim and member_dim not in dataset.dims:
         raise InputError(f"{path} has no dimension {member_dim!r}; it has {list(dataset.dims)}. Correct --member-dim.")
     member_dims: set[Hashable] = {member_dim} if member_dim else {*members.member_names(dataset)} - {"input_member"}
     fields = _fields(dataset)
     ensembles = [field for field in fields if member_dims & set(dataset[field].dims)]
     variable = _variable(
-        dataset, path, declared.variable or _only(dataset, ensembles or fields, path, declared), declared
+        dataset, path, declared.variable or _choose_variable(dataset, ensembles or fields, path, declared), declared
     )
     found = [dim for dim in variable.array.dims if dim in member_dims]
     if len(found) > 1:
@@ -115,7 +114,7 @@ def find_observations(dataset: xr.Dataset, path: Path, declared: Declaration, fo
     if not (declared.variable or fields):
         raise InputError(f"{path} has no numeric variable without members. Give the forecast first, then observations.")
     alike = [field for field in fields if field == forecast_name]
-    name = declared.variable or _only(dataset, alike or fields, path, declared)
+    name = declared.variable or _choose_variable(dataset, alike or fields, path, declared)
     variable = _variable(dataset, path, name, declared, trusts=["observations"])
     return dataclasses.replace(variable, array=_along_time(variable.array, variable.source))
 
@@ -133,10 +132,10 @@ def conversion(forecast: Variable, observed: Variable) -> tuple[float, float]:
         return 1.0, 0.0
     if missing := [variable for variable in pair if not variable.units]:
         option = missing[0].declared.option("units", "UNITS")
-        raise InputError(f"{missing[0].source} has no units, and the other has. Give them, with {option}.")
+        raise InputError(f"{missing[0].source} has no units, but the other file has. Give them, with {option}.")
     kinds = [units.rain_kind(variable.units) for variable in pair]
     if all(kinds):
-        # Two depths are over one period, whatever it is. A depth beside a rate must say what its own is.
+        # Two depths have the same period, which cancels. A depth that is compared with a rate must state its period.
         hours = (1.0, 1.0) if kinds[0] == kinds[1] else (forecast.period_hours, observed.period_hours)
         for variable, kind, length in zip(pair, kinds, hours, strict=True):
             if kind == "depth" and not length and variable.periods:
@@ -152,17 +151,12 @@ def _fields(dataset: xr.Dataset) -> list[Hashable]:
     bounds = {field.attrs.get("bounds", field.encoding.get("bounds")) for field in dataset.variables.values()}
     names = [name for name, field in dataset.items() if field.dims and field.dtype.kind in "iuf" and name not in bounds]
     names = [name for name in names if not axes.angle_of(dataset, name)]
-    time_dims = {
-        dim
-        for variable in dataset.variables.values()
-        if variable.ndim == 1 and is_dates(variable)
-        for dim in variable.dims
-    }
+    time_dims = {one.dims[0] for one in dataset.variables.values() if one.ndim == 1 and is_dates(one)}
     names = [name for name in names if not str(name).endswith(("_bnds", "_bounds"))]
     return [name for name in names if time_dims & set(dataset[name].dims)] or names
 
 
-def _only(dataset: xr.Dataset, names: list[Hashable], path: Path, declared: Declaration) -> Hashable:
+def _choose_variable(dataset: xr.Dataset, names: list[Hashable], path: Path, declared: Declaration) -> Hashable:
     if not names:
         raise InputError(f"{path} has no numeric variable to score. Check that it is the right file.")
     found = names[0] if len(names) == 1 else units.find_rain(dataset, names, declared, str(path))
@@ -181,7 +175,7 @@ def _variable(
     if empty := [dim for dim, size in dataset[name].sizes.items() if not size]:
         raise InputError(f"{source} has nothing along {empty[0]!r}. Check the selection that it was written from.")
     dataset = with_declared_units(dataset, name, declared)
-    with explained(f"Cannot read the times of {source}"):
+    with opening.explained(f"Cannot read the times of {source}"):
         times = find_times(dataset, source, dataset[name].dims, trusts=trusts or ())
     if not times:
         raise InputError(
@@ -221,7 +215,7 @@ def _in_usual_names(dataset: xr.Dataset, name: Hashable, times: Times, ends: np.
     array = xr.DataArray(field.variable, coords, name=name)
     array.encoding = field.encoding
     own_dims = {array[kind].dims[0]: kind for kind in places if array[kind].ndim == 1}
-    if len(own_dims) == 2:  # A grid, whatever its dimensions are called. Stations have both along one.
+    if len(own_dims) == 2:  # It is a grid. Stations have their latitude and longitude along one dimension.
         array = array.swap_dims(own_dims).drop_vars(own_dims.keys() - {"lat", "lon"}, errors="ignore")
     return array.squeeze([dim for dim, size in array.sizes.items() if size == 1 and dim not in array[VALID].dims])
 

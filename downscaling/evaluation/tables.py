@@ -1,7 +1,4 @@
-"""Scores as CSV, and as text for a terminal.
-
-Tables that set forecasts beside one another, with the paired interval of each difference.
-"""
+"""Tables of scores, as CSV and as text. Those that compare forecasts give each difference a paired interval."""
 
 import csv
 import dataclasses
@@ -16,14 +13,15 @@ import pandas as pd
 from downscaling.evaluation.scorecard import LOG_SCORES, SCORES, Scorecard
 from verification import Interval, bootstrap
 
-Scores = Mapping[str, Mapping[str, Interval]]  # By forecast, then by metric.
+Scores = Mapping[str, Mapping[str, Interval]]  # The keys are the forecast and then the metric.
 OWN_INPUTS = "_own_inputs"  # This ends the name of a model that is driven by other inputs than the rest.
-LEGEND = """crps: continuous ranked probability score. rmseem: root mean square error of the ensemble mean.
-ralsd: radially averaged log spectral distance, in dB. Lower scores are better, and the best bias is 0."""
+ABBREVIATIONS = """crps: continuous ranked probability score. rmseem: root mean square error of the ensemble mean.
+ralsd: radially averaged log spectral distance, in dB."""
+LEGEND = f"{ABBREVIATIONS} Lower scores are better, and the best bias is 0."
 COLUMNS = ("model", "region", "metric", "value", "low", "high")
 
-Published = Mapping[tuple[str, str, str], float]  # By region, forecast and metric.
-Group = tuple[Scorecard, Sequence[str]]  # Some models of one region.
+Published = Mapping[tuple[str, str, str], float]  # The keys are (region, forecast, metric).
+Group = tuple[Scorecard, Sequence[str]]  # A region's results, and the names of some of its models.
 HALVES = {"ralsd_first_half": "RALSD, first half", "ralsd_last_half": "RALSD, last half"}
 
 
@@ -39,11 +37,10 @@ def scores_frame(regions: Mapping[str, Scores]) -> pd.DataFrame:
 
 
 def to_csv(frame: pd.DataFrame) -> str:
-    return rows_to_csv(list(frame), frame.itertuples(index=False))
+    return _rows_to_csv(list(frame), frame.itertuples(index=False))
 
 
-def rows_to_csv(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
-    """Numbers get six digits, and None an empty cell."""
+def _rows_to_csv(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
     text = io.StringIO()
     cells = ([cell if cell is None or isinstance(cell, str) else f"{cell:.6g}" for cell in row] for row in rows)
     csv.writer(text, lineterminator="\n").writerows([header, *cells])
@@ -51,7 +48,7 @@ def rows_to_csv(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
 
 
 def cards_to_text(cards: Sequence[Scorecard]) -> str:
-    """For each region, the main scores of each forecast."""
+    """Returns a table for each region, with the main scores of each forecast."""
     texts, metrics = [], (*SCORES, "bias")
     for card in cards:
         rows = [[model, *(f"{scores[m].value:.4g}" for m in metrics)] for model, scores in card.scores.items()]
@@ -60,7 +57,7 @@ def cards_to_text(cards: Sequence[Scorecard]) -> str:
 
 
 def intervals_to_text(title: str, scores: Mapping[str, Interval]) -> str:
-    """A row for each metric of one forecast."""
+    """Returns a table with a row for each metric of one forecast."""
     return _aligned([[title, *COLUMNS[3:]], *([m, *(f"{n:.4g}" for n in score)] for m, score in scores.items())])
 
 
@@ -71,18 +68,18 @@ def _aligned(rows: Sequence[Sequence[str]]) -> str:
 
 class Cell(NamedTuple):
     score: Interval
-    difference: Interval | None = None  # The score less the one that the table's caption names.
-    is_best: bool = False  # And by more than chance.
+    difference: Interval | None = None  # The score minus the one that the table's caption names.
+    is_best: bool = False  # This needs a statistically significant lead over all the others.
     published: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    name: str  # Of its file.
+    name: str  # The name of its file.
     caption: str
-    keys: tuple[str, ...]  # What labels a row.
-    columns: dict[str, str]  # With their titles.
-    rows: Mapping[Any, dict[str, Cell]]  # By tuples of labels. A row may lack some columns.
+    keys: tuple[str, ...]  # The headings of the labels of a row.
+    columns: dict[str, str]  # The title of each column, by its name.
+    rows: Mapping[Any, dict[str, Cell]]  # The keys are tuples of labels. A row may lack some columns.
 
     def to_csv(self) -> str:
         parts = ("", "_low", "_high", "_difference", "_difference_low", "_difference_high", "_best", "_published")
@@ -93,11 +90,11 @@ class Table:
             return [*cell.score, *(cell.difference or [None] * 3), cell.is_best, cell.published]
 
         rows = ([*key, *(n for c in self.columns for n in values(cells.get(c)))] for key, cells in self.rows.items())
-        return rows_to_csv([*self.keys, *(column + part for column in self.columns for part in parts)], rows)
+        return _rows_to_csv([*self.keys, *(column + part for column in self.columns for part in parts)], rows)
 
 
 def region_table(card: Scorecard, published: Published, reference: str | None = None) -> Table:
-    """Every score of every forecast. Differences are from `reference`, or else from the best."""
+    """Returns every score of every forecast. Differences are from `reference`, or else from the best."""
     metrics, names = SCORES | LOG_SCORES, list(card.members)
     columns = {metric: _column(card, metric, names, published, reference) for metric in metrics}
     rows = {(name,): {metric: columns[metric][name] for metric in metrics} for name in names}
@@ -106,7 +103,7 @@ def region_table(card: Scorecard, published: Published, reference: str | None = 
 
 
 def cross_tables(cards: Sequence[Scorecard], published: Published) -> list[Table]:
-    """Tables 2 to 5 of Cooper et al.: for each score, the forecasts by the regions."""
+    """Returns Tables 2 to 5 of Cooper et al., one for each score, with forecasts as rows and regions as columns."""
     names = dict.fromkeys([*(n for card in cards for n in card.models), *(n for card in cards for n in card.baselines)])
     tables = []
     for number, (metric, title) in enumerate(SCORES.items(), 2):
@@ -118,13 +115,13 @@ def cross_tables(cards: Sequence[Scorecard], published: Published) -> list[Table
 
 
 def orography_table(groups: Sequence[Group], published: Published) -> Table:
-    """Table 6. Each group has models that differ in their static fields alone."""
+    """Returns Table 6 of Cooper et al. The models of each group differ only in their static fields."""
     caption = "Table 6. The same model with other static fields, and each score minus that of the first"
     return Table("table6_orography", caption, ("region", "model"), SCORES, _grouped(groups, published))
 
 
 def repeats_table(groups: Sequence[Group], published: Published) -> Table:
-    """Table 7. Each group has models that differ in their seed alone."""
+    """Returns Table 7 of Cooper et al. The models of each group differ only in their seed."""
     rows = _grouped(groups, published)
     for card, names in groups:
         middle = len(card.region) // 2
@@ -139,7 +136,7 @@ def repeats_table(groups: Sequence[Group], published: Published) -> Table:
 
 
 def differences_frame(cards: Sequence[Scorecard]) -> pd.DataFrame:
-    """Each model's scores less those of every forecast after it."""
+    """Returns each model's scores minus those of every later forecast."""
     rows = (
         (name, other, card.region.name, metric, *map(float, interval))
         for card in cards

@@ -1,1 +1,1 @@
-"""From a trained model and inputs to an ensemble."""
+"""Trained models, the ensembles that they draw, and the products and files that are made from those."""

@@ -1,6 +1,6 @@
-"""Brings a GCM's fields to the climate that a model was trained on, cell by cell.
+"""The adjustment of a GCM's fields to the climate that a model was trained on, cell by cell.
 
-It is fitted once, on the months that both have. One fitted for each period would erase the change between them.
+It is fitted once, on the months that both have. A fit for each climate period would erase the change between them.
 """
 
 import dataclasses
@@ -15,20 +15,20 @@ from downscaling.errors import InputError
 from downscaling.runtime.resuming import fingerprint
 
 FEWEST_MONTHS = 12  # With fewer, the difference between the two is mostly weather.
-LARGEST_GAIN = 10.0  # A cell that hardly varies in one of them would otherwise have its noise blown up.
+LARGEST_GAIN = 10.0  # A cell that hardly varies in one of them would otherwise have its noise amplified.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Adjustment:
-    """`gain * values + shift`. Arrays are `[h, w, P]`, in the model's units."""
+    """The mapping `gain * values + shift`. Its arrays are `[h, w, P]`, in the model's units."""
 
     gain: np.ndarray
     shift: np.ndarray
     region: str  # The training region.
-    months: np.ndarray  # That it was fitted on.
+    months: np.ndarray  # The months that it was fitted on.
     gcm_calendar: str
-    gcm_cases: str  # A digest of the GCM's times and members in those months,
-    gcm_moments: np.ndarray  # and their mean and standard deviation, to know it again.
+    gcm_cases: str  # A fingerprint of the GCM's times and members in those months.
+    gcm_moments: np.ndarray  # The GCM's mean and standard deviation in those months, by which it is recognised.
     gcm_names: str = "{}"  # The attributes that named the GCM, in JSON.
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
@@ -43,7 +43,7 @@ class Adjustment:
         return dict(json.loads(self.gcm_names))
 
     def require_same_gcm(self, gcm: Region, name: str) -> None:
-        """Raises `InputError` if a file names another GCM. A file of the future has nothing else to tell it by."""
+        """Raises `InputError` if a file names another GCM. Only its name identifies a file of future dates."""
         for file in gcm.files:
             if names := other_model(self.names, model_names(file.dataset.attrs)):
                 raise InputError(
@@ -53,7 +53,7 @@ class Adjustment:
                 )
 
     def is_for_another(self, gcm: Region, fields: Fields) -> bool:
-        """Whether `gcm` has another calendar than the one that this was fitted on, or another climate in its months."""
+        """Returns whether `gcm` differs from the fitted GCM in its calendar, or in its climate in the same months."""
         shared = gcm[np.isin(gcm.months, self.months)]
         if _calendar(gcm) != self.gcm_calendar:
             return True
@@ -69,7 +69,7 @@ def fit_adjustment(gcm: Region, training: Region, fields: Fields) -> Adjustment:
     months = np.intersect1d(gcm.months, training.months)
     if len(months) < FEWEST_MONTHS:
         raise InputError(
-            f"{gcm.source} ({gcm.months[0]} to {gcm.months[-1]}) shares {len(months)} months with the training period "
+            f"{gcm.source} ({gcm.months[0]} to {gcm.months[-1]}) shares {len(months)} months with the training split "
             f"({training.months[0]} to {training.months[-1]}), and an adjustment needs {FEWEST_MONTHS}. Give the GCM's "
             "historical run too, or use its fields unadjusted."
         )
@@ -85,14 +85,14 @@ def fit_adjustment(gcm: Region, training: Region, fields: Fields) -> Adjustment:
 
 
 def drift(gcm: Region, training: Region, fields: Fields, adjustment: Adjustment | None) -> dict[str, float]:
-    """How far each field's mean lies from that of training, in the day-to-day spreads of its cells there."""
+    """Returns how far each field's mean is from that of training, in standard deviations of the training data."""
     mean, trained = _moments(gcm, fields)[0], _moments(training, fields)
     moved = np.array([adjustment(mean) if adjustment else mean, trained[1]])
     return dict(zip(fields, _distance(moved, trained)[0].tolist(), strict=True))
 
 
 def _distance(moments: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    """`[2, P]`: the root mean square over cells of the differences, in the reference's standard deviations."""
+    """Returns `[2, P]`: the root mean square difference over cells, in the reference's standard deviations."""
     scaled = np.ma.masked_invalid(moments - reference) / np.ma.masked_invalid(reference[1])
     return np.sqrt((scaled**2).mean(axis=(1, 2)).filled(0))
 
@@ -106,7 +106,7 @@ def _cases(region: Region) -> str:
 
 
 def _moments(region: Region, fields: Fields) -> np.ndarray:
-    """`[2, h, w, P]`: the mean and the standard deviation, NaN where a cell has no value."""
+    """Returns `[2, h, w, P]`: the mean and the standard deviation, with NaN where a cell has no value."""
     count, total, squares = np.zeros((3, *region.grid.coarse_shape, len(fields)))
     for chunk in region.chunks():
         values = chunk.predictors(fields).astype(float)
@@ -116,4 +116,4 @@ def _moments(region: Region, fields: Fields) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         mean = total / count
         std = np.sqrt(np.maximum(squares / count - mean**2, 0))
-    return np.array([mean, np.where(std < 1e-6 * np.abs(mean), 0, std)])  # Less is the rounding of a constant.
+    return np.array([mean, np.where(std < 1e-6 * np.abs(mean), 0, std)])  # A smaller spread is only rounding.

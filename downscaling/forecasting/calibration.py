@@ -1,8 +1,6 @@
-"""A rising map from a network's outputs to transformed rain, which gives them the distribution of the training period.
+"""The calibration: a monotone quantile mapping that gives a network's outputs the training split's distribution.
 
-It is what makes a dry cell exactly dry: every output up to a threshold, set by the observed dry share, gives no rain.
-
-From a network's outputs to rain, on the device that drew them.
+It also makes dry cells exactly dry. Every output up to a threshold, which the observed dry share sets, gives no rain.
 """
 
 import dataclasses
@@ -22,17 +20,17 @@ if TYPE_CHECKING:
 
 BINS, FINEST = 2**16, 1e-15
 WET_SHARES = (0, 0.01, 0.03, *np.linspace(0.1, 0.9, 9), 0.95, 0.98, 0.99, 0.995, 0.998, 0.999, 0.9995, 0.9998)
-FEWEST_BEYOND = 500  # Observed values above a knot. Fewer may be a single storm, and its quantile mere chance.
+FEWEST_BEYOND = 500  # A knot needs this many observed values above it. Fewer may all come from a single storm.
 
 
 @dataclasses.dataclass(frozen=True)
 class Calibration:
-    outputs: tuple[float, ...]  # The knots, between which it is linear. Above the last it only shifts.
+    outputs: tuple[float, ...]  # The mapping is linear between these knots. Above the last, it only adds a constant.
     targets: tuple[float, ...]
     has_dry: bool  # Whether the outputs up to the first knot stand for no rain. If not, they give the least observed.
 
     def __call__(self, values: jax.Array) -> jax.Array:
-        """Dry cells become minus infinity, which either transform takes for no rain."""
+        """Maps outputs to transformed rain. Dry cells become minus infinity, which each transform reads as no rain."""
         mapped = jnp.full_like(values, -math.inf if self.has_dry else self.targets[0])
         # One pass goes through the few segments in turn. A search, as in `interp`, would take several passes.
         for (start, low), (end, high) in itertools.pairwise(zip(self.outputs, self.targets, strict=True)):
@@ -44,9 +42,10 @@ class Calibration:
 
 @dataclasses.dataclass(frozen=True)
 class Histograms:
-    """Counts that add up over cases and processes. Their bins reach as far below no rain as the cap is above it.
+    """Histograms of outputs and observations, whose counts add up over cases and processes.
 
-    They narrow towards no rain, where a softplus piles its outputs up.
+    The bins reach as far below the value of no rain as the target's upper limit is above it. They get narrower towards
+    no rain, where the outputs of a softplus are concentrated.
     """
 
     target: "Target"
@@ -58,14 +57,14 @@ class Histograms:
         return dry, 2 * math.asinh((top - dry) / FINEST) / BINS
 
     def count(self, outputs: np.ndarray, obs: np.ndarray) -> np.ndarray:
-        """`[2, BINS]`: of `[N, M, H, W]` outputs in the observed cells, and of the wet values of `[N, H, W]` obs."""
+        """Returns `[2, BINS]`: counts of `[N, M, H, W]` outputs in observed cells, and of wet `[N, H, W]` obs."""
         (dry, width), in_observed = self._axis, outputs.swapaxes(0, 1)[:, ~np.isnan(obs)]
         values = in_observed.ravel(), self.target.transform.forward(obs[obs > 0])
         bins = (np.clip(np.arcsinh((v - dry) / FINEST) / width + BINS // 2, 0, BINS - 1).astype(int) for v in values)
         return np.stack([np.bincount(numbers, minlength=BINS) for numbers in bins])
 
     def fit(self, counts: np.ndarray, members: int) -> Calibration | None:
-        """None if there was too little rain to go by."""
+        """Returns the calibration for these counts, or None if there was too little rain to fit it."""
         cells, wet = counts[0].sum() / members, counts[1].sum()
         shares = np.array([share for share in WET_SHARES if wet * (1 - share) >= FEWEST_BEYOND])
         if len(shares) < 2:
@@ -89,10 +88,9 @@ def finish(
     transform: TargetTransform | None = None,
     valid_range: Range = (0.0, math.inf),
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns `[..., H, W, C]` physical values, and whether all the outputs were finite. None skips a step.
+    """Returns `[..., H, W, C]` physical values, and whether all the outputs were finite.
 
-    Args:
-        nearest: `[2, H, W]`: the row and the column of the cell from which each cell takes its value.
+    Each cell takes its value from the row and column in `nearest`, `[2, H, W]`. An argument of None skips its step.
     """
     values = outputs if nearest is None else outputs[..., *nearest, :]
     values = calibration(values) if calibration else values

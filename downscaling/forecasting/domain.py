@@ -1,8 +1,6 @@
-"""The place that a forecast is for, and what a model remembers of it from training.
+"""The domain of a forecast, and the checks that refuse inputs unlike those of training.
 
-Refuses new inputs that are unlike those of training in a way that weather cannot explain.
-
-A stored model skips each check for which it lacks the facts.
+The checks refuse only what weather cannot explain. An older model skips each one for which it lacks the statistics.
 """
 
 import dataclasses
@@ -25,39 +23,41 @@ from downscaling.errors import InputError
 from downscaling.settings import Allowed
 
 LARGEST_CELL_RATIO = 1.5
-FARTHEST_DAYS = 45  # From any day of the year that training had.
-# A wrong unit makes values 1,000 to 86,400 times too small. Anything smaller than the second share is a rounding of 0.
-TOO_SMALL, NOTHING = 1 / 30, 1e-6
+FARTHEST_DAYS = 45  # A date may be this far from the nearest day of the year in training.
+# A wrong unit makes values 1,000 to 86,400 times too small. A share below `NEGLIGIBLE` is a rounding error of 0.
+TOO_SMALL, NEGLIGIBLE = 1 / 30, 1e-6
 
 
 @dataclasses.dataclass(frozen=True)
 class Domain:
+    """A place that a model forecasts for, with what the model has stored about it from training."""
+
     grid: NestedGrid
     static: np.ndarray  # [H, W, S], in the model's units
-    cells: np.ndarray | None = None  # [H, W]: see `Family.numbers_cells`.
-    ever_observed: np.ndarray | None = None  # [H, W], in training. Earlier models lack this and the next.
-    ever_missing: np.ndarray | None = None  # [h, w, P]: where each predictor had a gap in training.
+    cells: np.ndarray | None = None  # [H, W]; see `Family.takes_cells`.
+    ever_observed: np.ndarray | None = None  # The cells that were observed in training, [H, W].
+    ever_missing: np.ndarray | None = None  # Each predictor's gaps in training, [h, w, P]. Older models lack both.
 
     @property
     def modelled(self) -> np.ndarray | None:
-        """`[H, W]`: the cells that the network draws, or None if it draws them all."""
+        """The mask `[H, W]` of the cells that the network draws, or None if it draws them all."""
         return None if self.cells is None or (self.cells >= 0).all() else self.cells >= 0
 
     @functools.cached_property
     def nearest_modelled(self) -> np.ndarray | None:
-        """`[2, H, W]`: for each cell, the row and the column of the nearest that the network draws; or None."""
+        """The row and the column of the nearest modelled cell to each cell, `[2, H, W]`; or None."""
         return None if self.modelled is None else nearest_cells(~self.modelled)
 
     def is_at(self, grid: NestedGrid, static: np.ndarray) -> bool:
-        """With no coordinates to tell by, the shape and the static fields must do."""
+        """Returns whether this is the same place. Without coordinates, it compares the shape and the static fields."""
         matches = self.grid.matches(grid)
         return np.allclose(self.static, static, 1e-3, 1e-3, equal_nan=True) if matches is None else matches
 
 
 def find_domain(region: Region, domains: Mapping[str, Domain], static: Fields, is_tied: bool) -> Domain:
-    """What the inputs lack of the fine grid comes from the training domain with the same coordinates.
+    """Returns the domain of the inputs. A training domain on the same grid supplies any fine fields that they lack.
 
-    A model that `is_tied` to its `domains` refuses any other.
+    A model that `is_tied` to its `domains`, by a location map, refuses any other.
     """
     file = region.files[0]
     known = next((domain for domain in domains.values() if domain.grid.matches(file.grid)), None)
@@ -68,7 +68,7 @@ def find_domain(region: Region, domains: Mapping[str, Domain], static: Fields, i
             "grid; or, if this is a larger region, add the fine grid's coordinates."
         )
     if is_tied and all(domain.grid.matches(file.grid) is False for domain in domains.values()):
-        raise _elsewhere(region, domains)
+        raise _unknown_grid_error(region, domains)
     given = {name: static[name] for name in static if known is None or name in file.dataset}
     file.require({}, given)
     fields = np.empty((*file.grid.shape, len(static)), np.float32) if known is None else known.static.copy()
@@ -79,7 +79,7 @@ def find_domain(region: Region, domains: Mapping[str, Domain], static: Fields, i
         if domain.is_at(file.grid, fields):
             return dataclasses.replace(domain, grid=file.grid, static=fields)
     if is_tied:
-        raise _elsewhere(region, domains)
+        raise _unknown_grid_error(region, domains)
     is_numbered = any(domain.cells is not None for domain in domains.values())
     return Domain(file.grid, fields, np.zeros(file.grid.shape, np.int32) if is_numbered else None)
 
@@ -94,7 +94,7 @@ def _with_coordinates(file: Paired, trained: NestedGrid) -> NestedGrid:
     return dataclasses.replace(file.grid, coords=trained.coords.isel(turned, missing_dims="ignore"))
 
 
-def _elsewhere(region: Region, domains: Mapping[str, Domain]) -> InputError:
+def _unknown_grid_error(region: Region, domains: Mapping[str, Domain]) -> InputError:
     trained = "; ".join(f"{name}: {domain.grid.describe()}" for name, domain in domains.items())
     return InputError(
         f"The grid of {region.source} ({region.grid.describe()}) is not one that the model learnt its location map on "
@@ -103,29 +103,27 @@ def _elsewhere(region: Region, domains: Mapping[str, Domain]) -> InputError:
 
 
 def require_period(region: Region, hours: float | None, rain_units: str, predictors: Sequence[Channel]) -> None:
-    """Inputs that state no period must at least be able to have the model's. Each time may be in a file of its own."""
-    step = (shortest_step(to_seconds(region.times()).values) or math.inf) / HOUR
+    """Raises `InputError` if a file states no accumulation period, and cannot have the model's."""
+    step = (shortest_step(to_seconds(region.times()).values) or math.inf) / HOUR  # Each time may have its own file.
     for file in region.files:
-        if hours and file.period_hours is None:
-            _require_period(file, step, hours, rain_units, predictors)
-
-
-def _require_period(file: Paired, step: float, hours: float, rain_units: str, predictors: Sequence[Channel]) -> None:
-    found = [file.units_of(channel.name) for channel in predictors if channel.name in RAIN_FIELDS]
-    if not same_period(file.timing.known_hours, hours):
-        cause = f"its attributes say that its periods are of {file.timing.known_hours:g} hours"
-    elif step < 0.99 * hours:
-        cause = f"its times are as little as {step:g} hours apart"
-    elif found and hours < 24 <= step and units.implied_period(found[0], None) == 24:
-        cause = f"its rain is in {found[0]!r}, as daily rain is"
-    elif found and hours >= 24 and math.isinf(step) and _is_per_hour(found[0]) and not _is_per_hour(rain_units):
-        cause = f"its rain is in {found[0]!r}, as hourly rain is"
-    else:
-        return
-    raise InputError(
-        f"The model was trained on periods of {hours:g} hours. {file.source} has no time bounds, and {cause}. Give "
-        f"means or totals over {hours:g} hours. If these are such, add {file.declared.option('period_hours', hours)}."
-    )
+        if not hours or file.period_hours is not None:
+            continue
+        found = [file.units_of(channel.name) for channel in predictors if channel.name in RAIN_FIELDS]
+        if not same_period(file.timing.known_hours, hours):
+            cause = f"its attributes say that its periods are of {file.timing.known_hours:g} hours"
+        elif step < 0.99 * hours:
+            cause = f"its times are as little as {step:g} hours apart"
+        elif found and hours < 24 <= step and units.implied_period(found[0], None) == 24:
+            cause = f"its rain is in {found[0]!r}, as daily rain is"
+        elif found and hours >= 24 and math.isinf(step) and _is_per_hour(found[0]) and not _is_per_hour(rain_units):
+            cause = f"its rain is in {found[0]!r}, as hourly rain is"
+        else:
+            continue
+        option = file.declared.option("period_hours", hours)
+        raise InputError(
+            f"The model was trained on periods of {hours:g} hours. {file.source} has no time bounds, and {cause}. "
+            f"Give means or totals over {hours:g} hours. If they already are, add {option}."
+        )
 
 
 def _is_per_hour(unit: str) -> bool:
@@ -146,7 +144,7 @@ def require_cell_size(region: Region, domains: Mapping[str, Domain], allowed: Al
 def require_static(
     region: Region, domain: Domain, trained: Sequence[Domain], static: Sequence[Channel], allowed: Allowed
 ) -> None:
-    """`trained` has the training domains on the same grid. Packing and rounding may change a field a little."""
+    """Raises `InputError` unless the static fields match a `trained` domain's, apart from packing and rounding."""
     differences = []
     for known in trained:
         tolerance = [2e-3 * max(channel.high - channel.low, abs(channel.high)) for channel in static]
@@ -196,15 +194,18 @@ def require_values(
             )
     sizes, owners = np.concatenate(parts), region.places[:, 0]
     _require_large_enough(region, sizes, predictors, summary, allowed)
-    for number in np.unique(owners) if np.ptp(owners) else []:  # One file among sound ones may have a wrong unit.
+    for number in np.unique(owners) if np.ptp(owners) else []:  # One file alone may have a wrong unit.
         _require_large_enough(region[owners == number], sizes[owners == number], predictors, summary, allowed)
 
 
 def _require_large_enough(
     times: Region, sizes: np.ndarray, predictors: Sequence[Channel], summary: TrainingSummary, allowed: Allowed
 ) -> None:
-    """A dry spell has few wet cells, or is like a dry spell of training. Values in a wrong unit are neither."""
-    # Times that are closer together than those of training show less weather than as many of training's did.
+    """Raises `InputError` for values so small that their unit must be wrong, unless they look like a dry spell.
+
+    A dry spell has few wet cells, or is like a dry spell in training.
+    """
+    # Times that are closer together than those of training vary less, so they count as fewer.
     span = np.ptp(to_seconds(times.times()).values) / HOUR
     count = min(len(set(times.stamps)), 1 + span / summary.step_hours if summary.step_hours else 1)
     level = min(int(math.log2(count)), len(summary.least_peaks) - 1)
@@ -213,8 +214,8 @@ def _require_large_enough(
     for channel, peak, mean, least, even in zip(
         predictors, peaks, means, summary.least_peaks[level], evenness, strict=True
     ):
-        is_constant_rain = channel.name in RAIN_FIELDS and np.isclose(mean, peak)  # As packing leaves dry cells.
-        if NOTHING * least < peak < TOO_SMALL * least and mean >= even * peak / 2 and not is_constant_rain:
+        is_constant_rain = channel.name in RAIN_FIELDS and np.isclose(mean, peak)  # Packing does this to dry cells.
+        if NEGLIGIBLE * least < peak < TOO_SMALL * least and mean >= even * peak / 2 and not is_constant_rain:
             source, window = times.files[times.places[0, 0]].source, f"any {2**level} times" if level else "any time"
             allowed.require(
                 "small-values",

@@ -1,4 +1,4 @@
-"""Draws members in blocks of bounded size, on all local devices. It needs nothing but arrays."""
+"""The drawing of members in blocks of bounded size, on all local devices. It works on plain arrays."""
 
 import hashlib
 import itertools
@@ -15,10 +15,10 @@ from downscaling.runtime import cpu
 from downscaling.runtime.cpu import map_ahead
 from verification.platforms import on_cpu, target_platform
 
-# Fine cells that a network takes at once: what stays in a CPU's cache, or keeps an accelerator busy.
+# A network takes this many fine cells at once: as many as fit in a CPU's cache, or keep an accelerator busy.
 CPU_BATCH_CELLS, ACCELERATOR_BATCH_CELLS = 2**14, 2**20
 BLOCK_VALUES = 2**22
-CALLS_PER_ACCELERATOR = 4  # The others keep it busy while the members of one are copied to the host.
+CALLS_PER_ACCELERATOR = 4  # The other calls keep it busy while the members of one are copied to the host.
 
 Case = tuple[np.ndarray, np.ndarray]  # Transformed predictors, `[h, w, P]`, and a `case_key`.
 
@@ -32,7 +32,7 @@ class Block(NamedTuple):
 
 
 def case_key(*identity: int | str) -> np.ndarray:
-    """The data of a random key that depends on these labels alone, so on no batch, order or device."""
+    """Returns the data of a random key that depends only on these labels, and not on any batch, order or device."""
     return np.frombuffer(hashlib.sha256(repr(identity).encode()).digest()[:8], "<u4")
 
 
@@ -64,8 +64,8 @@ class MemberProgram:
         """Yields the members in order.
 
         Args:
-            static: `[H, W, S]`.
-            finish: Is applied to `[..., H, W, C]` fields on their device, while other blocks are being drawn.
+            static: The transformed static fields, `[H, W, S]`.
+            finish: A function to apply to `[..., H, W, C]` fields on their device, while other blocks are drawn.
             on_device: Whether an accelerator's blocks stay there. All others hold NumPy arrays.
             cells: The numbers of the cells, `[H, W]`, if the sampler takes them.
         """
@@ -108,14 +108,14 @@ class MemberProgram:
         return self._jitted.trace(weights, _fine_fields(static, cells), *rows), size
 
     def _workers(self, *arguments: Any) -> int:
-        """How many calls are under way at once."""
+        """Returns how many calls run at once."""
         if not self._is_cpu:
             return CALLS_PER_ACCELERATOR * len(self._devices)
         memory: Any = self._jitted.lower(*arguments).compile().memory_analysis()
         return min(cpu.cores(), cpu.copies_of(memory.temp_size_in_bytes))
 
     def _sizes(self, shape: Sequence[int]) -> tuple[int, int]:
-        """The cases in a call, and the most members."""
+        """Returns the number of cases in a call, and the most members that it can draw for each."""
         cells = CPU_BATCH_CELLS if self._is_cpu else ACCELERATOR_BATCH_CELLS
         batch_size = min(max(1, cells // math.prod(shape)), 64)
         return batch_size, min(max(1, BLOCK_VALUES // (batch_size * math.prod(shape))), 16)
@@ -151,6 +151,6 @@ def _take(values: jax.Array, places: tuple[np.ndarray, np.ndarray]) -> jax.Array
 
 
 def _fill(batch: list[Case], size: int, first: int, each: int) -> tuple[Any, ...]:
-    """The arguments of a call. Cases repeat to fill it, and each copy draws the next `each` members."""
+    """Returns the arguments of a call. Cases are repeated to fill it, and each copy draws the next `each` members."""
     copy, case = np.divmod(np.arange(size, dtype=np.int32), len(batch))
     return *(np.stack(part)[case] for part in zip(*batch, strict=True)), first + each * copy, each

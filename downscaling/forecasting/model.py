@@ -265,20 +265,19 @@ class Model:
         return found | {"any": found["any"] + [span for dates in near for ends in dates for span in spans_of(ends)]}
 
     def adjusted(self, name: str) -> "Model":
-        """The same model, with the stored adjustment of that name applied to its inputs."""
+        """Returns the same model, with the stored adjustment of that name applied to its inputs."""
         if name not in self.adjustments:
             raise InputError(
                 f"The model has no adjustment {name!r}; it has {sorted(self.adjustments)}. Fit it with "
-                "--mode=sample --adjust=NAME, in the work directory and on inputs that overlap the training period."
+                "--mode=sample --adjust=NAME, in the work directory and on inputs that overlap the training split."
             )
         return dataclasses.replace(self, adjust=name)
 
     def domain(self, region: Region) -> Domain:
-        is_tied = self.family.has_location_map(self.architecture)
-        return find_domain(region, self.domains, self.schema.static, is_tied)
+        return find_domain(region, self.domains, self.schema.static, self.family.has_location_map(self.architecture))
 
     def check(self, region: Region) -> Domain:
-        """Reads through all the inputs, and raises `InputError` unless they suit the model. Gives their domain."""
+        """Reads all the inputs and returns their domain. Raises `InputError` unless they suit the model."""
         if not self.summary and units.counted_hours(self.schema.target.units) not in (None, 1):
             raise InputError(
                 f"The model was trained by a release before 0.7.0, which misread the units of its target "
@@ -291,6 +290,7 @@ class Model:
         return domain
 
     def check_adjustment(self, region: Region) -> None:
+        """Raises `InputError` unless the chosen adjustment was fitted on this grid and for this GCM."""
         adjustment = self.adjustments[self.adjust]
         if self.domains[adjustment.region].grid.matches(region.grid) is False:
             raise InputError(
@@ -300,7 +300,7 @@ class Model:
         adjustment.require_same_gcm(region, self.adjust)
 
     def check_new(self, region: Region) -> Domain:
-        """Does the same for the inputs of a user's forecast, which must also be like those of training."""
+        """Runs `check`, and also raises `InputError` if the inputs are unlike those of training."""
         domain, predictors = self.check(region), self.transforms.predictors
         require_period(region, self.schema.target.implied_period, self.schema.target.units, predictors)
         if trained := [known for known in self.domains.values() if known.grid.matches(region.grid)]:
@@ -314,6 +314,7 @@ class Model:
         return domain
 
     def check_fields(self, region: Region, static: np.ndarray) -> None:
+        """Raises `InputError` if a field is missing, has impossible values or has another accumulation period."""
         predictors = self.transforms.predictors
         for index, channel in enumerate(self.transforms.static):
             channel.check(static[..., index], region.source)

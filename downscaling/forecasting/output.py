@@ -1,18 +1,13 @@
-"""When a forecast holds: its valid times, their bounds, and the starts, leads and members of its inputs.
-
-HDF5's shuffle and deflate filters for one field. The library would run them on one thread, with a slower zlib.
-
-The form of a forecast, as a dataset in memory or as a CF NetCDF file that is written block by block.
-"""
+"""The layout of a forecast, as a Dataset in memory or as a CF NetCDF file that is written one field at a time."""
 
 import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import h5py
 import netCDF4
@@ -45,9 +40,10 @@ SYNTHETIC = "The model was trained on synthetic weather."
 # These global attributes hold `Model.dates_seen`, so that no score includes a date that the model has seen.
 DATES_SEEN = {"train": "training_dates", "validation": "validation_dates", "any": "dates_seen_by_model"}
 MEMBER = {"standard_name": "realization", "units": "1"}
-REVISION = 2  # Raise it when forecast files come to say more, so that an experiment draws its own again.
-CHECKSUM = "chunk_checksum"  # A global attribute: the sum of the CRC-32 of each stored field.
-THREADED_CELLS = 2**15  # A smaller field is decompressed sooner than it is handed to a thread.
+REVISION = 2  # Increase it when forecast files gain metadata, so that an experiment writes its files again.
+CHECKSUM = "chunk_checksum"  # This global attribute is the sum of the CRC-32 of each stored field.
+THREADED_CELLS = 2**15  # Decompressing a smaller field takes less time than passing it to a thread.
+_UNREADABLE = (OSError, RuntimeError, AttributeError, KeyError, ValueError)  # A missing or damaged file raises these.
 _STANDARD_NAMES = {
     "mm": "lwe_thickness_of_precipitation_amount",
     "kg m-2": "precipitation_amount",
@@ -55,22 +51,21 @@ _STANDARD_NAMES = {
     "kg m-2 h-1": "precipitation_flux",
 }
 
+type EmptyVariable = tuple[tuple[str, ...], Any, dict[str, Any]]  # It has dimensions, a dtype and attributes.
+
 
 @dataclasses.dataclass(frozen=True)
 class Timeline:
-    """The leading dimensions of a forecast. A *row* is one time of its inputs."""
+    """The valid times of a forecast, their bounds, and the starts, leads and members of its inputs.
 
-    sizes: dict[str, int]  # Of the dimensions that the rows fill: `time`, or the starts and the leads.
+    A *row* is one time of the inputs.
+    """
+
+    sizes: dict[str, int]  # The dimensions that the rows fill: `time`, or the starts and the leads.
     places: np.ndarray  # [row, dimension]
-    cases: dict[str, int]  # Of the dimensions within a row.
+    cases: dict[str, int]  # The dimensions within a row.
     coords: xr.Dataset
     calendar: str
-
-    @property
-    def encoding(self) -> dict[Hashable, Any]:
-        """How the dates are stored. CF 1.8 has no 64-bit integers, and whole seconds are exact in float64."""
-        form = {"units": EPOCH, "calendar": cf_calendar(self.calendar), "dtype": "float64", "_FillValue": None}
-        return {name: dict(form) for name in ("time", BOUNDS, START) if name in self.coords}
 
     def title(self, index: dict[str, int]) -> str:
         """Returns the period of one field in words, with its lead if it has one."""
@@ -101,7 +96,7 @@ def timeline_of(region: Region) -> Timeline:
         coords["lead_time"] = "lead_time", steps / HOUR, _LEAD | {"units": "hours"}
         if offsets is not None and np.ptp(offsets.values, axis=0).any():
             raise InputError(
-                f"The files of {region.source} are stamped at different ends of their periods. Use one way."
+                f"The files of {region.source} are stamped at different ends of their periods. Stamp them all alike."
             )
         offsets = None if offsets is None else offsets[0]
     elif "lead_time" in coords or leads.any():
@@ -114,9 +109,8 @@ def timeline_of(region: Region) -> Timeline:
         coords[BOUNDS] = ends.dims, to_dates(ends.values, calendar)
         times.attrs = times.attrs | {"bounds": BOUNDS}
     if len(labels := {member for row in region.labels() for _, member in row}) == 1 and labels != {"0"}:
-        coords.setdefault(
-            "input_member", _case_labels("input_member", xr.Variable((), members.member_coordinate([*labels])[0]))
-        )
+        label = xr.Variable((), members.member_coordinate([*labels])[0])
+        coords.setdefault("input_member", _case_labels("input_member", label))
     cases = {dim: len(labels) for dim, labels in file.cases.items()}
     return Timeline(sizes, places, cases, xr.Dataset(coords=coords | {"time": times}), calendar)
 
@@ -129,12 +123,12 @@ def _case_labels(dim: str, labels: xr.Variable) -> xr.Variable:
     if dim == "input_member":
         return xr.Variable(labels.dims, values, {"long_name": "member of the input ensemble"})
     unit = {} if values.dtype.kind == "m" else {"units": labels.attrs.get("units", "hours")}
-    stored_as = {"dtype": labels.attrs["dtype"]} if "dtype" in labels.attrs else {}  # How xarray marks durations.
+    stored_as = {"dtype": labels.attrs["dtype"]} if "dtype" in labels.attrs else {}  # xarray knows durations by it.
     return xr.Variable(labels.dims, values, _LEAD | unit | stored_as)
 
 
 def deflate(field: np.ndarray) -> bytes:
-    """Returns the chunk that holds a field as float32."""
+    """Returns a float32 field after HDF5's shuffle and deflate filters. HDF5 would use one thread and a slower zlib."""
     planes = np.ascontiguousarray(field, "<f4").view(np.uint8).reshape(-1, 4).T
     return isal_zlib.compress(np.ascontiguousarray(planes), 1)
 
@@ -145,14 +139,6 @@ def inflate(chunk: bytes, field: np.ndarray) -> None:
     np.stack(list(planes), axis=1, out=field.view(np.uint8).reshape(-1, 4))
 
 
-class Form(NamedTuple):
-    """A variable without its values."""
-
-    dims: tuple[str, ...]
-    dtype: Any
-    attributes: dict[str, Any]
-
-
 @dataclasses.dataclass(frozen=True)
 class Frame:
     """A forecast without its values."""
@@ -160,7 +146,7 @@ class Frame:
     timeline: Timeline
     members: int
     grid: NestedGrid
-    modelled: np.ndarray | None  # [H, W], unless the model knows every cell.
+    modelled: np.ndarray | None  # The cells that the model knows, [H, W]; or None if it knows them all.
     is_blank: bool  # Whether the other cells are NaN.
     target: Target  # It has the units of the forecast.
     attributes: dict[str, Any]
@@ -185,8 +171,11 @@ class Frame:
         if self.modelled is not None:
             dataset.coords["modelled"] = FINE, self.grid.restore(self.modelled).astype(np.int8), MODELLED
         dataset = dataset.drop_encoding()
+        # CF 1.8 has no 64-bit integers, and whole seconds are exact in float64.
+        dates = {"units": EPOCH, "calendar": cf_calendar(self.timeline.calendar), "dtype": "float64"}
         for name, coordinate in dataset.variables.items():
-            coordinate.encoding = self.timeline.encoding.get(name, {"_FillValue": None})
+            is_date = name in ("time", BOUNDS, START) and name in self.timeline.coords
+            coordinate.encoding = (dates if is_date else {}) | {"_FillValue": None}
         attributes = {"Conventions": "CF-1.8", "title": "Downscaled rainfall ensemble", "comment": INDEPENDENCE}
         attributes["history"] = "Drawn by rainfall-downscaling."
         return dataset.assign_attrs(attributes | {"format_version": files.FORMAT_VERSION} | self.attributes)
@@ -258,7 +247,7 @@ def to_dataset(frame: Frame, blocks: Iterable[Block]) -> xr.Dataset:
 def to_file(path: Path, frame: Frame, fields: Iterable[bytes], before_replacing: Callable[[], None]) -> None:
     """Writes a forecast file from all its `Frame.compressed` fields, in order."""
     with files.atomically(path) as partial:
-        rain = Form(tuple(frame.sizes), np.float32, frame.target_attributes())
+        rain = tuple(frame.sizes), np.float32, frame.target_attributes()
         create_file(partial, frame.coordinates(), frame.grid, {frame.target.name: rain})
         with h5py.File(partial, "r+") as file:
             stored, checksum = file[frame.target.name].id, 0
@@ -269,12 +258,12 @@ def to_file(path: Path, frame: Frame, fields: Iterable[bytes], before_replacing:
         before_replacing()
 
 
-def create_file(path: Path, coordinates: xr.Dataset, grid: NestedGrid, variables: Mapping[str, Form]) -> None:
-    """With room for the variables, each field of which is a compressed chunk."""
+def create_file(path: Path, coordinates: xr.Dataset, grid: NestedGrid, variables: Mapping[str, EmptyVariable]) -> None:
+    """Writes a NetCDF file with the coordinates and with empty variables, whose fields are each a compressed chunk."""
     coordinates.reset_coords().to_netcdf(path, engine="netcdf4")
     auxiliary = " ".join(str(name) for name in coordinates.coords if name not in (*coordinates.dims, BOUNDS))
     with netCDF4.Dataset(path, "a") as file:
-        file.setncatts({"coordinates": BOUNDS} if BOUNDS in coordinates else {})  # So xarray takes it for no field.
+        file.setncatts({"coordinates": BOUNDS} if BOUNDS in coordinates else {})  # Else xarray sees a data variable.
         for dim, size in zip(FINE, grid.shape, strict=True):
             if dim not in file.dimensions:
                 file.createDimension(dim, size)
@@ -288,45 +277,33 @@ def create_file(path: Path, coordinates: xr.Dataset, grid: NestedGrid, variables
 
 
 def read_attribute(path: Path, name: str) -> Any:
-    """A global attribute of a forecast file, or None if there is no such file or attribute."""
-    try:
-        with netCDF4.Dataset(path) as file:
-            return file.__dict__.get(name)
-    except (OSError, RuntimeError, AttributeError, UnicodeError):
-        return None
+    """Returns a global attribute of a forecast file, or None if there is no such file or attribute."""
+    with contextlib.suppress(*_UNREADABLE), netCDF4.Dataset(path) as file:
+        return file.__dict__.get(name)
+    return None
+
+
+def read_members(path: Path) -> int:
+    """Returns the number of members in a forecast file, or 0 if there is no such file."""
+    with contextlib.suppress(*_UNREADABLE), netCDF4.Dataset(path) as file:
+        return len(file.dimensions["member"])
+    return 0
 
 
 def is_whole(path: Path) -> bool:
     """Returns whether every field of a forecast file is as it was written. It decompresses none of them."""
-    try:
-        with h5py.File(path) as file:
-            stored, corners = file[TARGET].id, list[tuple[int, ...]]()
-            stored.chunk_iter(lambda chunk: corners.append(chunk.chunk_offset))
-            checksum = sum(isal_zlib.crc32(stored.read_direct_chunk(corner)[1]) for corner in corners)
-            return checksum == int(file.attrs[CHECKSUM])
-    except (OSError, RuntimeError, KeyError, ValueError):
-        return False
-
-
-def read_blank(path: Path, grid: NestedGrid) -> np.ndarray:
-    """Returns `[H, W]`: the cells in which a forecast file has no rain, since its model knows nothing of them."""
-    with contextlib.closing(read_ensembles(path, grid, members=1)) as ensembles:
-        return np.isnan(next(ensembles)[0])
-
-
-def read_members(path: Path) -> int:
-    """How many a forecast file has; 0 if there is no such file."""
-    try:
-        with netCDF4.Dataset(path) as file:
-            return len(file.dimensions.get("member", ()))
-    except (OSError, RuntimeError, AttributeError, UnicodeError):
-        return 0
+    with contextlib.suppress(*_UNREADABLE), h5py.File(path) as file:
+        stored, corners = file[TARGET].id, list[tuple[int, ...]]()
+        stored.chunk_iter(lambda chunk: corners.append(chunk.chunk_offset))
+        checksum = sum(isal_zlib.crc32(stored.read_direct_chunk(corner)[1]) for corner in corners)
+        return checksum == int(file.attrs[CHECKSUM])
+    return False
 
 
 def read_ensembles(
     path: Path, grid: NestedGrid, kept: np.ndarray | None = None, members: int | None = None
 ) -> Generator[np.ndarray, None, None]:
-    """Each case of the `kept` times in turn, `[member, H, W]` in the file's units and the networks' directions."""
+    """Yields `[member, H, W]` for each case of the `kept` times, in the file's units and the networks' directions."""
     with h5py.File(path) as file, ThreadPoolExecutor(cpu.cores()) as pool:
         stored, (*cases, count, height, width) = file[TARGET].id, file[TARGET].shape
         for case in np.ndindex(*cases):

@@ -1,6 +1,6 @@
-"""Sums, counts and quantiles of members that come one at a time, on the device that drew them.
+"""The products that forecasters issue in place of members: means, quantiles, class counts and probabilities.
 
-What forecasters issue in place of members. It is gathered as they are drawn, so memory does not grow with them.
+Members are counted one at a time on the device that drew them, so memory does not grow with their number.
 """
 
 import dataclasses
@@ -18,23 +18,23 @@ import xarray as xr
 
 from downscaling.data.schema import FINE
 from downscaling.forecasting.members import Block
-from downscaling.forecasting.output import Form, Frame, create_file
+from downscaling.forecasting.output import EmptyVariable, Frame, create_file
 from downscaling.runtime import files
 from downscaling.runtime.progress import progress
 from downscaling.settings import ProductSettings
 
-BINS, LIGHT = 256, 0.1  # A cell's histogram is even in `log(LIGHT + depth)`, in mm. Its first bin is for no rain.
-
-SHORT_THRESHOLDS, LONG_THRESHOLDS = (0.1, 0.5, 1, 2, 5, 10, 20), (1, 5, 10, 25, 50, 100)  # In mm; long from 6 hours.
-MEAN, QUANTILES, COUNTS, CHANCES = "precipitation_mean", "precipitation_quantile", "class_count", "exceedance"
+BINS, LIGHT = 256, 0.1  # The bins have equal widths in `log(LIGHT + depth)`, in mm. The first is for no rain.
+SHORT_THRESHOLDS = (0.1, 0.5, 1, 2, 5, 10, 20)  # These depths in mm are for accumulation periods under 6 hours.
+LONG_THRESHOLDS = (1, 5, 10, 25, 50, 100)
+MEAN, QUANTILES, COUNTS, EXCEEDANCE = "precipitation_mean", "precipitation_quantile", "class_count", "exceedance"
 
 Fields = dict[str, np.ndarray]
 
 
 class Counts(NamedTuple):
     total: jax.Array  # [cell], in mm
-    lost: jax.Array  # What rounding has left out of the total, as in Kahan's summation.
-    reached: jax.Array  # [threshold, cell]: the members at or above it.
+    lost: jax.Array  # The rounding error of the total, as in Kahan's summation.
+    reached: jax.Array  # The number of members at or above each threshold, [threshold, cell].
     histograms: jax.Array | None  # [bin, cell]
 
 
@@ -44,10 +44,10 @@ class Counter:
 
     cells: int
     count_type: np.dtype  # It must hold the number of members.
-    hours: float  # From mm/h to mm.
-    cap: float  # In mm/h.
-    thresholds: tuple[float, ...]  # In mm.
-    levels: tuple[float, ...]  # Of the quantiles.
+    hours: float  # The factor from mm/h to mm.
+    cap: float  # The upper limit of the rain, in mm/h.
+    thresholds: tuple[float, ...]  # These are depths in mm.
+    levels: tuple[float, ...]  # The levels of the quantiles.
 
     @property
     def _bin_width(self) -> float:
@@ -73,7 +73,7 @@ class Counter:
         return Counts(total, term - (total - counts.total), reached, histograms)
 
     def quantiles(self, histograms: jax.Array, members: int) -> jax.Array:
-        """Returns `[level, cell]` in mm, as `np.quantile` would had each member been in the middle of its bin."""
+        """Returns `[level, cell]` in mm, as `np.quantile` would if each member were in the middle of its bin."""
         ranks = np.array(self.levels)[:, None] * (members - 1)
         return self._between(histograms, np.stack([np.floor(ranks), np.ceil(ranks)]).astype(np.int32), ranks % 1)
 
@@ -93,7 +93,7 @@ class Counter:
 
 
 class Products:
-    """Those of one forecast. Each time and lead has its own, from the members of all its input members."""
+    """The products of one forecast. Each time and lead has its own, from the members of all its input members."""
 
     def __init__(self, frame: Frame, settings: ProductSettings) -> None:
         self.frame, self.levels = frame, np.unique(settings.quantiles)
@@ -109,7 +109,7 @@ class Products:
         )
 
     def gather(self, blocks: Iterable[Block]) -> Iterator[tuple[tuple[int, ...], Fields]]:
-        """Each time and lead's index with its fields, in the target's units and directions, once it is complete."""
+        """Yields the index and the fields of each finished time and lead, in the target's units and directions."""
         unfinished, frame = dict[int, tuple[int, Counts]](), self.frame
         with progress(None, "Sampling", total=len(frame.timeline.places) * frame.fields_per_time, unit="member") as bar:
             for block in blocks:
@@ -127,7 +127,7 @@ class Products:
         to_units, reached = 1 / self.frame.target.scale / self.hours, np.asarray(counts.reached)
         found = {
             MEAN: np.asarray(counts.total) * (to_units / self.members),
-            CHANCES: reached / np.float32(self.members),
+            EXCEEDANCE: reached / np.float32(self.members),
             COUNTS: -np.diff(reached, axis=0, prepend=np.int32(self.members), append=np.int32(0)),
         }
         if counts.histograms is not None:
@@ -141,18 +141,22 @@ class Products:
         """Returns the index along `leading` of one time and lead, which are counted in the order of drawing."""
         return self.frame.place(*divmod(group * self.members, self.frame.fields_per_time))[: len(self.leading)]
 
-    def variables(self) -> dict[str, Form]:
+    def variables(self) -> dict[str, EmptyVariable]:
         rain = self.frame.target_attributes()
         plain = {"units": "1"} | {name: rain[name] for name in rain if name == "grid_mapping"}
         amount = {name: value for name, value in rain.items() if name != "standard_name"}
         found = {
             MEAN: ((), np.float32, rain | {"long_name": "mean of the members"}),
             QUANTILES: (("quantile",), np.float32, amount | {"long_name": "quantile of the members"}),
-            CHANCES: (("threshold",), np.float32, plain | {"long_name": "share of members at or above the threshold"}),
+            EXCEEDANCE: (
+                ("threshold",),
+                np.float32,
+                plain | {"long_name": "share of members at or above the threshold"},
+            ),
             COUNTS: (("rain_class",), np.int32, plain | {"long_name": "members from this class's edge to the next's"}),
         }
         wanted = (name for name in found if name != QUANTILES or len(self.levels))
-        return {name: Form((*self.leading, *found[name][0], *FINE), *found[name][1:]) for name in wanted}
+        return {name: ((*self.leading, *found[name][0], *FINE), *found[name][1:]) for name in wanted}
 
     def coordinates(self) -> xr.Dataset:
         period = self.frame.target.implied_period

@@ -1,6 +1,6 @@
-"""The form of `model.json`. A stranger may have written it, so all of it is checked before it is used.
+"""The folder `model/`, which holds only JSON and plain arrays, so that loading a model runs none of its author's code.
 
-The folder `model/`: JSON and plain arrays, so that loading a stranger's model runs none of their code.
+Anyone may have written the folder, so all of it is checked before it is used.
 """
 
 import dataclasses
@@ -30,13 +30,12 @@ from downscaling.forecasting.domain import Domain
 from downscaling.forecasting.model import Model
 from downscaling.limits import LARGEST_FACTOR, MOST_UNPACKED_BYTES
 from downscaling.runtime import files
-from downscaling.runtime.files import upgrade
 from downscaling.runtime.resuming import fingerprint
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 Dimension = Literal["y", "x", "y_coarse", "x_coarse"]
 
-DESCRIPTION, WEIGHTS, SITES, ADJUSTMENTS = "model.json", "weights.npz", "sites.npz", "adjustments"
+DESCRIPTION, WEIGHTS, DOMAINS, ADJUSTMENTS = "model.json", "weights.npz", "sites.npz", "adjustments"
 _DOMAIN_ARRAYS = ("static", "cells", "ever_observed", "ever_missing")
 
 
@@ -56,14 +55,14 @@ class GridDescription(TypedDict):
     coords: dict[str, Coordinate]
 
 
-class Seen(TypedDict):
-    """The first and the last time of each stretch."""
+class DatesSeen(TypedDict):
+    """The first and the last time of each date range in a split."""
 
     train: list[str]
     validation: list[str]
 
 
-class Inherited(TypedDict):
+class DatesInherited(TypedDict):
     bounds: tuple[float, float, float, float] | None
     dates: list[list[str]]
 
@@ -77,8 +76,8 @@ class History(TypedDict):
     members: int
     synthetic: bool
     description: str
-    dates_seen: dict[str, Seen]
-    dates_inherited: list[Inherited]
+    dates_seen: dict[str, DatesSeen]
+    dates_inherited: list[DatesInherited]
     recipes: dict[str, str]
     chosen_step: NotRequired[int]
 
@@ -93,15 +92,17 @@ class TargetDescription(TypedDict):
 
 @dataclasses.dataclass(frozen=True)
 class Description:
+    """The contents of `model.json`."""
+
     family: str
-    checksum: str  # Of the weights.
+    checksum: str  # This covers the weights.
     architecture: dict[str, Any]
     precision: Literal["bfloat16", "tf32", "float32"]
     factor: Annotated[int, msgspec.Meta(ge=1, le=LARGEST_FACTOR)]
     target: TargetDescription
     history: History
     transforms: Transforms
-    sites: dict[str, GridDescription]  # The training domains.
+    sites: dict[str, GridDescription]  # These are the training domains.
     sampler: dict[str, Any] | None
     calibration: Calibration | None
     patch: tuple[Count, Count]
@@ -167,14 +168,14 @@ def save_model(model: Model, folder: Path) -> None:
     with files.atomically(folder) as partial:
         files.write_json(partial / DESCRIPTION, description | {"description_checksum": _checksum(description, model)})
         np.savez(partial / WEIGHTS, **traverse_util.flatten_dict(jax.device_get(model.weights), sep="/"))
-        np.savez_compressed(partial / SITES, **arrays)
+        np.savez_compressed(partial / DOMAINS, **arrays)
         for name, adjustment in model.adjustments.items():
             save_adjustment(adjustment, name, partial)
 
 
 def save_for_user(model: Model, folder: Path, overwrite: bool) -> None:
     """Writes the model to a folder that a user has named, unless that would destroy anything."""
-    if folder.is_file() or {path.name for path in folder.glob("*")} - {DESCRIPTION, WEIGHTS, SITES, ADJUSTMENTS}:
+    if folder.is_file() or {path.name for path in folder.glob("*")} - {DESCRIPTION, WEIGHTS, DOMAINS, ADJUSTMENTS}:
         raise InputError(f"{folder} holds other files than a model's. Save the model in a folder of its own.")
     if any(folder.glob("*")) and not overwrite:
         try:
@@ -188,7 +189,7 @@ def save_for_user(model: Model, folder: Path, overwrite: bool) -> None:
 
 
 def save_adjustment(adjustment: Adjustment, name: str, folder: Path) -> None:
-    """Adds it to the model in `folder`."""
+    """Adds an adjustment to the model in `folder`."""
     with files.atomically(folder / ADJUSTMENTS / f"{name}.npz") as partial, partial.open("wb") as file:
         np.savez_compressed(file, **vars(adjustment))
 
@@ -209,13 +210,13 @@ def load(folder: str | os.PathLike[str], *, family: Family | None = None) -> Mod
         raise InputError(f"{folder} holds a {stored['family']} model, not a {family.name}. Use its own package.")
     family = family or find_family(stored["family"])
     try:
-        current = upgrade("model", stored)
+        current = files.upgrade("model", stored)
         description = msgspec.convert(current, Description)
         model = _assemble(description, current["history"], folder, family)
         if model.checksum != description.checksum:
             raise ValueError("its weights have changed")
         if description.description_checksum not in (None, _checksum(stored, model)):
-            raise ValueError(f"its {DESCRIPTION} or {SITES} has changed")
+            raise ValueError(f"its {DESCRIPTION} or {DOMAINS} has changed")
     except Exception as error:  # The zip and array formats raise many kinds of error for a damaged file.
         raise InputError(f"The model in {folder} is damaged or incomplete ({error}). Copy it again, whole.") from error
     return model
@@ -234,7 +235,7 @@ def _arrays_of(domain: Domain) -> dict[str, np.ndarray]:
 
 def _assemble(description: Description, history: dict[str, Any], folder: Path, family: Family) -> Model:
     sampler = family.sections.get("sampler")
-    arrays, transforms = _read_arrays(folder / SITES), description.transforms
+    arrays, transforms = _read_arrays(folder / DOMAINS), description.transforms
     domains = {name: _domain(name, grid, arrays, transforms) for name, grid in description.sites.items()}
     adjustments = (folder / ADJUSTMENTS).glob("[!.]*.npz")
     model = Model(

@@ -1,4 +1,4 @@
-"""A forecast, from its inputs to its file. The processes of a job share its times, and so can the jobs of an array."""
+"""The writing of a forecast file. The processes of a job share its times, and so can the jobs of an array."""
 
 import dataclasses
 import itertools
@@ -22,14 +22,14 @@ MEMORY_ADVICE = "Forecast a smaller area, or use a device with more memory."
 
 
 class Share(NamedTuple):
-    """Which of several jobs this is."""
+    """The number of this job, and the number of jobs that share a forecast."""
 
     number: int
     of: int
 
 
 def forecast_fingerprint(model: Model, region: Region, data: Any, members: int, seed: int, units: str) -> str:
-    """What a forecast file is marked with, to tell whether it is current. `data` stands for the inputs' values."""
+    """Returns the fingerprint that tells whether a forecast file is current. `data` identifies the inputs' values."""
     place = region.grid.reversed_dims, region.grid.describe()
     return fingerprint(model.fingerprint, data, members, seed, units, place, output.REVISION)
 
@@ -50,22 +50,18 @@ def write_forecast(
     domain: Domain | None = None,
     require_own: Callable[[], None] = lambda: None,
 ) -> None:
-    """Goes on from where any jobs with the same model and inputs stopped. `attributes` become global attributes.
+    """Draws a forecast into a file. It resumes the work of any earlier jobs with the same model and inputs.
 
-    A job with a `share` draws only that part of the times, and leaves the file to one with none.
+    A job with a `share` draws only that part of the times, and a job without one writes the file.
 
     Args:
-        domain: That of the inputs, if they have been checked already.
+        attributes: Further global attributes of the file.
+        domain: The domain of the inputs, if they have been checked already.
         require_own: Raises if a file at `path` may not be replaced. It is called while no other job can write there.
     """
     domain = domain or model.check(region)
     frame = model.frame(region, domain, members, seed, units)
-    inputs = (
-        fingerprint_predictors(region, model.schema.predictors),
-        domain.static,
-        frame.target,
-        frame.is_blank,
-    )
+    inputs = fingerprint_predictors(region, model.schema.predictors), domain.static, frame.target, frame.is_blank
     parts = Parts.beside(path, forecast_fingerprint(model, region, inputs, members, seed, units))
     frame = dataclasses.replace(frame, attributes=frame.attributes | attributes)
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import matplotlib as mpl
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
@@ -35,7 +34,7 @@ __all__ = ["bias", "calibration", "change", "crps", "distribution", "example", "
 __all__ += ["maxima", "ranks", "regions", "seasons", "spectra", "training", "variogram", "wet_frequency"]
 
 MOST_DRAWN = 4  # One figure shows at most this many models.
-# Journals want fonts embedded whole. The salt makes an SVG file the same each time.
+# Journals ask for TrueType fonts. The salt makes an SVG file the same each time.
 STYLE = {"font.size": 9, "axes.titlesize": 9, "pdf.fonttype": 42, "svg.hashsalt": "rain"}
 LOG_RAIN = f"log(r + {LOG_OFFSET:g} mm/h)"
 
@@ -49,9 +48,8 @@ BASELINE_LINES: dict[str, tuple[str, Any]] = {
 }
 OTHER_LINES = (("#882255", "--"), ("#999933", "-."), ("0.15", "--"), ("#882255", ":"), ("#999933", ":"))
 TRUTH_STYLE: dict[str, Any] = {"color": "black", "linewidth": 2.5, "label": "observed", "zorder": 1}
-MOST_POINTS = 40  # Of a loss.
-UNPLOTTED = ("step", "second", "norm", "validation", "generator_loss", "critic_loss")  # Parts of names.
-
+MOST_POINTS = 40  # The curve of a loss is averaged down to this many points.
+UNPLOTTED = ("step", "second", "norm", "validation", "generator_loss", "critic_loss")  # Names with these are skipped.
 DENSITY_BINS = 50
 
 
@@ -106,10 +104,8 @@ def regions(result: Evaluation) -> Figure:
 def example(result: Evaluation, region: str | None = None) -> Figure:
     """Draws the inputs and the observed rain of the wettest time, and each model's mean and some of its members."""
     card, place, names, *_ = shown(result, region)
-    predictors = [
-        name for name in _results_of(result, region).task.scoring.predictors if name in card.region.predictor_units
-    ]
     times, wettest = card.region, card.wettest
+    predictors = [name for name in _results_of(result, region).task.scoring.predictors if name in times.predictor_units]
     forecasts = {name: np.where(np.isnan(wettest.obs), np.nan, wettest.fields[name]) for name in names}
     rain = maps.rain_scale([wettest.obs, *forecasts.values()], f"Rain ({times.target.units})")
     top = [Panel("Observed", wettest.obs, rain, place)]
@@ -135,7 +131,7 @@ def crps(result: Evaluation, region: str | None = None) -> Figure:
     card, place, *_ = view = shown(result, region)
     unit = card.region.target.units
     rain = Panel("Observed mean rain", card.mean_rain, maps.rain_scale([card.mean_rain], f"Rain ({unit})"), place)
-    return _against(view, "crps", f"CRPS ({unit})", rain)
+    return _score_maps(view, "crps", f"CRPS ({unit})", rain)
 
 
 @_styled
@@ -144,7 +140,7 @@ def log_crps(result: Evaluation, region: str | None = None) -> Figure:
     card, place, *_ = view = shown(result, region)
     heights = _elevation(card.region)
     last = None if heights is None else Panel("Elevation", heights, _elevation_scale([heights]), place)
-    return _against(view, "log_crps", f"CRPS of {LOG_RAIN}", last)
+    return _score_maps(view, "log_crps", f"CRPS of {LOG_RAIN}", last)
 
 
 @_styled
@@ -170,7 +166,7 @@ def spectra(result: Evaluation, region: str | None = None) -> Figure:
     decibels = {name: 10 * np.ma.log10(pair) for name, pair in powers.items()}
     observed = next(iter(decibels.values()))[1]
     wavelengths = max(card.region.grid.shape) / np.arange(1, len(observed) + 1)
-    for axes, zero, label in (power, 0, "Power (dB)"), (gaps, observed, "Power over the observed (dB)"):
+    for axes, zero, label in (power, 0, "Power (dB)"), (gaps, observed, "Power minus the observed (dB)"):
         axes.plot(wavelengths, observed - zero, **TRUTH_STYLE)
         for name, (spectrum, _) in decibels.items():
             axes.plot(wavelengths, spectrum - zero, **lines[name])
@@ -208,7 +204,7 @@ def ranks(result: Evaluation, region: str | None = None) -> Figure:
             counts = np.asarray(getattr(card.details[name], part).result())
             axes.plot(ratio(counts, counts.mean()), drawstyle="steps-mid", **style)
         axes.axhline(1, color="black", linewidth=0.8)
-        axes.set(title=title, ylabel="Count over a flat histogram's")
+        axes.set(title=title, ylabel="Count relative to a flat histogram")
         axes.set_yscale("log", base=2, nonpositive="mask")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.set_ylim(min(axes.get_ylim()[0], 0.5), max(axes.get_ylim()[1], 2))
@@ -254,9 +250,8 @@ def training(result: Evaluation | Model) -> Figure:
         key for rows in logs.values() for key in rows[0] if not any(part in key for part in UNPLOTTED)
     )
     rain_units = ", ".join(dict.fromkeys(models[name].schema.target.units for name in logs))
-    titles = {"validation_crps": f"Validation CRPS ({rain_units})"} | {
-        term: readable(term).capitalize() for term in terms
-    }
+    titles = {"validation_crps": f"Validation CRPS ({rain_units})"}
+    titles |= {term: readable(term).capitalize() for term in terms}
     columns = math.ceil(len(titles) / math.ceil(len(titles) / 4))
     figure, rows = _panels_of(math.ceil(len(titles) / columns), columns, 2.3, "Step")
     panels = dict(zip(titles, rows.flat, strict=False))
@@ -288,7 +283,7 @@ def bias(result: Evaluation, region: str | None = None, number: int = 0) -> Figu
     """Draws maps of the mean rain divided by the observed mean, minus 1."""
     comparison, place = _climate(result, region, "comparisons", number)
     fields = {f"{name}\nRMS {rms(error):.1%}": error for name, error in comparison.bias("mean").items()}
-    return _percentages(fields, place, 3 if len(fields) > 4 else len(fields), "Bias (%)")
+    return _percentage_maps(fields, place, 3 if len(fields) > 4 else len(fields), "Bias (%)")
 
 
 @_styled
@@ -300,7 +295,7 @@ def seasons(result: Evaluation, region: str | None = None, number: int = 0) -> F
         for season in comparison.climates[TRUTH].seasons
         for name, climate in comparison.climates.items()
     }
-    return _depths(fields, place, len(comparison.climates))
+    return _depth_maps(fields, place, len(comparison.climates))
 
 
 @_styled
@@ -312,7 +307,7 @@ def wet_frequency(result: Evaluation, region: str | None = None, number: int = 0
         for key, depth in zip(climates.WET_NAMES, climates.WET, strict=True)
         for name, found in comparison.maps.items()
     }
-    scale = Scale("YlGnBu", Normalize(0, maps.high(fields.values(), 1)), "% of times", "neither")
+    scale = Scale("YlGnBu", Normalize(0, maps.scale_limit(fields.values(), 1)), "% of times", "neither")
     return maps.on_one_scale(fields, len(comparison.maps), scale, place)
 
 
@@ -321,7 +316,7 @@ def maxima(result: Evaluation, region: str | None = None, number: int = 0) -> Fi
     """Draws maps of the mean annual maximum."""
     comparison, place = _climate(result, region, "comparisons", number)
     fields = {name: climate.annual_maximum for name, climate in comparison.climates.items()}
-    return _depths(fields, place, len(fields))
+    return _depth_maps(fields, place, len(fields))
 
 
 @_styled
@@ -331,7 +326,7 @@ def change(result: Evaluation, region: str | None = None, number: int = 0) -> Fi
     fields, present = found.maps(), next(iter(found.climates.values())).seasons
     for season in present if len(present) > 1 else []:
         fields |= {f"{name}, {SEASONS[season]}": field for name, field in found.maps(season).items()}
-    return _percentages(fields, place, len(found.climates), "Change (%)")
+    return _percentage_maps(fields, place, len(found.climates), "Change (%)")
 
 
 @_styled
@@ -340,7 +335,7 @@ def distribution(result: Evaluation, region: str | None = None, number: int = 0)
     comparison, _ = _climate(result, region, "comparisons", number)
     figure, ((densities, pairs),) = _panels_of(1, 2, 3.4, "Rain (mm)")
     densities.set(ylabel="Density (per mm)", yscale="log")
-    pairs.set(xlabel="Observed centile (mm)", ylabel="Centile (mm)")
+    pairs.set(xlabel="Observed centile (mm)", ylabel="Forecast centile (mm)")
     sums = {name: climate.by_time.sum(axis=0) for name, climate in comparison.climates.items()}
     centiles = {name: climates.centiles(total, (*verification.CENTILES, 1 - 1e-6)) for name, total in sums.items()}
     edges = np.linspace(0, max(np.nan_to_num([found[-1] for found in centiles.values()]).max(), 1), DENSITY_BINS + 1)
@@ -357,7 +352,7 @@ def distribution(result: Evaluation, region: str | None = None, number: int = 0)
 def gcm_example(result: Evaluation, region: str | None = None, number: int = 0) -> Figure:
     """Draws some members for a wet time of a GCM, beside the GCM's own rain."""
     (_, fields), place = _climate(result, region, "examples", number)
-    return _depths(fields, place, 4)
+    return _depth_maps(fields, place, 4)
 
 
 def _results_of(result: Evaluation, region: str | None) -> RegionResults:
@@ -373,7 +368,7 @@ def _climate(result: Evaluation, region: str | None, kind: str, number: int) -> 
     return list(items.values() if isinstance(items, dict) else items)[number], found.axes
 
 
-def _against(view: Shown, metric: str, label: str, last: Panel | None) -> Figure:
+def _score_maps(view: Shown, metric: str, label: str, last: Panel | None) -> Figure:
     """Draws a row for each model: the map of a score, and that minus the reference's."""
     scores = {name: view.card.map(name, metric) for name in view.models}
     scale = maps.plain_scale(scores.values(), label)
@@ -387,7 +382,7 @@ def _against(view: Shown, metric: str, label: str, last: Panel | None) -> Figure
     return maps.draw(rows)
 
 
-def _depths(fields: Mapping[str, np.ndarray], place: MapAxes, columns: int) -> Figure:
+def _depth_maps(fields: Mapping[str, np.ndarray], place: MapAxes, columns: int) -> Figure:
     return maps.on_one_scale(fields, columns, maps.rain_scale(fields.values(), "Rain (mm)"), place)
 
 
@@ -419,13 +414,12 @@ def _panels_of(rows: int, columns: int, height: float, xlabel: str, **options: A
 
 
 def _with_legend(figure: Figure) -> Figure:
-    first: Axes = figure.axes[0]
-    handles, labels = first.get_legend_handles_labels()
+    handles, labels = figure.axes[0].get_legend_handles_labels()
     columns = min(len(labels), 4 if max(map(len, labels), default=0) > 14 else 6) or 1
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False, handlelength=2.8)
     return figure
 
 
-def _percentages(shares: Mapping[str, np.ndarray], place: MapAxes, columns: int, label: str) -> Figure:
+def _percentage_maps(shares: Mapping[str, np.ndarray], place: MapAxes, columns: int, label: str) -> Figure:
     fields = {title: 100 * share for title, share in shares.items()}
     return maps.on_one_scale(fields, columns, maps.centred_scale(fields.values(), label, "BrBG", 100), place)

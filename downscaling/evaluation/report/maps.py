@@ -1,11 +1,7 @@
-"""Grids of maps, with coordinates, colour bars and grey where nothing was observed.
-
-A picture of a file of forecast products.
-"""
+"""Rows of maps with coordinates and colour bars, for the report and for products. Unobserved cells are grey."""
 
 import dataclasses
 import io
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,12 +17,11 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 from downscaling.data.grid import NestedGrid
 from downscaling.data.region import Region
 from downscaling.data.schema import FINE
-from downscaling.forecasting.products import CHANCES, MEAN, QUANTILES, Products
+from downscaling.forecasting.products import EXCEEDANCE, MEAN, QUANTILES, Products
 from downscaling.runtime import files
 
-WIDTH = 9.0  # Of a full row, in inches like the other lengths.
+WIDTH = 9.0  # The width of a full row. All these lengths are in inches.
 LEFT, GAP, TITLE, TICKS, BAR = 0.55, 0.12, 0.17, 0.22, 0.62
-
 MOST_ROWS = 8
 
 
@@ -39,7 +34,7 @@ class NotebookFigure(Figure):
 
 
 class Scale(NamedTuple):
-    """All colour maps here are ordered by lightness, or diverge in hues that colour-blind readers tell apart."""
+    """A colour scale. Each is ordered by lightness, or diverges in hues that colour-blind readers can tell apart."""
 
     colours: str
     norm: Normalize
@@ -48,22 +43,22 @@ class Scale(NamedTuple):
 
 
 class Ticks(NamedTuple):
-    places: list[float]  # In fine cells.
+    places: list[float]  # These are counted in fine cells.
     labels: list[str]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MapAxes:
-    """How a region is drawn. Cells keep their rows and columns, and the ticks give the coordinates at the edges."""
+    """The axes of a region's maps. Cells keep their rows and columns, and ticks give the coordinates at the edges."""
 
     shape: tuple[int, int]
-    aspect: float  # Of a cell: its height over its width.
-    ticks: tuple[Ticks, Ticks]  # Up the left side, and along the bottom.
+    aspect: float  # The height of a cell divided by its width.
+    ticks: tuple[Ticks, Ticks]  # The ticks on the left side, and those along the bottom.
     coast: list[np.ndarray]
 
     @classmethod
     def of(cls, region: Region, grid: NestedGrid | None = None) -> "MapAxes":
-        """`grid` replaces the region's own, which may lack the coordinates of its fine cells."""
+        """Returns the axes of a region. `grid` replaces its own, which may lack the coordinates of the fine cells."""
         grid, aspect = grid or region.grid, 1.0
         ticks = [_ticks(np.arange(side), "{:g}".format) for side in grid.shape]
         if (places := grid.lat_lon()) is not None and np.isfinite(places).any(axis=(1, 2)).all():
@@ -80,14 +75,14 @@ class MapAxes:
 
 class Panel(NamedTuple):
     title: str
-    field: np.ndarray  # Of the place's shape, or of blocks that cover it.
+    field: np.ndarray  # It has a value for each cell, or for each block of cells.
     scale: Scale
     place: MapAxes
     block: int = 1
 
 
 def rain_scale(fields: Iterable[np.ndarray], label: str, level: float = 0.999) -> Scale:
-    return Scale("YlGnBu", PowerNorm(0.5, 0, high(fields, level)), label, "max")
+    return Scale("YlGnBu", PowerNorm(0.5, 0, scale_limit(fields, level)), label, "max")
 
 
 def plain_scale(fields: Iterable[np.ndarray], label: str, colours: str = "viridis") -> Scale:
@@ -97,11 +92,11 @@ def plain_scale(fields: Iterable[np.ndarray], label: str, colours: str = "viridi
 
 
 def centred_scale(fields: Iterable[np.ndarray], label: str, colours: str, most: float = np.inf) -> Scale:
-    return Scale(colours, CenteredNorm(0, min(high(fields, 0.98), most)), label, "both")
+    return Scale(colours, CenteredNorm(0, min(scale_limit(fields, 0.98), most)), label, "both")
 
 
-def high(fields: Iterable[np.ndarray], level: float) -> float:
-    """A quantile of the magnitudes, to end a colour scale at."""
+def scale_limit(fields: Iterable[np.ndarray], level: float) -> float:
+    """Returns a quantile of the absolute values, at which a colour scale can end."""
     values = np.abs(_finite(fields))
     return (float(np.quantile(values, level)) or float(values.max()) if len(values) else 0) or 1
 
@@ -112,7 +107,7 @@ def on_one_scale(fields: Mapping[str, np.ndarray], columns: int, scale: Scale, p
 
 
 def draw(rows: Sequence[Sequence[Panel]]) -> Figure:
-    """With a colour bar for each scale along the bottom. Matplotlib's own layout takes longer than all the rest."""
+    """Draws rows of maps above a colour bar for each scale. It places them itself, as Matplotlib's layout is slow."""
     panels, columns = [panel for row in rows for panel in row], max(map(len, rows))
     is_shared = all(panel.place is panels[0].place for panel in panels)
     gap = GAP if is_shared else LEFT + GAP
@@ -182,7 +177,7 @@ def _finite(fields: Iterable[np.ndarray]) -> np.ndarray:
 
 
 def _edge(field: np.ndarray) -> np.ndarray:
-    """The first value in each column: padding may have left the outer rows NaN."""
+    """Returns the first finite value in each column. Padding may have left the outer rows NaN."""
     return field[np.isfinite(field).argmax(axis=0), np.arange(field.shape[1])]
 
 
@@ -212,11 +207,11 @@ def _coast(region: Region) -> list[np.ndarray]:
     if not np.nanmax(land, initial=0) > 2 * np.nanmin(land, initial=np.inf):
         return []
     (lines,) = Figure().add_subplot().contour(land, [np.nanmax(land) / 2]).allsegs
-    return list(itertools.filterfalse(lambda line: len(line) < 8, lines))  # Ponds and rocks are only clutter.
+    return [line for line in lines if len(line) >= 8]  # Tiny lakes and islands would clutter the map.
 
 
-def draw_products(source: Path, region: Region, products_of: Products, path: Path, mark: str) -> None:
-    """Draws a row for each of the first times and leads: the mean, the highest quantile, and two chances."""
+def draw_products(source: Path, region: Region, products_of: Products, path: Path, fingerprint: str) -> None:
+    """Draws a row for each of the first times and leads: the mean, the highest quantile, and two probabilities."""
     frame, leading = products_of.frame, products_of.leading
     place, restore = MapAxes.of(region, frame.grid), frame.grid.restore
     with xr.open_dataset(source, decode_timedelta=False) as products:
@@ -228,14 +223,14 @@ def draw_products(source: Path, region: Region, products_of: Products, path: Pat
             if QUANTILES in case:
                 found[f"{case['quantile'].values[-1]:.1%} quantile"] = restore(case[QUANTILES][-1].values)
         rain = rain_scale((field for found in amounts for field in found.values()), products[MEAN].units)
-        chance = Scale("PuBu", Normalize(0, 1), "Probability", "neither")
+        probability = Scale("PuBu", Normalize(0, 1), "Probability", "neither")
         thresholds, rows = products["threshold"], []
         for index, case, found in zip(indices, cases, amounts, strict=True):
             when = frame.timeline.title(index)
             row = [Panel(f"{when}\n{title}", field, rain, place) for title, field in found.items()]
             for number in dict.fromkeys([0, len(thresholds) // 2]):
                 title = f"{when}\n{thresholds.values[number]:g} {thresholds.units} or more"
-                row.append(Panel(title, restore(case[CHANCES][number].values), chance, place))
+                row.append(Panel(title, restore(case[EXCEEDANCE][number].values), probability, place))
             rows.append(row)
     with files.atomically(path) as partial:
-        draw(rows).savefig(partial, format="png", dpi=150, metadata={"Source": mark})
+        draw(rows).savefig(partial, format="png", dpi=150, metadata={"Source": fingerprint})
