@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from benchmarks import plain_cgan as plain
 from benchmarks import plain_diffusion
 from downscaling import layers
-from downscaling.layers import convolution, direct, library, winograd
+from downscaling.layers import convolution, winograd
 from downscaling.layers.winograd import Bands
+from downscaling.runtime import costs
 from tests.helpers import assert_close, normal
 from verification.platforms import planning_for
 
@@ -52,6 +53,95 @@ def test_a_fused_layer_equals_its_steps_to_second_order(has_skip, monkeypatch):
     assert_close(ours, expected, WINOGRAD_ERROR)
 
 
+def gradient_of(function):
+    return jax.grad(lambda *a: sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(function(*a))), (0, 1))
+
+
+def tangent_of(function):
+    return lambda *a: jax.jvp(function, a, tuple(map(jnp.cos, a)))[1]
+
+
+def for_each_image(function):
+    return lambda x, kernel: jax.vmap(function, (0, None))(x[:, None], kernel)
+
+
+def for_each_kernel(function):
+    return lambda x, kernel: jax.vmap(function, (None, 2))(x, jnp.stack([kernel, kernel**2], 2))
+
+
+def repeated_with_checkpoints(function):
+    saved = jax.checkpoint(function, policy=jax.checkpoint_policies.dots_saveable)
+    return lambda x, kernel: jax.lax.scan(jax.checkpoint(lambda x, _: (saved(x, kernel), None)), x, length=2)[0]
+
+
+def sharded(function):
+    """Even on one device, JAX checks which values vary among the devices."""
+    mesh = jax.sharding.Mesh(jax.devices(), ("images",), (jax.sharding.AxisType.Auto,))
+    return jax.shard_map(function, mesh=mesh, in_specs=(jax.P("images"), jax.P()), out_specs=jax.P("images"))
+
+
+def layer_and_definition():
+    """Returns a layer that has a skip and a bias, and the same layer made with `conv_general_dilated`."""
+
+    def definition(x, kernel):
+        padded = jnp.pad(jnp.tanh(x), ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect")
+        y = jax.lax.conv_general_dilated(padded, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        return y + x + kernel[:1, :1, :1]
+
+    return lambda x, kernel: layers.activated_conv3x3(jnp.tanh, x, kernel, x, kernel[:1, :1, :1]), definition
+
+
+@pytest.mark.parametrize(
+    ("platform", "is_large", "transformations"),  # The innermost transformation comes first.
+    [
+        ("cpu", False, [jax.jacfwd]),
+        ("cpu", False, [for_each_kernel, gradient_of]),
+        ("cpu", False, [gradient_of, for_each_image, tangent_of]),
+        ("cuda", False, [gradient_of, for_each_image, gradient_of]),
+        ("cpu", True, [tangent_of, for_each_image, gradient_of]),
+        ("cpu", True, [repeated_with_checkpoints, sharded, gradient_of, tangent_of]),
+    ],
+)
+def test_transformations_apply_in_any_order(platform, is_large, transformations, monkeypatch):
+    monkeypatch.setattr(convolution, "_is_large", lambda *_: is_large)
+    functions = layer_and_definition()
+    for transformation in transformations:
+        functions = list(map(transformation, functions))
+    with planning_for(platform):
+        results = jax.jit(lambda *a: [one(*a) for one in functions])(normal(2, 4, 5, 2), normal(3, 3, 2, 2) / 4)
+    assert_close(*results, WINOGRAD_ERROR)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_mapping_over_images_costs_as_much_as_one_batch(platform):
+    def work(function):
+        jaxpr = costs.live_part(jax.make_jaxpr(gradient_of(function))(normal(8, 8, 8, 64), normal(3, 3, 64, 64)))
+        return costs.flops(jaxpr, platform), costs.bytes_moved(jaxpr, platform)
+
+    # One image alone is too small for Winograd's method, which needs under half of the operations.
+    assert work(for_each_image(layers.conv3x3)) == work(layers.conv3x3)
+    assert (work(layers.conv3x3)[0] < 0.5 * 3 * 2 * 8**3 * 9 * 64**2) == (platform == "cpu")
+
+
+def test_derivatives_keep_the_precision_of_the_call():
+    traced = jax.jit(gradient_of(jax.default_matmul_precision("float32")(lambda *a: layers.conv3x3(*a))))
+    text = traced.trace(normal(1, 4, 4, 2), normal(3, 3, 2, 2)).lower(lowering_platforms=("cuda",)).as_text()
+    assert ["HIGHEST" in line for line in text.splitlines() if "stablehlo.convolution" in line] == [True] * 3
+
+
+def test_filters_and_tiling_have_forward_derivatives_under_vmap():
+    def network(x, kernel):
+        def local(x):
+            return layers.upsample(layers.conv3x3(jnp.tanh(x), kernel), 2)
+
+        return layers.in_tiles(local, x, halo=2, tile=4) * layers.in_windows(local, x, window=(3, 8))
+
+    function, arguments = for_each_image(network), (normal(2, 3, 12, 2), normal(3, 3, 2, 2))
+    forward = jax.jit(tangent_of(lambda *a: jnp.sin(function(*a)).sum()))(*arguments)
+    backward = zip(jax.jit(gradient_of(function))(*arguments), arguments, strict=True)
+    assert forward == pytest.approx(sum(np.vdot(gradient, np.cos(a)) for gradient, a in backward), rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("grid", "most_tiles", "edges"),
     [
@@ -63,15 +153,16 @@ def test_a_fused_layer_equals_its_steps_to_second_order(has_skip, monkeypatch):
         ((2, 8, 12), 40, "constant"),  # One band of whole tiles.
     ],
 )
-def test_the_cpus_operations_equal_the_librarys_in_any_bands(grid, most_tiles, edges):
+def test_the_cpus_operations_equal_xlas_in_any_bands(grid, most_tiles, edges):
     x, kernel, cotangent = normal(*grid, 3), normal(3, 3, 3, 4), normal(*grid, 4)
 
     def operations(method, x, kernel, cotangent):
-        gradients = method.input_gradient(cotangent, kernel, edges), method.kernel_gradient(x, cotangent, edges)
-        return method.convolve(x, kernel, edges), gradients
+        gradients = method["input"](cotangent, kernel, edges), method["kernel"](x, cotangent, edges)
+        return method["output"](x, kernel, edges), gradients
 
     with mock.patch.object(Bands, "of", return_value=Bands.of(grid, most_tiles)):
-        everything = jax.jit(lambda *a: [operations(method, *a) for method in (library, direct, winograd)])
+        methods = convolution._XLA, convolution._DIRECT, convolution._WINOGRAD
+        everything = jax.jit(lambda *a: [operations(method, *a) for method in methods])
         expected, *others = everything(x, kernel, cotangent)
     assert_close(others, [expected] * 2, WINOGRAD_ERROR)
 

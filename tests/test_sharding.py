@@ -13,7 +13,7 @@ from diffusion_jax.family import DIFFUSION
 from downscaling import config
 from downscaling.experiment.dry_run import step_cost
 from downscaling.family import Batch, Layout
-from downscaling.layers import convolution, library
+from downscaling.layers import convolution
 from downscaling.runtime import costs
 from downscaling.runtime.sharding import Feed, compile_step, make_mesh
 from downscaling.training.fitting import make_trainer
@@ -52,7 +52,7 @@ def test_the_papers_steps_lower_for_many_gpus_in_bfloat16_and_gather_no_activati
 
 
 def read_steps():
-    convolution.MANY_PRODUCTS, convolution.direct = math.inf, library  # As on a GPU, which also compiles far sooner.
+    convolution._WINOGRAD = convolution._DIRECT = convolution._XLA  # A GPU uses these, and they compile far sooner.
     # The further blocks of each are more of the same, and the whole U-Net takes minutes to compile.
     cgan = trace("cgan", 32, {"model.coarse_blocks": "1"})
     steps = {200: cgan, 64: trace("diffusion", 8, {"model.blocks": "1", "model.multipliers": "1"})}

@@ -4,14 +4,5 @@ from downscaling.layers.convolution import activated_conv3x3, conv3x3, mean_of_c
 from downscaling.layers.filters import resample, smooth_noise, upsample
 from downscaling.layers.tiling import in_tiles, in_windows
 
-__all__ = [
-    "activated_conv3x3",
-    "conv3x3",
-    "in_tiles",
-    "in_windows",
-    "mean_of_conv3x3",
-    "resample",
-    "smooth_noise",
-    "strided_conv",
-    "upsample",
-]
+__all__ = ["activated_conv3x3", "conv3x3", "mean_of_conv3x3", "strided_conv"]
+__all__ += ["in_tiles", "in_windows", "resample", "smooth_noise", "upsample"]

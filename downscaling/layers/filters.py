@@ -1,7 +1,4 @@
-"""Padding and short linear filters, as stacks of sums of slices. XLA makes each into one vectorised pass.
-
-Gaussian noise that is smooth at several scales, at a cost in proportion to the cells.
-"""
+"""Padding, resampling and smooth noise. Short filters are sums of slices, which XLA fuses into one vectorised pass."""
 
 import functools
 import math
@@ -14,24 +11,25 @@ import numpy as np
 
 from verification.platforms import on_cpu
 
-Edges = Literal["reflect", "constant"]  # As in `np.pad`: `b | a b c` or `0 | a b c`.
-
-
-WIDTH, TAPS = 0.7, 5  # Of the bell, in spacings of the white noise. A narrower one would let that grid show.
-BLOCK = 32
+Edges = Literal["reflect", "constant"]  # These are the modes of `np.pad` that give `b | a b c` and `0 | a b c`.
+SIGMA, TAPS = 0.7, 5  # The noise's filter is measured in cells of white noise. A narrower one would let them show.
+BLOCK = 32  # One matrix product smooths this many cells of white noise.
 
 
 def upsample(x: jax.Array, factor: int) -> jax.Array:
-    """`[B, H, W, C]` -> `[B, factor H, factor W, C]`, bilinear between cell centres and constant beyond the outer ones.
+    """Returns `x`, `[B, H, W, C]`, interpolated bilinearly between cell centres to `[B, factor H, factor W, C]`.
 
-    It equals `jax.image.resize`, whose dense products cost more per cell the larger the grid is.
+    It is constant beyond the outer centres. It equals `jax.image.resize`, which costs more per cell on large grids.
     """
     positions = (np.arange(factor) + 0.5) / factor - 0.5
     return x if factor == 1 else resample(x, np.maximum(1 - np.abs(positions[:, None] - [-1, 0, 1]), 0), 1, "edge")
 
 
 def resample(x: jax.Array, taps: np.ndarray, stride: int, edges: Literal["edge", "constant"]) -> jax.Array:
-    """Filters `[B, H, W, C]` along y and x. Around every `stride` cells, each row of `taps` gives a new one."""
+    """Returns `x`, `[B, H, W, C]`, filtered along y and x, and padded as by the mode `edges` of `np.pad`.
+
+    Each row of `taps` is a filter that is centred on every group of `stride` cells, and gives one new cell for it.
+    """
     margin = (taps.shape[1] - stride) // 2
     x = stored_on_cpu(jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0)), edges))
     for axis in 2, 1:
@@ -40,12 +38,12 @@ def resample(x: jax.Array, taps: np.ndarray, stride: int, edges: Literal["edge",
 
 
 def pad(x: jax.Array, edges: Edges) -> jax.Array:
-    """By one cell on each side of y and x."""
+    """Returns `x` with one more cell on each side of y and x."""
     return jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), mode=edges)
 
 
 def unpad(padded: jax.Array, edges: Edges) -> jax.Array:
-    """The transpose of `pad`, in one pass: each cell gets the gradient of its reflections."""
+    """Returns the transpose of `pad` in one pass, in which each cell also gets the gradient of its reflections."""
 
     def inside(x: jax.Array, axis: int) -> jax.Array:
         length = x.shape[axis] - 2
@@ -59,18 +57,18 @@ def unpad(padded: jax.Array, edges: Edges) -> jax.Array:
 
 
 def windows(x: jax.Array, length: int, stride: int, axis: int) -> list[jax.Array]:
-    """The first cell of every window, the second of every window, and so on."""
+    """Returns `length` slices along `axis`, of which slice i holds cell i of every sliding window."""
     last = x.shape[axis] - length
     return [jax.lax.slice_in_dim(x, cell, last + cell + 1, stride, axis) for cell in range(length)]
 
 
 def interleave(cells: Sequence[jax.Array], axis: int) -> jax.Array:
-    """The inverse of `windows`, where they neither overlap nor leave gaps."""
+    """Returns the inverse of `windows`, for windows that neither overlap nor leave gaps."""
     return jax.lax.collapse(jnp.stack(cells, axis + 1), axis, axis + 2)
 
 
 def weighted_sums(matrix: np.ndarray, terms: Sequence[jax.Array]) -> list[jax.Array]:
-    """The product of a sparse matrix and a vector of arrays."""
+    """Returns the product of a sparse matrix and a vector of arrays."""
 
     def total(row: list[float]) -> jax.Array:
         scaled = [term if weight == 1 else weight * term for weight, term in zip(row, terms, strict=True) if weight]
@@ -80,24 +78,25 @@ def weighted_sums(matrix: np.ndarray, terms: Sequence[jax.Array]) -> list[jax.Ar
 
 
 def stored(x: jax.Array) -> jax.Array:
-    """Has XLA keep an array in memory, where it might compute it anew for each reader. See `cpu.compiler_options`."""
+    """Makes XLA store `x` and not recompute it for each use. On a CPU this needs `runtime.cpu.compiler_options`."""
     return jax.lax.optimization_barrier(x)
 
 
 def stored_on_cpu(x: jax.Array) -> jax.Array:
-    """A GPU does best to fuse it all."""
+    """Returns `stored(x)` on a CPU, and `x` on a GPU, where fusing all operations is faster."""
     return stored(x) if on_cpu() else x
 
 
 def in_usual_order(gradient: jax.Array) -> jax.Array:
-    """cuDNN orders a kernel's axes in its own way. XLA would follow it, and transpose all of an optimiser's state."""
+    """Returns a kernel's gradient in row-major layout, or XLA would transpose the optimiser's state to suit cuDNN."""
     return gradient if on_cpu() or gradient.ndim < 4 else stored(gradient.ravel()).reshape(gradient.shape)
 
 
 def smooth_noise(keys: jax.Array, shape: Sequence[int], scales: Sequence[int], each: int = 1) -> jax.Array:
-    """`[B, each * len(scales), *shape]`: independent Gaussian fields with unit variance in every cell.
+    """Returns `each` independent Gaussian fields for every key and scale, as `[B, each * len(scales), *shape]`.
 
-    At a scale of s, cells d apart have a correlation near `exp(-(d / 1.4 s)^2)`. A scale of 0 gives white noise.
+    Every cell has unit variance. At a scale of s, cells d apart have a correlation near `exp(-(d / 1.4 s)^2)`. A scale
+    of 0 gives white noise. The cost is proportional to the number of cells.
     """
     grids = [[math.ceil(side / scale) + TAPS - 1 if scale else side for side in shape] for scale in scales]
     ends = np.cumsum([math.prod(grid) for grid in grids])
@@ -112,7 +111,7 @@ def smooth_noise(keys: jax.Array, shape: Sequence[int], scales: Sequence[int], e
 
 
 def _smooth_rows(white: jax.Array, scale: int) -> jax.Array:
-    """Gives `scale` values along the last axis for each, but for the margins. A block of them is one product."""
+    """Returns `scale` smoothed values for each value along the last axis of `white`, except for its margins."""
     length = white.shape[-1] - (TAPS - 1)
     block = min(max(length, TAPS), BLOCK)
     count = math.ceil(length / block)
@@ -120,6 +119,6 @@ def _smooth_rows(white: jax.Array, scale: int) -> jax.Array:
     blocks = blocks.reshape(*white.shape[:2], count + 1, block)
     windows = jnp.concatenate([blocks[:, :, :-1], blocks[:, :, 1:, : TAPS - 1]], axis=-1)
     distances = np.arange(block + TAPS - 1)[:, None] - TAPS / 2 + 1 - (np.arange(block * scale) + 0.5) / scale
-    bells = np.exp(-0.5 * (distances / WIDTH) ** 2) * (np.abs(distances) < TAPS / 2)
-    bells = (bells / np.linalg.norm(bells, axis=0)).astype(np.float32)
-    return (windows.reshape(-1, len(bells)) @ bells).reshape(*white.shape[:2], -1)
+    gaussians = np.exp(-0.5 * (distances / SIGMA) ** 2) * (np.abs(distances) < TAPS / 2)
+    gaussians = (gaussians / np.linalg.norm(gaussians, axis=0)).astype(np.float32)
+    return (windows.reshape(-1, len(gaussians)) @ gaussians).reshape(*white.shape[:2], -1)

@@ -1,4 +1,4 @@
-"""What the setting `precision` means."""
+"""The types and the matrix arithmetic that the setting `precision` selects."""
 
 import contextlib
 
@@ -20,5 +20,5 @@ def compute_dtype(precision: str) -> DTypeLike:
 
 
 def matmul_precision(precision: str) -> contextlib.AbstractContextManager[None]:
-    """While tracing, sets how products of float32 arrays are computed. A CPU has no TF32, and uses float32 for it."""
+    """Returns a context that sets the precision of float32 products traced in it. A CPU uses float32 for TF32."""
     return jax.default_matmul_precision("float32" if precision == "float32" else "tensorfloat32")

@@ -1,4 +1,4 @@
-"""Runs a network over a large grid piece by piece."""
+"""Two ways to run a network over a large grid in parts: exact tiles, and blended windows."""
 
 import functools
 import itertools
@@ -12,16 +12,16 @@ import numpy as np
 
 from verification.platforms import on_cpu
 
-WINDOWED_CELLS = 2**19  # Fine cells in the windows that an accelerator takes at once.
+WINDOWED_CELLS = 2**19  # An accelerator takes windows with about this many fine cells at once.
 
 
 def in_tiles(network: Callable[[Any], Any], fields: Any, *, halo: int, tile: int) -> Any:
-    """`network(fields)` for a local network, with the working memory of one tile.
+    """Returns `network(fields)` with the working memory of one tile, for a network with a limited receptive field.
 
     Args:
-        network: Takes any window of `fields` to a pytree of arrays over the same area.
+        network: A function from any window of `fields` to a pytree of arrays over the same area.
         fields: A pytree of `[B, y, x, C]` arrays over one area, on grids that are whole multiples of the coarsest.
-        halo: How far the network sees, in the coarsest cells.
+        halo: The radius of the network's receptive field, in cells of the coarsest grid.
         tile: The longest side of a tile without its halo, in the same cells.
     """
     grid = _coarsest(fields)
@@ -44,10 +44,11 @@ def in_tiles(network: Callable[[Any], Any], fields: Any, *, halo: int, tile: int
 
 
 def in_windows(network: Callable[[Any], Any], fields: Any, *, window: tuple[int, int]) -> jax.Array:
-    """For a network that sees all of its input: a blend of its results on windows that overlap by a quarter or more.
+    """Returns a blend of a network's results on windows of `fields` that overlap by a quarter or more.
 
-    A window's weight falls linearly to its edges, so there are no seams. The network gives one array. A CPU takes one
-    window at a time, and an accelerator as many as keep it busy.
+    It suits a network whose receptive field is its whole input, and which returns one array. `fields` are as for
+    `in_tiles`, and `window` is in cells of their coarsest grid. A window's weight falls linearly to its edges, so there
+    are no seams. A CPU takes one window at a time, and an accelerator takes as many as keep it busy.
     """
     grid = _coarsest(fields)
     window = min(window[0], grid[0]), min(window[1], grid[1])
@@ -60,7 +61,7 @@ def in_windows(network: Callable[[Any], Any], fields: Any, *, window: tuple[int,
     cells = max(math.prod(field.shape[:3]) for field in jax.tree.leaves(fields)) * math.prod(window) / math.prod(grid)
     groups = len(corners) if on_cpu() else math.ceil(len(corners) / max(1, WINDOWED_CELLS // cells))
     at_once = math.ceil(len(corners) / groups)
-    filled = np.resize(corners, (groups * at_once, 2))  # A smaller last group would be compiled apart.
+    filled = np.resize(corners, (groups * at_once, 2))  # A smaller last group would be compiled separately.
     results = jax.lax.map(of_window, jnp.asarray(filled), batch_size=at_once if at_once > 1 else None)[: len(corners)]
     results = results.reshape(len(rows), len(columns), *results.shape[1:]).transpose(2, 0, 3, 1, 4, 5)
     scale = results.shape[2] // window[0]
@@ -73,7 +74,7 @@ def _window_starts(length: int, window: int) -> np.ndarray:
 
 
 def _blend(windows: jax.Array, starts: np.ndarray, axis: int) -> jax.Array:
-    """Makes one axis of `axis`, which runs over the windows, and the next, which runs over the cells of each."""
+    """Merges `axis`, which runs over the windows, with the next axis, which runs over the cells of each window."""
     size = windows.shape[axis + 1]
     cells = np.arange(starts[-1] + size)
     first, end = np.searchsorted(starts + size, cells, "right"), np.searchsorted(starts, cells, "right")
@@ -84,10 +85,8 @@ def _blend(windows: jax.Array, starts: np.ndarray, axis: int) -> jax.Array:
     tents = (1.0 + np.minimum(offsets, size - 1 - offsets)) * (covering < end)
     weights = (tents / tents.sum(axis=0)).astype(np.float32).reshape(*tents.shape, *[1] * (windows.ndim - axis - 2))
     joined = jax.lax.collapse(windows, axis, axis + 2)
-    parts = (
-        w * jnp.take(joined, at, axis, mode="clip") for w, at in zip(weights, numbers * size + offsets, strict=True)
-    )
-    return functools.reduce(jnp.add, parts)
+    parts = (jnp.take(joined, indices, axis, mode="clip") for indices in numbers * size + offsets)
+    return functools.reduce(jnp.add, map(jnp.multiply, weights, parts))
 
 
 def _coarsest(fields: Any) -> tuple[int, int]:
@@ -104,13 +103,13 @@ def _crop(field: jax.Array, corner: jax.Array, shape: tuple[int, int], scale: in
 
 
 def _cut(length: int, halo: int, tile: int) -> tuple[np.ndarray, int, int]:
-    """Along one axis: the starts of each tile's core and window, `[tile, 2]`, and the lengths of the two.
+    """Returns the starts of each tile's core and window along one axis, `[tile, 2]`, and the lengths of the two.
 
     A window never passes the edge of the grid, where each layer of the network must do its own padding.
     """
     count = math.ceil(length / tile)
     core = math.ceil(length / count)
-    window = core + halo * min(count - 1, 2)  # Of two tiles, each has one inner side only.
+    window = core + halo * min(count - 1, 2)  # With two tiles, each needs a halo on one side only.
     if window >= length:
         return np.zeros((1, 2), int), length, length
     starts = np.minimum(np.arange(count) * core, length - core)

@@ -1,9 +1,7 @@
-"""Takes a batch of images through a 3x3 convolution in pieces that stay in a CPU core's cache.
+"""Winograd's F(4x4, 3x3) convolution (Lavin and Gray 2016) and its two transposes, for CPUs.
 
-Winograd's F(4x4, 3x3) convolution (Lavin and Gray 2016) and its two transposes, for CPUs.
-
-A 6x6 tile of input gives 4x4 outputs for 36 products in place of 144. Images go through in bands that stay in a core's
-cache. Each transform is a stack of short sums along one axis, which XLA makes into one vectorised pass.
+A 6x6 tile of input gives 4x4 outputs with 36 multiplications instead of 144. Images are processed in bands that fit in
+a core's cache. Each transform is a stack of short sums along one axis, which XLA fuses into one vectorised pass.
 """
 
 import dataclasses
@@ -19,18 +17,13 @@ import numpy as np
 
 from downscaling.layers.filters import Edges, interleave, stored, unpad, weighted_sums, windows
 
-TILE = 4  # Cells along each side.
-
-_INPUT = np.array(
-    [
-        [4, 0, -5, 0, 1, 0],
-        [0, -4, -4, 1, 1, 0],
-        [0, 4, -4, -1, 1, 0],
-        [0, -2, -1, 2, 1, 0],
-        [0, 2, -1, -2, 1, 0],
-        [0, 4, 0, -5, 0, 1],
-    ]
-)
+Activation = Callable[[jax.Array], jax.Array]
+TILE = 4  # A tile of output has this many cells along each side.
+_slice = functools.partial(jax.lax.dynamic_slice, allow_negative_indices=False)
+_INPUT = np.array([
+    [4, 0, -5, 0, 1, 0], [0, -4, -4, 1, 1, 0], [0, 4, -4, -1, 1, 0],
+    [0, -2, -1, 2, 1, 0], [0, 2, -1, -2, 1, 0], [0, 4, 0, -5, 0, 1],
+])  # fmt: skip
 _OUTPUT = np.array([[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]])
 _KERNEL = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
 _TAPS = np.einsum("ia,jb->jiab", _KERNEL, _KERNEL).reshape(36, 9)  # Transformed tiles have x before y.
@@ -40,15 +33,15 @@ _TAPS = np.einsum("ia,jb->jiab", _KERNEL, _KERNEL).reshape(36, 9)  # Transformed
 class Bands:
     """Equal boxes that cover a `grid` of images, rows and columns. Along each axis, the last may overlap its neighbour.
 
-    Arrays are `[image, y, x, channel]`, and a band goes by its `number`.
+    Arrays are `[image, y, x, channel]`, and `number` is the index of a band.
     """
 
     grid: tuple[int, ...]
-    tiles: tuple[int, ...]  # In one band: images, down and across.
+    tiles: tuple[int, ...]  # One band has this many images, rows of tiles and columns of tiles.
 
     @classmethod
     def of(cls, grid: Sequence[int], most_tiles: int) -> "Bands":
-        """The cut that computes the fewest tiles, where each band counts for a few more."""
+        """Returns the bands that compute the fewest tiles, counting each band's overhead as a few more tiles."""
         whole = grid[0], math.ceil(grid[1] / TILE), math.ceil(grid[2] / TILE)
         choices = itertools.product(*({math.ceil(n / parts) for parts in range(1, n + 1)} for n in whole))
 
@@ -76,21 +69,20 @@ class Bands:
         return jax.lax.fori_loop(0, count, lambda number, total: band(jnp.int32(number), total), start)
 
     def take(self, x: jax.Array, number: jax.Array) -> jax.Array:
-        """A band's part of an array. Axes of length 1 stand for the whole grid."""
-        size = *map(min, self._size, x.shape), x.shape[3]
-        return jax.lax.dynamic_slice(x, self._corner(number), size, allow_negative_indices=False)
+        """Returns a band's part of an array. An axis of length 1 broadcasts over the grid."""
+        return _slice(x, self._corner(number), (*map(min, self._size, x.shape), x.shape[3]))
 
     def add(self, whole: jax.Array, part: jax.Array, number: jax.Array) -> jax.Array:
         corner = self._corner(number)
-        part += jax.lax.dynamic_slice(whole, corner, part.shape, allow_negative_indices=False)
+        part += _slice(whole, corner, part.shape)
         return jax.lax.dynamic_update_slice(whole, part, corner, allow_negative_indices=False)
 
     def crop(self, x: jax.Array, margin: int = 0) -> jax.Array:
-        """Drops what whole tiles have beyond the grid."""
+        """Drops the cells by which whole tiles extend beyond the grid."""
         return x[:, : self._size[1] + margin, : self._size[2] + margin]
 
     def unshared(self, part: jax.Array, number: jax.Array) -> jax.Array:
-        """Zeroes the cells that an earlier band has too."""
+        """Returns `part` with zeros in the cells that an earlier band also covers."""
         for axis, (place, length) in enumerate(zip(self._places(number), self.grid, strict=True)):
             if length % self._size[axis]:
                 cells = jax.lax.broadcasted_iota(np.int32, part.shape, axis) + self._corner(number)[axis]
@@ -98,19 +90,17 @@ class Bands:
         return part
 
     def own(self, x: jax.Array, number: jax.Array) -> jax.Array:
-        """A band's unshared part, filled up with zeros to whole tiles."""
+        """Returns a band's unshared part, padded with zeros to whole tiles."""
         part = self.unshared(self.take(x, number), number)
         return jnp.pad(part, [*((0, a - b) for a, b in zip(self._tiled, self._size, strict=True)), (0, 0)])
 
     def surroundings(self, x: jax.Array, number: jax.Array, edges: Edges) -> jax.Array:
-        """A band's whole tiles and the cells around them. Gathering them pads the edges at no cost."""
+        """Returns a band's whole tiles and the cells around them. Gathering them pads the edges at no cost."""
         corner, (_, height, width) = self._corner(number), self.grid
 
-        def cells(axis: int) -> jax.Array:  # -1 stands for a zero.
+        def cells(axis: int) -> jax.Array:  # An index of -1 means zero padding.
             padded = np.pad(np.arange(1, self.grid[axis] + 1, dtype=np.int32), (1, TILE), mode=edges) - 1
-            return jax.lax.dynamic_slice_in_dim(
-                padded, corner[axis], self._tiled[axis] + 2, allow_negative_indices=False
-            )
+            return _slice(padded, (corner[axis],), (self._tiled[axis] + 2,))
 
         images, rows, columns = jnp.ix_(corner[0] + np.arange(self.tiles[0], dtype=np.int32), cells(1), cells(2))
         table = x.reshape(-1, x.shape[-1])
@@ -118,13 +108,9 @@ class Bands:
         return found if edges == "reflect" else jnp.where(((rows < 0) | (columns < 0))[..., None], 0, found)
 
     def _places(self, number: jax.Array) -> list[Any]:
-        counts = self._counts
-        return [
-            jax.lax.rem(jax.lax.div(number, np.int32(math.prod(counts[axis + 1 :]))), np.int32(count))
-            if count > 1
-            else np.int32(0)
-            for axis, count in enumerate(counts)
-        ]
+        steps = (np.int32(math.prod(self._counts[axis + 1 :])) for axis in range(3))
+        pairs = zip(steps, map(np.int32, self._counts), strict=True)
+        return [jax.lax.rem(jax.lax.div(number, step), count) if count > 1 else np.int32(0) for step, count in pairs]
 
     def _corner(self, number: jax.Array) -> list[Any]:
         sides = zip(self._places(number), self._size, self.grid, strict=True)
@@ -132,13 +118,9 @@ class Bands:
 
 
 def convolve(
-    x: jax.Array,
-    kernel: jax.Array,
-    edges: Edges,
-    activation: Callable[[jax.Array], jax.Array] = lambda x: x,
-    plus: Sequence[jax.Array] = (),
+    x: jax.Array, kernel: jax.Array, edges: Edges, activation: Activation = lambda x: x, plus: Sequence[jax.Array] = ()
 ) -> jax.Array:
-    """`[B, H, W, C]` and `[3, 3, C, F]` -> `[B, H, W, F]`. The `activation` and the sum take no passes of their own."""
+    """Returns the convolution of `activation(x)` with `kernel`, added to the terms of `plus`, in one pass over `x`."""
     bands, weights = _bands(x, kernel), _transform_kernel(kernel)
 
     def band(number: jax.Array, result: jax.Array) -> jax.Array:
@@ -153,7 +135,7 @@ def convolve(
 
 
 def input_gradient(cotangent: jax.Array, kernel: jax.Array, edges: Edges) -> jax.Array:
-    """The transpose of `convolve` in its input: `[B, H, W, F]` and `[3, 3, C, F]` -> `[B, H, W, C]`."""
+    """Returns the gradient of `convolve` in its input, `[B, H, W, C]`, given that of its result, `[B, H, W, F]`."""
     bands, weights = _bands(cotangent, kernel), _transform_kernel(kernel.swapaxes(2, 3))
 
     def band(number: jax.Array, total: jax.Array) -> jax.Array:
@@ -165,26 +147,26 @@ def input_gradient(cotangent: jax.Array, kernel: jax.Array, edges: Edges) -> jax
 
 
 def kernel_gradient(x: jax.Array, cotangent: jax.Array, edges: Edges) -> jax.Array:
-    """The transpose of `convolve` in its kernel: `[B, H, W, C]` and `[B, H, W, F]` -> `[3, 3, C, F]`."""
+    """Returns the gradient of `convolve` in its kernel, `[3, 3, C, F]`, given that of its result, `[B, H, W, F]`."""
     channels = x.shape[-1], cotangent.shape[-1]
-    bands = Bands.of(x.shape[:3], max(100, min(channels) // 2))  # Larger, since each adds to the whole kernel.
+    bands = Bands.of(x.shape[:3], max(100, min(channels) // 2))  # Each adds to the whole kernel, so they are large.
 
     def band(number: jax.Array, total: jax.Array) -> jax.Array:
-        # XLA's quickest product takes no transposed operand, and the transposition is only quick by itself.
+        # XLA's fastest product takes no transposed operand, and a transposition is fast only when it is not fused.
         inputs = stored(stored(_from_inputs(bands.surroundings(x, number, edges))).swapaxes(1, 2))
         return total + inputs @ _from_outputs(bands.own(cotangent, number))
 
-    total = bands.loop(band, jnp.zeros((36, *channels), x.dtype))
+    total = bands.loop(band, jnp.zeros_like(x, shape=(36, *channels)))
     return (jnp.asarray(_TAPS.T, x.dtype) @ total.reshape(36, -1)).reshape(3, 3, *channels)
 
 
 def _bands(x: jax.Array, kernel: jax.Array) -> Bands:
-    """XLA's matrix products are quickest on up to 50 rows, but narrow layers need more to outweigh each call."""
+    """Returns bands of 50 tiles, for which XLA's products are fastest. Narrow layers get more, to need fewer calls."""
     return Bands.of(x.shape[:3], max(50, 6400 // max(kernel.shape[2:])))
 
 
 def _zeros(shape: Sequence[int], kernel: jax.Array) -> jax.Array:
-    """XLA would merge plain zeros of one shape, hold them throughout, and copy them for each loop that fills them."""
+    """Returns zeros that depend on `kernel`. XLA would share constant ones, keep them and copy them for each loop."""
     return jnp.broadcast_to(0 * kernel[0, 0, 0, 0], shape)
 
 
@@ -194,33 +176,33 @@ def _transform_kernel(kernel: jax.Array) -> jax.Array:
 
 @jax.jit
 def _from_inputs(cells: jax.Array) -> jax.Array:
-    """`[image, 4 down + 2, 4 across + 2, C]` -> `[36, tile, C]`."""
+    """Transforms cells, `[image, 4 down + 2, 4 across + 2, C]`, to tiles, `[36, tile, C]`."""
     rows = stored(jnp.stack(weighted_sums(_INPUT, windows(stored(cells), 6, 4, 1))))
     return jnp.stack(weighted_sums(_INPUT, windows(rows, 6, 4, 3))).reshape(36, -1, cells.shape[-1])
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _to_inputs(tiles: jax.Array, bands: Bands) -> jax.Array:
-    """The transpose of `_from_inputs`."""
+    """Applies the transpose of `_from_inputs`."""
     return _overlap_add(stored(_overlap_add(tiles.reshape(6, 6, *bands.tiles, -1), 3)), 1)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _to_outputs(tiles: jax.Array, bands: Bands) -> jax.Array:
-    """`[36, tile, F]` -> `[image, 4 down, 4 across, F]`."""
+    """Transforms tiles, `[36, tile, F]`, to cells, `[image, 4 down, 4 across, F]`."""
     rows = stored(interleave(weighted_sums(_OUTPUT, jnp.unstack(tiles.reshape(6, 6, *bands.tiles, -1))), 3))
     return stored(interleave(weighted_sums(_OUTPUT, jnp.unstack(rows)), 1))
 
 
 @jax.jit
 def _from_outputs(cells: jax.Array) -> jax.Array:
-    """The transpose of `_to_outputs`."""
+    """Applies the transpose of `_to_outputs`."""
     rows = stored(jnp.stack(weighted_sums(_OUTPUT.T, windows(stored(cells), 4, 4, 1))))
     return jnp.stack(weighted_sums(_OUTPUT.T, windows(rows, 4, 4, 3))).reshape(36, -1, cells.shape[-1])
 
 
 def _overlap_add(tiles: jax.Array, axis: int) -> jax.Array:
-    """The transpose of one axis of `_from_inputs`, with two more cells of zeros."""
+    """Applies the transpose of one axis of `_from_inputs`, with two more cells of zeros."""
 
     def shifted(cell: jax.Array, by: int) -> jax.Array:
         return jnp.pad(cell, [(by, 1 - by) if other == axis else (0, 0) for other in range(cell.ndim)])
