@@ -112,6 +112,15 @@ def test_transformations_apply_in_any_order(platform, is_large, transformations,
     assert_close(*results, WINOGRAD_ERROR)
 
 
+def test_images_may_be_sharded_over_an_explicit_mesh_axis(monkeypatch):
+    monkeypatch.setattr(convolution, "_is_large", lambda *_: True)
+    layer, definition = (jax.jit(gradient_of(for_each_image(function))) for function in layer_and_definition())
+    x, kernel = normal(2, 4, 5, 2), normal(3, 3, 2, 2) / 4
+    with jax.set_mesh(jax.make_mesh((1,), ("images",), (jax.sharding.AxisType.Explicit,))):
+        found = layer(jax.device_put(x, jax.P("images")), kernel)
+    assert_close(found, definition(x, kernel), WINOGRAD_ERROR)
+
+
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 def test_mapping_over_images_costs_as_much_as_one_batch(platform):
     def work(function):

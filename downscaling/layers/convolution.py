@@ -155,7 +155,11 @@ def _compute(operation: _Operation, is_large: bool, *arrays: jax.Array) -> jax.A
         method: Any = (_WINOGRAD if is_large else _DIRECT)[operation.result]
         return method(a.astype(wide), b.astype(wide), operation.edges).astype(a.dtype)
 
-    return jax.lax.platform_dependent(*arrays, cpu=on_a_cpu, default=operation.by_xla)
+    compute = functools.partial(jax.lax.platform_dependent, cpu=on_a_cpu, default=operation.by_xla)
+    if axes := (images := jax.typeof(arrays[0]).sharding).mesh.explicit_axes:  # XLA may shard the steps as it likes.
+        spec = jax.P() if operation.result == "kernel" else jax.P(*images.spec[:3])
+        return jax.sharding.auto_axes(compute, axes=axes, out_sharding=images.update(spec=spec))(*arrays)
+    return compute(*arrays)
 
 
 def _jvp(arrays: Sequence[jax.Array], tangents: Sequence[Any], *, operation: _Operation, jaxpr: Any) -> Any:

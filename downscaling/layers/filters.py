@@ -69,12 +69,8 @@ def interleave(cells: Sequence[jax.Array], axis: int) -> jax.Array:
 
 def weighted_sums(matrix: np.ndarray, terms: Sequence[jax.Array]) -> list[jax.Array]:
     """Returns the product of a sparse matrix and a vector of arrays."""
-
-    def total(row: list[float]) -> jax.Array:
-        scaled = [term if weight == 1 else weight * term for weight, term in zip(row, terms, strict=True) if weight]
-        return functools.reduce(jax.lax.add, scaled)
-
-    return [total(row) for row in matrix.tolist()]
+    rows = ([x if w == 1 else w * x for w, x in zip(weights, terms, strict=True) if w] for weights in matrix.tolist())
+    return [functools.reduce(jax.lax.add, row) for row in rows]
 
 
 def stored(x: jax.Array) -> jax.Array:

@@ -107,8 +107,7 @@ def _cut(length: int, halo: int, tile: int) -> tuple[np.ndarray, int, int]:
 
     A window never passes the edge of the grid, where each layer of the network must do its own padding.
     """
-    count = math.ceil(length / tile)
-    core = math.ceil(length / count)
+    core = math.ceil(length / (count := math.ceil(length / tile)))
     window = core + halo * min(count - 1, 2)  # With two tiles, each needs a halo on one side only.
     if window >= length:
         return np.zeros((1, 2), int), length, length

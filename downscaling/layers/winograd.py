@@ -73,8 +73,7 @@ class Bands:
         return _slice(x, self._corner(number), (*map(min, self._size, x.shape), x.shape[3]))
 
     def add(self, whole: jax.Array, part: jax.Array, number: jax.Array) -> jax.Array:
-        corner = self._corner(number)
-        part += _slice(whole, corner, part.shape)
+        part += _slice(whole, corner := self._corner(number), part.shape)
         return jax.lax.dynamic_update_slice(whole, part, corner, allow_negative_indices=False)
 
     def crop(self, x: jax.Array, margin: int = 0) -> jax.Array:
@@ -203,9 +202,7 @@ def _from_outputs(cells: jax.Array) -> jax.Array:
 
 def _overlap_add(tiles: jax.Array, axis: int) -> jax.Array:
     """Applies the transpose of one axis of `_from_inputs`, with two more cells of zeros."""
-
-    def shifted(cell: jax.Array, by: int) -> jax.Array:
-        return jnp.pad(cell, [(by, 1 - by) if other == axis else (0, 0) for other in range(cell.ndim)])
-
-    cells = [shifted(cell, number // 4) for number, cell in enumerate(weighted_sums(_INPUT.T, jnp.unstack(tiles)))]
+    cells = weighted_sums(_INPUT.T, jnp.unstack(tiles))
+    widths = ([(n // 4, 1 - n // 4) if other == axis else (0, 0) for other in range(tiles.ndim - 1)] for n in range(6))
+    cells = list(map(jnp.pad, cells, widths))  # The last two cells of a tile move to the next tile.
     return interleave([cells[0] + cells[4], cells[1] + cells[5], cells[2], cells[3]], axis)
