@@ -50,7 +50,7 @@ def wait_for(condition, processes, seconds=200):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline and all(p.poll() is None for p in processes), finish(processes, 20)
-        time.sleep(0.002)
+        time.sleep(0.01)
 
 
 def results(workdir):

@@ -17,7 +17,8 @@ from tests.helpers import ROOT
 
 # Anything else that the project depends on cannot be imported, as on a cluster's bare node.
 BARE = """
-import runpy, sys
+import gc, runpy, sys
+gc.set_threshold(100_000)
 absent = "xarray pandas h5py netCDF4 grain tensorflow_datasets ml_collections msgspec cf_units isal psutil tqdm"
 sys.modules.update(dict.fromkeys(absent.split()))
 runpy.run_module("benchmarks.acceptance", run_name="__main__")
@@ -52,6 +53,7 @@ ENTRY %main (x: f32[8]) -> f32[8] {
 
 def test_the_small_check_passes_with_no_more_than_jax_flax_optax_and_numpy(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
+    environment["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads would spin.
     command = sys.executable, "-c", BARE, "--small", "--json", tmp_path / "rows.json"
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

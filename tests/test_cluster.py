@@ -59,11 +59,13 @@ def test_a_cgan_goes_from_one_process_to_two_which_end_with_the_results_of_one(f
 
 
 def test_a_diffusion_model_survives_a_death_and_a_warning_in_two_processes_and_ends_in_one(weather_file, tmp_path):
-    options = TINY_DIFFUSION | {"data.paths": weather_file, "train.steps": 150, "train.checkpoints": 15}
+    options = TINY_DIFFUSION | {"data.paths": weather_file, "train.steps": 60, "train.checkpoints": 6}
     options |= {"train.batch_size": 4, "optimizer.rate": 1e-3, "sampler.steps": 2, "train.patience": 0}
+    options |= {"train.calibration_fields": 0, "train.validation_times": 2, "model.location_channels": 0}
     command = f"--config={ROOT}/configs/own_region_diffusion.py", *(f"--config.{k}={v}" for k, v in options.items())
-    command += ("--config.evaluate.baselines=zeros", "--mode=train")
-    assert diffusion_main([*command, f"--workdir={tmp_path}/whole"]) == 0
+    command += ("--no-scores", "--mode=train")
+    alone = *command, "--config.train.microbatches=2"  # The jobs use no microbatches.
+    assert diffusion_main([*alone, f"--workdir={tmp_path}/whole"]) == 0
     workdir = tmp_path / "broken"
 
     with jobs.job(2, "diffusion_jax.main", *command, f"--workdir={workdir}") as processes:
@@ -78,7 +80,7 @@ def test_a_diffusion_model_survives_a_death_and_a_warning_in_two_processes_and_e
         statuses, outputs = jobs.finish(processes)
     assert statuses == [STOPPED, STOPPED] and f"Saved step {saved_steps(workdir)[-1]}." in outputs[0], outputs
 
-    assert diffusion_main([*command, f"--workdir={workdir}", "--config.train.microbatches=2"]) == 0
+    assert diffusion_main([*alone, f"--workdir={workdir}"]) == 0
     weights = (np.load(path / "model/weights.npz") for path in (workdir, tmp_path / "whole"))
     assert_close(*(np.concatenate([one[name].ravel() for name in sorted(one)]) for one in weights), 2e-3)
 

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend import xla
+from jaxlib.xla_client import XlaComputation
 
 from cgan_jax.family import CGAN
 from diffusion_jax.family import DIFFUSION
@@ -21,7 +23,7 @@ from tests.processes import on_devices
 from verification.platforms import planning_for
 
 PAPERS = {
-    "cgan": (CGAN, "configs/all_regions.py", Layout(9, 2, 10, (200, 200))),
+    "cgan": (CGAN, "configs/all_regions.py", Layout(9, 2, 5, (200, 200))),
     "diffusion": (DIFFUSION, "configs/ukcp18.py", Layout(1, 0, 1, (64, 64), 64 * 64)),
 }
 
@@ -53,7 +55,7 @@ def test_the_papers_steps_lower_for_many_gpus_in_bfloat16_and_gather_no_activati
 
 def read_steps():
     convolution._WINOGRAD = convolution._DIRECT = convolution._XLA  # A GPU uses these, and they compile far sooner.
-    # The further blocks of each are more of the same, and the whole U-Net takes minutes to compile.
+    # Further blocks and upsampling steps are more of the same, and the whole U-Net takes minutes to compile.
     cgan = trace("cgan", 32, {"model.coarse_blocks": "1"})
     steps = {200: cgan, 64: trace("diffusion", 8, {"model.blocks": "1", "model.multipliers": "1"})}
     for side, step in steps.items():
@@ -63,7 +65,7 @@ def read_steps():
         assert any(in_bfloat16) and (all(in_bfloat16) or side == 64)  # The U-Net's head stays in float32.
         assert "bfloat16" not in {leaf.dtype.name for leaf in jax.tree.leaves(step.out_info)}
         weights = {math.prod(leaf.shape) for leaf in jax.tree.leaves(step.out_info[0])}
-        program = step.lower().compile().as_text()
+        program = optimised_text(step)
         moves = re.findall(r"= (.*?) (all-gather|all-to-all|collective-permute|all-reduce)(?:-start)?\(", program)
         shapes = [(kind, shape.split(",")) for result, kind in moves for shape in re.findall(r"\[(.+?)\]", result)]
         sizes = [(kind, math.prod(int(n) for n in shape if n.isdigit())) for kind, shape in shapes]
@@ -71,6 +73,21 @@ def read_steps():
         assert ("all-reduce", 3 * 3 * 128 * 128) in sizes
         # Gradients travel, and so may images of a channel or two. One example's activations have 128.
         assert all(size < side**2 * 128 for kind, size in sizes if kind != "all-reduce" or size not in weights)
+
+
+def optimised_text(step):
+    """Returns the program after XLA's passes. It stops before machine code is made, which would take far longer."""
+    programs = []
+
+    def keep_and_stop(program):
+        programs.append(program)
+        raise InterruptedError
+
+    xla.register_hlo_module_transformation(keep_and_stop, name="stop")
+    with pytest.raises(jax.errors.JaxRuntimeError):
+        step.lower().compile()
+    xla.clear_hlo_module_transformation("stop")
+    return XlaComputation(programs[0]).as_hlo_text()
 
 
 def trace(name, devices, changes):

@@ -48,9 +48,10 @@ def test_a_command_trains_on_each_core_resumes_exactly_and_compiles_only_once(fi
     def losses(workdir):
         return [row["generator_loss"] for row in read_log(workdir / "metrics.jsonl")]
 
-    printed = as_a_user("-m", "cgan_jax.main", *flags("whole"), **variables)
+    printed = as_a_user("-m", "cgan_jax.main", *flags("whole", "--config.train.checkpoints=1"), **variables)
     compiled = set((tmp_path / "cache").rglob("*-cache"))
-    halves = flags("resumed", "--config.train.steps=12"), flags("resumed", "--config.train.checkpoints=2")
+    first_half = flags("resumed", "--config.train.steps=12", "--no-scores")
+    halves = first_half, flags("resumed", "--config.train.checkpoints=2")
     printed += as_a_user("-c", f"from cgan_jax.main import main; assert not any(map(main, {halves}))", **variables)
     assert printed.count(f"Devices: {min(cpu.cores(), 2)} cpu") == 3 and "from step 12" in printed
     assert compiled and set((tmp_path / "cache").rglob("*-cache")) == compiled

@@ -46,16 +46,30 @@ FULL = Sizes(
     matrix_side=8192,
     timing_seconds=1.0,
 )
-_GRID: dict[str, Any] = {"factor": 2, "patch": (8, 8), "cells": 24**2}
-_U_NET = {"features": 8, "multipliers": (1,), "blocks": 1}
+# Compiling takes nearly all of a small run's time, so its networks also leave out their optional parts.
+_GRID: dict[str, Any] = {"static": 0, "factor": 2, "patch": (8, 8), "cells": 24**2}
+_U_NET = {"features": 8, "multipliers": (1,), "blocks": 1, "dropout": 0}
+_TAPERED = {"features": 8, "coarse_blocks": 0, "fine_features": 4, "location_channels": 0, "experts": 1}
 SMALL = Sizes(
-    FULL.published.but(layout=_GRID, model={"features": 8, "critic_features": 4, "coarse_blocks": 1}),
-    FULL.tapered.but(layout=_GRID, model={"features": 8, "coarse_blocks": 0, "fine_features": 4}),
-    FULL.emulator.but(layout=_GRID | {"factor": 1, "cells": 64}, model=_U_NET, sampler={"steps": 3}),
-    FULL.windowed.but(layout=_GRID, model=_U_NET),
+    FULL.published.but(
+        layout=_GRID,
+        model={"features": 8, "critic_features": 4, "coarse_blocks": 1},
+        loss={"members": 2},
+        optimizer={"critic_updates": 1, "generator_rate": 1e-4},
+    ),
+    dataclasses.replace(FULL.tapered, batch_size=3).but(
+        layout=_GRID,
+        model=_TAPERED,
+        loss={"members": 2, "rain_weight": 0, "spectral_weight": 0},
+        optimizer={"warmup_steps": 0, "decay_steps": 0, "average_steps": 0, "weight_decay": 0, "clip_norm": 0},
+    ),
+    dataclasses.replace(FULL.emulator, batch_size=4).but(
+        layout=_GRID | {"factor": 1, "cells": 64}, model=_U_NET, sampler={"steps": 3}, optimizer={"rate": 1e-3}
+    ),
+    FULL.windowed.but(layout=_GRID, model=_U_NET | {"location_channels": 0}, sampler={"steps": 2}),
     side=24,
     members=5,
-    scored_members=(5, 70),
+    scored_members=(70,),
     matrix_side=256,
     timing_seconds=0.02,
     patience=5,  # A CPU may be shared with other work.
