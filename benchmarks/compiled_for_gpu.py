@@ -67,7 +67,7 @@ def _rows(trace: Callable[[jax.sharding.Mesh], Traced], counts: tuple[int, ...])
             traced, members = trace(make_mesh(card.devices(count)))
             program = traced.lower().compile()
             work, size = count_work(program.as_text() or ""), costs.compiled_bytes(program)
-            flops = costs.flops(costs.live_part(traced.jaxpr), "cuda")
+            flops = costs.flops(costs.without_dead_code(traced.jaxpr), "cuda")
             each = work["launches"] // members, work["bytes"] / 1e9 / members, flops / 1e12 / members
             yield dict(zip(COLUMNS, (name, count, *each, size / 2**30, work["collectives"]), strict=True))
 

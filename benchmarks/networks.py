@@ -55,7 +55,7 @@ def _diffusion_fields(steps: int) -> Work:
 
 def _step(workload: Workload) -> Work:
     """Returns the work of a training step, on a CPU's cores as a command would use them, or on one accelerator."""
-    count = cpu.fewest_for(workload.batch_size, jax.device_count()) if on_cpu() else 1
+    count = cpu.fewest_cores_for(workload.batch_size, jax.device_count()) if on_cpu() else 1
     training = Training(workload, make_mesh(jax.local_devices()[:count]), training_precision("bfloat16"))
     cpu.release_memory()
     return training

@@ -1,12 +1,13 @@
 """Times the host's part of a forecast: writing members of 940x940 to their file, and reading them to be scored."""
 
 import importlib.util
-import itertools
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from downscaling.forecasting.members import Block
 
@@ -25,7 +26,7 @@ def measure(name: str) -> list[dict[str, Any]]:
     from downscaling.data import synthetic
     from downscaling.data.paired import as_paired
     from downscaling.data.region import join
-    from downscaling.forecasting import output
+    from downscaling.forecasting import output, writing
     from downscaling.forecasting.output import timeline_of
     from downscaling.runtime.resuming import Parts
 
@@ -41,10 +42,8 @@ def measure(name: str) -> list[dict[str, Any]]:
         parts = Parts.beside(path := Path(folder, "rain.nc"), "fingerprint")
 
         def write() -> None:
-            fields = frame.compressed(blocks, TIMES)
-            parts.save((str(time), itertools.islice(fields, MEMBERS)) for time in range(TIMES))
-            fields = (field for part in parts.finished().values() for field in part.pieces())
-            output.to_file(path, frame, fields, lambda: None)
+            writing.save_fields(parts, frame.compressed(blocks, np.arange(TIMES)), MEMBERS)
+            output.to_file(path, frame, writing.saved_fields(writing.saved_times(parts)), lambda: None)
 
         return [
             _row("members_to_file", write),

@@ -11,5 +11,5 @@ CGAN = Family(
     has_location_map=lambda model: model.is_tapered and model.location_channels > 0,
     check=require_a_loss,
     describe=describe,
-    published=lazily("cgan_jax.published:beside"),
+    published=lazily("cgan_jax.published:published_figures"),
 )

@@ -14,7 +14,7 @@ from cgan_jax.networks import Generator
 from cgan_jax.settings import ModelSettings
 from cgan_jax.tapered import TaperedGenerator
 from downscaling.family import Batch, Layout
-from downscaling.runtime.sharding import in_turns, note_idle_devices, spread
+from downscaling.runtime.sharding import in_cpu_chunks, note_idle_devices, spread
 from verification.platforms import on_cpu
 
 CPU_KEPT_SIZE = 2**26  # If a layer of all members has more values, a CPU stores only half of the layers.
@@ -54,7 +54,7 @@ class Published(_Setup):
             policy=jax.checkpoint_policies.save_only_these_names(HIDDEN, *([] if is_too_large else [OUTPUT])),
         )
         rows = predictors, static, noise
-        members = spread(in_turns(generate, row_size), self.mesh, self.microbatches, count)(params, rows)
+        members = spread(in_cpu_chunks(generate, row_size), self.mesh, self.microbatches, count)(params, rows)
         return members.reshape(-1, count, *batch.target.shape[1:]).swapaxes(0, 1)
 
 

@@ -87,7 +87,7 @@ _IN_OWN_REGION: dict[tuple[str, str], tuple[float | None, ...]] = {
 }
 
 
-def beside(cards: Sequence[Scorecard], models: Mapping[str, Model]) -> tuple[Published, str]:
+def published_figures(cards: Sequence[Scorecard], models: Mapping[str, Model]) -> tuple[Published, str]:
     """Returns the published figures to show beside ours, and a note. There are none unless a model matches theirs."""
     theirs: dict[str, str] = {}
     for name, model in models.items():

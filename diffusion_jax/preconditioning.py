@@ -18,7 +18,9 @@ EARLIEST_TIME = 1e-5
 class SubVP:
     """The paper's preconditioning, in which the network takes the state of the SDE and returns the noise."""
 
-    is_sure_at_start = False  # At the highest level, an error in the noise is 152 times as large in the denoised field.
+    is_reliable_at_start = (
+        False  # At the highest level, an error in the noise is 152 times as large in the denoised field.
+    )
 
     def predict_noise(self, network: Network, noisy: jax.Array, level: jax.Array) -> jax.Array:
         time = sde.time_at(level)
@@ -39,7 +41,7 @@ class EDM:
 
     mean: float
     std: float
-    is_sure_at_start = True
+    is_reliable_at_start = True
 
     def predict_noise(self, network: Network, noisy: jax.Array, level: jax.Array) -> jax.Array:
         total = jnp.hypot(level, self.std)[:, None, None]

@@ -44,7 +44,7 @@ class Sampler:
 
         method = self.sampler.method
         with matmul_precision(self.precision):
-            problem = solvers.Problem(predict_noise, normal, mean, scaling.is_sure_at_start, self.layout.target_std)
+            problem = solvers.Problem(predict_noise, normal, mean, scaling.is_reliable_at_start, self.layout.target_std)
             return solvers.METHODS[method](problem, self.sampler.steps or USUAL_STEPS[method])[..., None]
 
     def _network(self, weights: Any, predictors: jax.Array, static: jax.Array, cells: jax.Array) -> Network:

@@ -25,14 +25,14 @@ class Problem(NamedTuple):
         predict_noise: Returns z for `u = y + level z`, `[B, H, W]`, and for `level`, `[B]`.
         normal: Returns the standard normal draw with a given number, `[B, H, W]`.
         mean: The approximate mean of y.
-        is_sure_at_start: Whether the denoised field is reliable at the highest noise level.
+        is_reliable_at_start: Whether the denoised field is reliable at the highest noise level.
         std: The approximate standard deviation of y.
     """
 
     predict_noise: Callable[[jax.Array, jax.Array], jax.Array]
     normal: Callable[[jax.Array | int], jax.Array]
     mean: float
-    is_sure_at_start: bool = True
+    is_reliable_at_start: bool = True
     std: float = 0.5
 
 
@@ -58,7 +58,7 @@ def _multistep(problem: Problem, levels: np.ndarray, stochastic: bool) -> jax.Ar
         (noisy, previous), (number, level, keep, reach, fresh) = state, inputs
         denoised = noisy - level * problem.predict_noise(noisy, jnp.full(len(noisy), level))
         # The result depends on the start. Unless that is centred on this case's own mean, wet days get too dry.
-        noisy += jnp.where((number == 0) & problem.is_sure_at_start, denoised - problem.mean, 0)
+        noisy += jnp.where((number == 0) & problem.is_reliable_at_start, denoised - problem.mean, 0)
         noisy = keep * noisy + (1 - keep) * (denoised + reach * (denoised - previous))
         return (noisy + fresh * problem.normal(1 + number) if stochastic else noisy, denoised), None
 

@@ -144,7 +144,7 @@ def with_overrides(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict
     return values
 
 
-def ablated(config: Config) -> Config | None:
+def ablation_config(config: Config) -> Config | None:
     """Returns the config of the second model that `evaluate.ablation` asks for, or None if it asks for none."""
     if not (text := config.settings.evaluate.ablation.strip()):
         return None

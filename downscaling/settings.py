@@ -34,7 +34,7 @@ def matching(pattern: str, form: str) -> Any:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Declaring:
+class DeclarationSettings:
     """The fields in which a user declares what files hold, for files that do not state it."""
 
     variable: str = ""  # This is the name of the rain variable in the files.
@@ -44,11 +44,13 @@ class Declaring:
 
 
 # These fields of a model's recipe may differ for the files of a new forecast.
-INPUT_OVERRIDES = tuple(f"inputs.{name}" for name in (*Declaring.__dataclass_fields__, "leads", "without_members"))
+INPUT_OVERRIDES = tuple(
+    f"inputs.{name}" for name in (*DeclarationSettings.__dataclass_fields__, "leads", "without_members")
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class DataSettings(Declaring):
+class DataSettings(DeclarationSettings):
     paths: str = ""  # These are paired datasets, separated by commas.
     synthetic_times: int = between(0, 100_000, default=0)  # If not 0, this many synthetic times replace `paths`.
     synthetic_kind: str = one_of("weather", "climate")  # Weather is hourly. A climate is daily, and has a GCM.
@@ -98,7 +100,7 @@ class ProductSettings:
 
 
 @dataclasses.dataclass(frozen=True)
-class EvaluateSettings(Declaring):
+class EvaluateSettings(DeclarationSettings):
     variogram_block: int = between(1, 1000, default=10)  # The variogram score averages blocks of this side.
     ablation: str = ""  # A second model is trained with these changes, such as "model.location_channels=0".
     baselines: str = some_of(*BASELINES, default=",".join(BASELINES))
@@ -114,7 +116,7 @@ class EvaluateSettings(Declaring):
 
 
 @dataclasses.dataclass(frozen=True)
-class GcmSettings(Declaring):
+class GcmSettings(DeclarationSettings):
     paths: str = ""  # These files of a global climate model (GCM) drive the trained model. Commas separate them.
     inputs: str = one_of("adjusted", "unadjusted", "both")
     times: str = one_of("all", "test")  # "test" keeps only the months of the test split.

@@ -26,7 +26,7 @@ def test_a_model_that_a_cpu_trained_stays_in_float32_on_a_gpu(finished, weather_
     model = cgan_jax.load(finished)
     with planning_for("cuda"):
         assert model.sampler.generator.dtype == jnp.float32 and training_precision("bfloat16") == "bfloat16"
-    assert model.digest in forecast(finished, weather_file, tmp_path / "rain.nc").attrs["source"]
+    assert model.fingerprint in forecast(finished, weather_file, tmp_path / "rain.nc").attrs["source"]
 
 
 @pytest.mark.parametrize("name", ["format-1", "format-1-diffusion", "format-1-tapered"])

@@ -127,7 +127,7 @@ def test_any_text_for_any_field_is_refused_or_gives_a_config_that_can_be_saved(n
     with contextlib.suppress(InputError):
         changed = config.override(config.from_dict(DIFFUSION, {}), {name: text})
         assert config.from_dict(DIFFUSION, json.loads(json.dumps(changed.to_dict(), allow_nan=False))) == changed
-        config.ablated(changed)
+        config.ablation_config(changed)
 
 
 @given(st.lists(st.sampled_from(["2000", "-01", "-02-30", "T06", "/", ":", ",", "a=", " ", "-13", "x"]), max_size=6))

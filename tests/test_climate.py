@@ -48,12 +48,12 @@ def test_an_adjustment_matches_each_cell_in_the_shared_months_and_keeps_the_chan
         return ((future - past.mean((0, 1))) / past.std((0, 1)))[..., 0], (future / past.mean((0, 1)))[..., 1]
 
     np.testing.assert_allclose(change(adjusted), change(raw), atol=1e-3)
-    assert not adjustment.is_for_another(as_region(gcm), FIELDS)
-    assert not adjustment.is_for_another(as_region(gcm.sel(time=~is_past)), FIELDS)
-    assert not adjustment.is_for_another(as_region(gcm.isel(input_member=[0])), FIELDS)
+    assert not adjustment.is_for_another_gcm(as_region(gcm), FIELDS)
+    assert not adjustment.is_for_another_gcm(as_region(gcm.sel(time=~is_past)), FIELDS)
+    assert not adjustment.is_for_another_gcm(as_region(gcm.isel(input_member=[0])), FIELDS)
     stronger = gcm.assign(vo850=2 * gcm["vo850"]).isel(time=slice(1, None))
     for other in gcm.roll(x_coarse=9), stronger, gcm.sel(time=~is_past).convert_calendar("standard"):
-        assert adjustment.is_for_another(as_region(other), FIELDS)
+        assert adjustment.is_for_another_gcm(as_region(other), FIELDS)
     shifted = training.assign(vo850=training["vo850"] + 2 * training["vo850"].std("time"))
     assert drift(as_region(shifted), as_region(training), FIELDS, None) == pytest.approx(
         dict(zip(FIELDS, [2, 0], strict=True)), abs=1e-4
@@ -63,7 +63,9 @@ def test_an_adjustment_matches_each_cell_in_the_shared_months_and_keeps_the_chan
 
 def test_an_adjustment_needs_shared_months_and_survives_constant_or_missing_cells():
     with pytest.raises(InputError, match=r"region\.nc.*shares 0 months.*historical"):
-        fit_adjustment(as_region(RUN.sel(time=slice("2050", None))), as_region(RUN).at_most(9)[:2], {"vo850": "s-1"})
+        fit_adjustment(
+            as_region(RUN.sel(time=slice("2050", None))), as_region(RUN).random_subset(9)[:2], {"vo850": "s-1"}
+        )
     gcm = RUN.copy(deep=True)
     gcm["vo850"][:, 0, :2] = np.array([3e-5, np.nan])
     adjustment = fit_adjustment(as_region(gcm), as_region(RUN), {"vo850": "s-1"})

@@ -167,7 +167,7 @@ def test_times_that_a_model_has_seen_are_left_out_for_all(study, tmp_path):
     score = pd.read_csv(tmp_path / "out/table2_crps.csv", index_col="model").loc["uk", "uk"]
     assert score == pytest.approx(np.nanmean(verification.crps(members[3:], obs[35:], axis=1)), rel=1e-5)
     far_away = as_region(xr.load_dataset(study / "portland.nc"))[32:]
-    assert ComparedModel("peeker", cgan_jax.load(model), None).has_seen(far_away) == [True] + [False] * 7
+    assert ComparedModel("peeker", cgan_jax.load(model), None).has_seen(far_away).tolist() == [True] + [False] * 7
 
 
 def test_what_an_earlier_model_left_never_passes_for_that_of_its_successor(study, tmp_path):
@@ -202,7 +202,7 @@ def test_a_comparison_overwrites_nothing_else(study, tmp_path, capsys):
         ([study / "changed"], "has changed since it was trained"),
         ([study / "uk", "--config.train.steps=3"], "has no effect"),
         ([study / "uk", "--config.evaluate.ablation=seed=1"], "trains no ablation"),
-        ([study / "uk/model"], "bare model"),
+        ([study / "uk/model"], "only a model"),
         ([study / "nothing"], "no folder"),
     ]:
         assert main(["compare", *map(str, arguments)]) == 1 and words in capsys.readouterr().err

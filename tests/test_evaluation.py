@@ -9,17 +9,18 @@ import xarray as xr
 
 import verification
 from downscaling import InputError
+from downscaling.data.region import open_regions
 from downscaling.errors import Stopped
 from downscaling.evaluation import scoring, tables
 from downscaling.evaluation.report.page import verdict
 from downscaling.evaluation.scoring import Forecast, plan_scoring
 from downscaling.runtime import cluster
 from downscaling.settings import EvaluateSettings
-from tests.helpers import as_region, normal
+from tests.helpers import normal
 
 
 def planned(dataset, members=4, **settings):
-    region = as_region(dataset)
+    region = open_regions([dataset])[0]
     settings = EvaluateSettings(**{"variogram_block": 2, "baselines": "zeros", "figures": "none"} | settings)
     return plan_scoring(region[30:], region[:30], region.predictor_units, members, settings, ["model"])
 
@@ -31,8 +32,8 @@ def score(plan, models, folder=Path("nowhere"), request=""):
     return plan.score({name: forecast(rain) for name, rain in models.items()}, folder)
 
 
-def test_scoring_that_is_stopped_goes_on_to_the_same_result(weather, tmp_path, monkeypatch):
-    plan, models, calls = planned(weather), {"model": np.abs(normal(10, 4, 10, 12))}, []
+def test_scoring_that_is_stopped_goes_on_to_the_same_result(weather_file, tmp_path, monkeypatch):
+    plan, models, calls = planned(weather_file), {"model": np.abs(normal(10, 4, 10, 12))}, []
     whole, score_case = score(plan, models), scoring.score_case
 
     def counted(*arguments, **options):
@@ -50,12 +51,12 @@ def test_scoring_that_is_stopped_goes_on_to_the_same_result(weather, tmp_path, m
     np.testing.assert_array_equal(*map(jax.tree.leaves, (again.scores, whole.scores)))
 
 
-def test_saved_sums_serve_only_the_same_forecasts_settings_and_code(weather, tmp_path, monkeypatch):
+def test_saved_sums_serve_only_the_same_forecasts_settings_and_code(weather_file, tmp_path, monkeypatch):
     monkeypatch.setattr(scoring, "SAVE_SECONDS", -1)
 
     def bias(rain, request="first", **settings):
         models = {"model": np.full((10, 4, 10, 12), rain, np.float32)}
-        return score(planned(weather, **settings), models, tmp_path, request).scores["model"]["bias"].value
+        return score(planned(weather_file, **settings), models, tmp_path, request).scores["model"]["bias"].value
 
     dry = bias(0)
     assert bias(1) == dry  # The same request, so it is not read again.

@@ -97,7 +97,7 @@ def test_patches_are_the_papers_transforms_of_the_file_at_their_origin(weather, 
     predictors = np.stack([expected[channel.name] for channel in examples.transforms.predictors], -1)
     static = np.stack([train["elevation"].clip(5) / train["elevation"].max(), train["land_fraction"]], -1)
     draws = examples.draws(np.arange(60)[None], 60, 0, 0)[0]
-    for example in zip(*(part[0] for part in (*first_batch(examples, 60), draws)), strict=True):
+    for example in zip(*(part[0] for part in (*first_batch(examples, 60)[:3], draws)), strict=True):
         _, time, y, x, _ = example[3]
         fine = slice(2 * y, 2 * y + 6), slice(2 * x, 2 * x + 6)
         np.testing.assert_allclose(example[0], predictors[time, y : y + 3, x : x + 3], atol=1e-4)

@@ -91,7 +91,7 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(finished, weather
         process.kill()
     assert not (tmp_path / "model").exists()
     assert run(*arguments) == 0
-    assert cgan_jax.load(tmp_path).digest == cgan_jax.load(finished).digest
+    assert cgan_jax.load(tmp_path).fingerprint == cgan_jax.load(finished).fingerprint
     for row, expected in zip(read_log(tmp_path), read_log(finished), strict=True):
         assert all(row[name] == expected[name] for name in expected if "second" not in name)
 
@@ -113,7 +113,7 @@ def test_training_never_reads_the_test_period(finished, weather, tmp_path, capsy
     weather.to_netcdf(tmp_path / "coast.nc")
     workdir = tmp_path / "run"
     assert run(*TINY, f"--config.data.paths={tmp_path}/coast.nc", f"--workdir={workdir}", "--mode=train") == 0
-    assert cgan_jax.load(workdir).digest == cgan_jax.load(finished).digest
+    assert cgan_jax.load(workdir).fingerprint == cgan_jax.load(finished).fingerprint
     assert "quantile_mapping" in capsys.readouterr().out and ("bilinear", "crps") in read_scores(
         workdir / "validation/scores.csv"
     )
@@ -128,7 +128,7 @@ def test_a_saved_experiment_goes_on_with_more_members_or_steps(copy):
     assert xr.load_dataset(forecast).sizes["member"] == 7 and not (copy / "scores.csv").exists()
     assert run(f"--workdir={copy}", "--config.train.steps=48") == 0
     assert [row["step"] for row in read_log(copy)] == list(range(1, 49))
-    assert cgan_jax.load(copy).digest in xr.load_dataset(forecast).attrs["source"]
+    assert cgan_jax.load(copy).fingerprint in xr.load_dataset(forecast).attrs["source"]
 
 
 def test_trying_other_settings_does_not_change_what_the_first_command_gives(copy, weather_file):

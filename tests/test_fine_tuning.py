@@ -1,5 +1,6 @@
 """Which weights a run starts from, and which it ends with."""
 
+import dataclasses
 import json
 import shutil
 
@@ -9,8 +10,8 @@ import pytest
 import cgan_jax
 import verification
 from downscaling.data import synthetic
+from downscaling.data.splits import within
 from downscaling.settings import TrainSettings
-from downscaling.training import fine_tuning
 from downscaling.training.logs import read_log
 from downscaling.training.validation import Validation
 from tests.helpers import TINY, as_region, assert_close, run
@@ -51,8 +52,9 @@ def test_a_new_region_starts_from_the_parents_weights_and_scaling(parent, plains
         (c.name, c.units, c.offset, c.scale) for c in old.transforms.predictors
     ]
     coast = synthetic.make_region("coast", 40, coarse_shape=(5, 6), factor=2)
-    assert fine_tuning.was_seen_before(new, as_region(coast)).tolist() == [True] * 32 + [False] * 8
-    assert not fine_tuning.was_seen_before(new, as_region(plains)).any()
+    inherited = dataclasses.replace(new, history=new.history | {"dates_seen": {}})
+    seen = [within(r.stamps, inherited.dates_seen(r.grid)["any"]) for r in map(as_region, (coast, plains))]
+    assert seen[0].tolist() == [True] * 32 + [False] * 8 and not seen[1].any()
 
 
 @pytest.mark.parametrize(
@@ -64,7 +66,7 @@ def test_a_new_region_starts_from_the_parents_weights_and_scaling(parent, plains
         (lambda d: d.drop_vars("tclw"), "--config.seed=0", "lacks ['tclw']"),
         (lambda d: d.assign_attrs(period_hours=3), "--config.seed=0", "a period of 1"),
         (lambda d: d.assign(sp=d["sp"].copy(data=d["sp"] / 100)), "--config.seed=0", "Check its units"),
-        (lambda d: d.isel(time=slice(20)), "--config.seed=0", "which is in the test period"),
+        (lambda d: d.isel(time=slice(20)), "--config.seed=0", "which is in the test split"),
     ],
 )
 def test_a_parent_that_does_not_suit_is_refused(parent, weather, tmp_path, capsys, change, flag, message):
@@ -82,7 +84,7 @@ def test_a_test_period_that_the_parent_saw_is_refused_after_training_too(parent,
     flags = *(f"--config.data.{period}" for period in periods), f"--config.data.paths={tmp_path}/coast.nc"
     assert run(*MAPPED, *STILL, *flags, f"--config.train.start_from={parent}", f"--workdir={tmp_path}/run") == 0
     assert run(f"--workdir={tmp_path}/run", "--mode=evaluate", "--config.data.test=2016-01-01/2016-01-10") == 1
-    assert "which is in the test period" in capsys.readouterr().err
+    assert "which is in the test split" in capsys.readouterr().err
 
 
 def test_a_run_ends_when_patience_does_and_chooses_by_the_spectra_too(weather_file, tmp_path, monkeypatch):
@@ -106,7 +108,7 @@ def test_a_run_ends_when_patience_does_and_chooses_by_the_spectra_too(weather_fi
 def test_validation_gives_the_scores_of_its_forecast(finished, weather):
     model, region = cgan_jax.load(finished), as_region(weather)[:6]
     settings = TrainSettings(validation_members=3, validation_score="fair_crps", decibel_cost=0.1)
-    scores = Validation(model, [(region, model.site(region))], settings, 0).scores(model.weights)
+    scores = Validation(model, [(region, model.domain(region))], settings, 0).scores(model.weights)
     members = model.sample(weather.isel(time=slice(6)), 3)["precipitation"].values.swapaxes(0, 1)
     obs = weather["precipitation"].values[:6]
     assert scores["validation_crps"] == pytest.approx(np.nanmean(verification.crps(members, obs, fair=True)), rel=1e-5)

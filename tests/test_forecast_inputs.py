@@ -166,7 +166,7 @@ def test_other_static_fields_on_a_training_grid_are_refused(trained, today):
 
 
 def test_hourly_rates_with_no_stated_period_are_not_drawn_as_days(trained, today):
-    daily, rates = dataclasses.replace(trained, period_hours=24.0), today.drop_attrs(deep=False)
+    daily, rates = with_target(trained, period_hours=24.0), today.drop_attrs(deep=False)
     hours = rates.assign_coords(time=pd.date_range("2016-03-01", periods=4, freq="h"))
     with pytest.raises(InputError, match=r"periods of 24 hours.*1 hours apart") as error:
         daily.sample(hours, 1)
@@ -181,11 +181,11 @@ def joined(*datasets):
 def test_the_checks_see_the_same_in_a_file_for_each_time(trained, today):
     hours = today.drop_attrs(deep=False).assign_coords(time=pd.date_range("2016-03-01", periods=4, freq="h"))
     with pytest.raises(InputError, match="1 hours apart"):
-        dataclasses.replace(trained, period_hours=24.0).check_new(joined(*(hours.isel(time=n) for n in range(4))))
+        with_target(trained, period_hours=24.0).check_like_training(joined(*(hours.isel(time=n) for n in range(4))))
     peaks = [np.zeros(9), *trained.summary.least_peaks[1:]]  # As if training had had one dry time.
     model = dataclasses.replace(trained, summary=dataclasses.replace(trained.summary, least_peaks=peaks))
     with pytest.raises(InputError, match="units are most likely wrong"):
-        model.check_new(joined(*(scaled(today, "cp", 1e-3).isel(time=n) for n in range(4))))
+        model.check_like_training(joined(*(scaled(today, "cp", 1e-3).isel(time=n) for n in range(4))))
 
 
 def test_files_of_one_time_are_told_apart_by_their_leads_and_members(today):

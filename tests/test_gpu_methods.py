@@ -12,12 +12,12 @@ from benchmarks.acceptance import scores
 from cgan_jax.sampler import Sampler
 from downscaling import layers
 from downscaling.errors import PeerFailed
-from downscaling.forecasting.members import MemberProgram, case_key, whole_cases
+from downscaling.forecasting.members import MemberProgram, case_key, join_members
 from downscaling.layers import tiling
 from downscaling.runtime import devices
 from tests.helpers import assert_close, normal
 from tests.test_speed import Dice
-from tests.test_tapered import MODEL, example, network_for
+from tests.test_tapered import MODEL, cells_of, example, network_for
 from verification.platforms import planning_for
 
 
@@ -57,7 +57,7 @@ def test_a_gpu_takes_the_papers_grid_as_one_tile():
     def loops():
         keys, condition = (
             jax.random.split(jax.random.key(0), 1),
-            jax.eval_shape(sampler.condition, params, predictors, static),
+            jax.eval_shape(sampler.condition, params, predictors, static, cells_of(static)),
         )
         return str(jax.make_jaxpr(sampler.draw)(params, condition, keys)).count(" scan[")
 
@@ -84,7 +84,7 @@ with planning_for("cuda"):
 def test_blocks_that_stay_on_the_device_hold_each_member_of_each_case(count, members, on_device):
     cases = [(np.full((1, 1, 1), number, np.float32), case_key(number)) for number in range(count)]
     parts = list(
-        whole_cases(PLANNED.blocks(None, cases, np.zeros((50, 60, 0), np.float32), members, on_device=on_device))
+        join_members(PLANNED.blocks(None, cases, np.zeros((50, 60, 0), np.float32), members, on_device=on_device))
     )
     keys = jax.random.wrap_key_data(np.array([key for _, key in cases])[[0, -1]])
     draws = jax.vmap(lambda key: jax.vmap(lambda n: jax.random.uniform(jax.random.fold_in(key, n)))(np.arange(90)))(
@@ -92,7 +92,7 @@ def test_blocks_that_stay_on_the_device_hold_each_member_of_each_case(count, mem
     )
     assert all(isinstance(part, jax.Array) == on_device for part in parts)
     np.testing.assert_allclose(
-        np.concatenate(parts)[[0, -1], :, 0, 0], draws[:, :members] + np.c_[[0, count - 1]], 1e-6
+        np.concatenate(parts)[[0, -1], :, 0, 0, 0], draws[:, :members] + np.c_[[0, count - 1]], 1e-6
     )
 
 

@@ -124,7 +124,9 @@ def test_images_may_be_sharded_over_an_explicit_mesh_axis(monkeypatch):
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 def test_mapping_over_images_costs_as_much_as_one_batch(platform):
     def work(function):
-        jaxpr = costs.live_part(jax.make_jaxpr(gradient_of(function))(normal(8, 8, 8, 64), normal(3, 3, 64, 64)))
+        jaxpr = costs.without_dead_code(
+            jax.make_jaxpr(gradient_of(function))(normal(8, 8, 8, 64), normal(3, 3, 64, 64))
+        )
         return costs.flops(jaxpr, platform), costs.bytes_moved(jaxpr, platform)
 
     # One image alone is too small for Winograd's method, which needs under half of the operations.

@@ -204,7 +204,7 @@ def test_a_run_on_an_ordinary_file_ends_with_the_model_and_scores_of_a_clean_one
         part = written.isel(time=times)
         part.sel(valid_time=part["time"].values).to_netcdf(tmp_path / f"{name}.nc", format="NETCDF3_64BIT")
     assert run(*TINY, f"--config.data.paths={tmp_path}/coast*.nc", f"--workdir={tmp_path}/run") == 0
-    assert cgan_jax.load(tmp_path / "run").digest == cgan_jax.load(finished).digest
+    assert cgan_jax.load(tmp_path / "run").fingerprint == cgan_jax.load(finished).fingerprint
     assert (tmp_path / "run/scores.csv").read_text() == (finished / "scores.csv").read_text()
 
 

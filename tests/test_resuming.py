@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from downscaling.forecasting.writing import save_fields, saved_fields, saved_times
 from downscaling.runtime.resuming import Parts, fingerprint
 
 
@@ -54,3 +55,13 @@ def test_a_fingerprint_follows_the_fields_and_never_the_repr():
     assert fingerprint(values) != fingerprint(np.where(np.arange(10_000) == 5000, 1.0, values))
     with pytest.raises(TypeError, match="has no fingerprint"):
         fingerprint(object())
+
+
+def test_the_fields_of_times_that_are_drawn_together_or_twice_are_read_back_once(tmp_path):
+    def fields(times):
+        return [(time, number, bytes([time, number])) for number in range(2) for time in times]
+
+    parts = Parts.beside(tmp_path / "a.nc", "same")
+    save_fields(parts, iter(fields([0, 1]) + fields([2])), fields_per_time=2)
+    save_fields(parts, iter(fields([1, 4])), fields_per_time=2)
+    assert sorted(saved_fields(saved_times(parts))) == sorted(fields([0, 1, 2, 4]))

@@ -34,7 +34,7 @@ def test_costs_count_every_turn_of_a_loop_and_nothing_that_is_unused():
         y = jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
         return jax.lax.scan(lambda y, _: (y @ kernel[0, 0], None), y, length=5)[0]
 
-    jaxpr = costs.live_part(jax.make_jaxpr(work)(jnp.ones((2, 10, 10, 4)), jnp.ones((3, 3, 4, 4))))
+    jaxpr = costs.without_dead_code(jax.make_jaxpr(work)(jnp.ones((2, 10, 10, 4)), jnp.ones((3, 3, 4, 4))))
     assert costs.flops(jaxpr, "cpu") == 2 * 128 * 4 * (36 + 5 * 4)
     assert costs.bytes_moved(jaxpr, "cpu") == 2 * 4 * (512 + (800 + 144 + 512) + 5 * (512 + 512 + 16 + 512))
     assert costs.working_bytes(jaxpr, "cpu") == pytest.approx(2 * 128 * 4 * 4, rel=0.05)

@@ -51,7 +51,7 @@ def edit_description(folder, **changes):
         (lambda folder: edit_description(folder, format_version=99), "newer"),
         (lambda folder: edit_description(folder, family="other"), "other model"),
         (lambda folder: edit_description(folder, architecture={"features": 10**9}), "model.features"),
-        (lambda folder: edit_description(folder, architecture={"features": 9}), "do not fit its architecture"),
+        (lambda folder: edit_description(folder, architecture={"features": 9}), "do not fit its network"),
         (lambda folder: edit_description(folder, history={"recipes": ["a"]}), "damaged"),
         (lambda folder: (folder / "model.json").write_text("[" * 10**5), "damaged"),
         (lambda folder: (folder / "weights.npz").write_bytes((folder / "weights.npz").read_bytes()[:999]), "damaged"),
@@ -68,7 +68,7 @@ def test_a_damaged_model_is_refused(folder, damage, message):
 
 def test_a_changed_digit_or_static_field_is_noticed(folder):
     save_model(load(folder), folder)
-    assert load(folder).digest == load(FIXTURES / "format-1").digest
+    assert load(folder).fingerprint == load(FIXTURES / "format-1").fingerprint
     edit_description(folder, period_hours=2.0)
     with pytest.raises(InputError, match="has changed"):
         load(folder)

@@ -67,7 +67,7 @@ def plain_step(state, batches):
         updates, optimizer = optax.scale_by_adam(0.5, 0.9, 1e-7).update(gradients, optimizer)
         return (jax.tree.map(lambda p, u: p - 1e-3 * u, critic, updates), optimizer), None
 
-    for_critic = [a[:2] for a in batches], fake_noise, mixes
+    for_critic = [a[:2] for a in batches[:3]], fake_noise, mixes
     (critic, critic_optimizer), _ = jax.lax.scan(teach, tuple(state.critic), for_critic)
 
     def loss(params, predictors, static, real):
@@ -180,7 +180,9 @@ def outcome(traced, step, devices):
     program = MemberProgram(Sampler(LAYOUT, "float32", MODEL), devices)
     blocks = program.blocks(initial_state().generator.params, cases, BATCHES.static[0, 0], 11)
     members = np.concatenate([block.values for block in blocks], axis=1)
-    return costs.flops(costs.live_part(traced.jaxpr), "cuda"), jax.device_get((moments(state), metrics, members))
+    return costs.flops(costs.without_dead_code(traced.jaxpr), "cuda"), jax.device_get(
+        (moments(state), metrics, members)
+    )
 
 
 def save_the_outcome_on_four_devices():

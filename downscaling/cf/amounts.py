@@ -82,9 +82,9 @@ def _differenced(found: Amounts, rains: Sequence[Hashable], others: Sequence[Has
             dataset = dataset.assign({name: amounts})
         before = ends.isel({dim: np.maximum(earlier, 0)})
         starts = before.where(xr.Variable([dim], earlier >= 0), starts).transpose(*times.dims)
-    is_whole = (ends - starts >= HOUR // 60).all([other for other in times.dims if other != dim])
-    if not is_whole.any():
+    is_intact = (ends - starts >= HOUR // 60).all([other for other in times.dims if other != dim])
+    if not is_intact.any():
         raise InputError(f"{source} has a single running total. Give the one before it too.")
-    kept = {} if dim is None else {dim: np.flatnonzero(is_whole)}
+    kept = {} if dim is None else {dim: np.flatnonzero(is_intact)}
     periods = dataclasses.replace(periods, starts=starts.isel(kept).values, ends=ends.isel(kept).values, kind="total")
     return Amounts(dataset.isel(kept), times.isel(kept), periods)

@@ -21,9 +21,24 @@ from downscaling.runtime.files import is_url
 LEAST_RAIN = -0.02  # The unit is mm/h. Packing leaves small negative values.
 MOST_RAIN = 3000.0  # The unit is mm per period. A value outside these limits is a fill value or has the wrong unit.
 # Providers often use these fill values without declaring them.
-LOW_MARKS = (-99, -99.9, -99.99, -888, -999, -999.9, -999.99, -8888, -9999, -9999.9, -99999, -32767, -32768, -9.99e8)
-GAP_MARKS = (*LOW_MARKS, 9999, 9999.9, 32767, 65535, 99999, 1e15)
-RAIN_MARKS = (*GAP_MARKS, 999, 999.9)
+LOW_FILL_VALUES = (
+    -99,
+    -99.9,
+    -99.99,
+    -888,
+    -999,
+    -999.9,
+    -999.99,
+    -8888,
+    -9999,
+    -9999.9,
+    -99999,
+    -32767,
+    -32768,
+    -9.99e8,
+)
+FILL_VALUES = (*LOW_FILL_VALUES, 9999, 9999.9, 32767, 65535, 99999, 1e15)
+RAIN_FILL_VALUES = (*FILL_VALUES, 999, 999.9)
 MOST_FLAGS = 16  # If more distinct values than this lie outside a valid range, they are measurements and not flags.
 _RANGE = ("valid_range", "valid_min", "valid_max")
 
@@ -233,10 +248,10 @@ def require_rain(values: np.ndarray, found_units: str, period_hours: float | Non
             f"{what} has the value {values[impossible][0]:g} {found_units}, which cannot be rain. If it is a fill "
             "value, declare it as _FillValue or replace it with NaN. Otherwise correct the units."
         )
-    require_declared_gaps(values, what, RAIN_MARKS)
+    require_declared_gaps(values, what, RAIN_FILL_VALUES)
 
 
-def require_declared_gaps(values: np.ndarray, what: str, fills: Sequence[float] = GAP_MARKS) -> None:
+def require_declared_gaps(values: np.ndarray, what: str, fills: Sequence[float] = FILL_VALUES) -> None:
     """Raises `InputError` for a huge value, or for one of the fill values `fills` that is far from all real values."""
 
     def are_fills(found: np.ndarray) -> bool:

@@ -13,7 +13,7 @@ from downscaling.errors import InputError
 from downscaling.experiment.workdir import Workdir, missing_paths, require_data, with_absolute_paths
 from downscaling.family import Family
 from downscaling.runtime import files
-from downscaling.runtime.files import expanded, user_location, user_path
+from downscaling.runtime.files import expand_paths, user_location, user_path
 from downscaling.runtime.progress import log
 from downscaling.runtime.resuming import fingerprint
 from downscaling.settings import ALLOWANCES, INPUT_OVERRIDES, Allowed, DataSettings, comma_separated
@@ -115,7 +115,7 @@ def require_inputs(config: Config) -> None:
             f"Cannot find {missing}. Write the GCM's fields as a paired dataset with no target, and give it as "
             "--config.gcm.paths=FILE[,FILE...]. To run without a GCM, leave that field empty."
         )
-    configs.ablated(config)
+    configs.ablation_config(config)
 
 
 def run_experiment(config: Config, workdir: Workdir, mode: str, scores: bool = True) -> None:
@@ -169,7 +169,7 @@ def _forecast(family: Family, arguments: argparse.Namespace, given: dict[str, st
     if "precision" in overrides and (precision := config.settings.precision) != model.precision:
         log.warning(f"Warning: the model was validated in {model.precision}. In {precision} its mean rain can differ.")
         model = dataclasses.replace(model, precision=precision)
-    inputs = [user_location(path) for path in expanded(arguments.inputs)]
+    inputs = [user_location(path) for path in expand_paths(arguments.inputs)]
     # Users' forecast files hold this fingerprint, so it must not change from one release to the next.
     command = fingerprint(
         [path.resolve() for path in (workdir.root, *map(user_path, comma_separated(arguments.inputs)))],

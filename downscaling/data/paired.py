@@ -19,7 +19,7 @@ from downscaling.data.grid import NestedGrid, find_grid
 from downscaling.data.schema import CASE_DIMS, COARSE, COARSE_RAIN, FINE, RAIN_FIELDS, TARGET, Fields
 from downscaling.data.standard_form import Timing, standardise, with_timing
 from downscaling.errors import InputError
-from downscaling.runtime.files import expanded, is_url, user_location
+from downscaling.runtime.files import expand_paths, is_url, user_location
 
 type Source = xr.Dataset | Path | str  # Text is a URL.
 type Data = xr.Dataset | str | os.PathLike[str] | Iterable[xr.Dataset | str | os.PathLike[str]]
@@ -249,7 +249,7 @@ def is_paired(path: Path | str) -> bool:
 def as_sources(data: Data) -> list[Source]:
     """Returns a list of Datasets, paths and URLs. Text may hold patterns, and several paths separated by commas."""
     if isinstance(data, str):
-        return [user_location(text) for text in expanded(data) or ["''"]]
+        return [user_location(text) for text in expand_paths(data) or ["''"]]
     if isinstance(data, xr.Dataset | os.PathLike):
         return [data if isinstance(data, xr.Dataset) else Path(data).expanduser()]
     if isinstance(data, xr.DataArray | np.ndarray | Mapping) or not isinstance(data, Iterable) or not (data := [*data]):

@@ -146,7 +146,7 @@ class Region:
         size = max(1, CHUNK_VALUES // int(fine + coarse))
         return (self[start : start + size] for start in range(0, len(self), size))
 
-    def at_most(self, count: int) -> "Region":
+    def random_subset(self, count: int) -> "Region":
         """Returns a random choice of times. It ignores the config's seed, so all runs are scored on the same ones."""
         return self[np.sort(np.random.default_rng(0).permutation(len(self))[:count])]
 

@@ -80,7 +80,7 @@ def climate_periods(region: Region, text: str) -> ClimatePeriods:
     return periods
 
 
-def period_indices(stamps: np.ndarray, periods: ClimatePeriods) -> np.ndarray:
+def climate_period_indices(stamps: np.ndarray, periods: ClimatePeriods) -> np.ndarray:
     """Returns the index of each time's climate period, or -1 if it is in none."""
     return np.select([within(stamps, [span]) for span in periods.values()], range(len(periods)), -1)
 
@@ -155,7 +155,7 @@ def _split(
     if earlier:
         return masks | {split: free & within(region.stamps, spans_of(earlier[split])) for split in shares}
     if settings.split == "seasons" and shares:
-        period = period_indices(region.stamps, climate_periods(region, settings.periods))
+        period = climate_period_indices(region.stamps, climate_periods(region, settings.periods))
         share_of_time = _assign_seasons(region.months, period, free, list(shares.values()))
     elif settings.split == "random_days" and shares:
         share_of_time = _assign_days(region.stamps, free, list(shares.values()))

@@ -164,7 +164,7 @@ def _drawn(model: Model, observed: Region, split: str) -> xr.Dataset:
     is_seen = within(observed.stamps, seen["any" if split == "test" else split])
     if not len(times := observed[~is_seen if split == "test" else is_seen]):
         raise InputError(f"{observed.source} has no {split} times for {model}. Give observations of other dates.")
-    request = times, model.check_new(times), model.history["members"], model.history["seed"]
+    request = times, model.check_like_training(times), model.history["members"], model.history["seed"]
     return output.to_dataset(model.frame(*request, observed.target.units), model.blocks(*request))
 
 

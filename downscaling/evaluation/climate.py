@@ -52,7 +52,7 @@ class Climate:
 
     @property
     def period_of_time(self) -> np.ndarray:
-        return splits.period_indices(self.stamps, self.periods)
+        return splits.climate_period_indices(self.stamps, self.periods)
 
     @property
     def seasons(self) -> list[int]:
@@ -69,7 +69,10 @@ class Climate:
 def summarise(cases: Iterable[np.ndarray], region: Region, to_depth: float, spans: ClimatePeriods) -> Climate:
     """Sums `[M, H, W]` for each case of `region`, and skips NaN. The factor `to_depth` converts the values to mm."""
     shape, count = region.grid.shape, len(region.case_labels)
-    (years, seasons), period = splits.years_and_seasons(region.months), splits.period_indices(region.stamps, spans)
+    (years, seasons), period = (
+        splits.years_and_seasons(region.months),
+        splits.climate_period_indices(region.stamps, spans),
+    )
     by_time = np.zeros((len(region), _TERMS + len(EDGES) - 1))
     by_cell: dict[tuple[int, int], np.ndarray] = collections.defaultdict(lambda: np.zeros((_TERMS, *shape)))
     maxima, maximum_sums = dict[int, np.ndarray](), np.zeros((2, *shape))

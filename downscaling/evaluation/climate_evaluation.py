@@ -31,7 +31,7 @@ class ClimateEvaluation:
     examples: dict[str, tuple[str, dict[str, np.ndarray]]]  # For each GCM, a wet time and its fields in mm.
 
 
-class Driven(NamedTuple):
+class GcmForecasts(NamedTuple):
     """The times of a GCM, and the forecasts that it drove."""
 
     times: Region
@@ -39,7 +39,11 @@ class Driven(NamedTuple):
 
 
 def evaluate_climate(
-    region: Region, forecasts: Mapping[str, Forecast], test_split: Region, driven: Sequence[Driven], period_ranges: str
+    region: Region,
+    forecasts: Mapping[str, Forecast],
+    test_split: Region,
+    driven: Sequence[GcmForecasts],
+    period_ranges: str,
 ) -> ClimateEvaluation:
     """Compares the climates of the forecasts with the observed one. All rain is in the units of the region's target.
 

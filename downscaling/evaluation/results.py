@@ -13,7 +13,7 @@ import pandas as pd
 from downscaling.data.region import Region
 from downscaling.errors import InputError
 from downscaling.evaluation import tables
-from downscaling.evaluation.climate_evaluation import ClimateEvaluation, Driven, evaluate_climate, write_climate
+from downscaling.evaluation.climate_evaluation import ClimateEvaluation, GcmForecasts, evaluate_climate, write_climate
 from downscaling.evaluation.scorecard import Scorecard
 from downscaling.evaluation.scoring import Forecast, RegionScoring
 from downscaling.forecasting.model import Model
@@ -40,7 +40,7 @@ class Task(NamedTuple):
     scoring: RegionScoring
     forecasts: Mapping[str, Forecast]
     featured: Sequence[str] = ()
-    climate: tuple[Region, Sequence[Driven], str] | None = None
+    climate: tuple[Region, Sequence[GcmForecasts], str] | None = None
     groups: tuple[Sequence[Sequence[str]], Sequence[Sequence[str]]] | None = None
 
 
@@ -101,7 +101,7 @@ class Evaluation:
 
         if (path := Path(path).expanduser()).suffix.lower() not in (".html", ".htm"):
             raise InputError(f"The report is an HTML page. Name it {path.stem or 'report'}.html, and not {path}.")
-        if path.exists() and not (path.is_file() and files.starts_with(path, page.GENERATOR)):
+        if path.exists() and not (path.is_file() and files.has_signature(path, page.GENERATOR)):
             raise InputError(f"{path} exists, and is not a report. Remove it, or choose another name.")
         files.write_text(path, page.render_report(self)[0])
         return path
@@ -109,9 +109,10 @@ class Evaluation:
     def write(self, folder: Path, with_report: bool = True) -> None:
         """Writes the files of a command into its own folder: the scores, and then the report, tables and figures."""
         texts = {"scores.csv": tables.to_csv(self.scores)}
-        files.replace_listed(folder, texts)
         if not with_report:
+            files.write_text(folder / "scores.csv", texts["scores.csv"])
             return
+        files.replace_listed(folder, texts)
         from downscaling.evaluation.report import page
 
         if climates := [region.climate for region in self.regions.values() if region.climate]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 
-from downscaling.config import Config, ablated
+from downscaling.config import Config, ablation_config
 from downscaling.data.region import Region
 from downscaling.data.splits import SplitData
 from downscaling.errors import InputError
@@ -55,7 +55,7 @@ def step_cost(config: Config, layout: Layout, devices: int, platform: str) -> St
         leading = trainer.batches_per_step, config.settings.train.batch_size
         state = jax.eval_shape(trainer.initialize, jax.random.key(0))
         batch = abstract_batch(layout, leading, config.family.takes_cells(config.sections["model"]))
-        step = costs.live_part(jax.make_jaxpr(trainer.step)(state, batch))
+        step = costs.without_dead_code(jax.make_jaxpr(trainer.step)(state, batch))
     memory = costs.size_of(jax.tree.leaves(state)), costs.working_bytes(step, platform)
     examples = math.prod(leading) / devices
     return StepCost(costs.flops(step, platform), costs.bytes_moved(step, platform), *memory, examples)
@@ -64,7 +64,7 @@ def step_cost(config: Config, layout: Layout, devices: int, platform: str) -> St
 def dry_run(config: Config, workdir: Workdir, gpus: int) -> None:
     """Checks an experiment and prints its estimated cost on `gpus` GPUs, or on this machine's CPU if that is 0."""
     workdir.check_config(config)
-    settings, models = config.settings, 2 if ablated(config) else 1
+    settings, models = config.settings, 2 if ablation_config(config) else 1
     with tempfile.TemporaryDirectory() as scratch:
         home = Workdir(Path(scratch)) if settings.data.synthetic_times else workdir
         with contextlib.closing(open_data(config, home)) as data:
@@ -131,7 +131,7 @@ def _values(region: Region, members: int) -> int:
 def _cache_bytes(region: Region, data: SplitData) -> float:
     """Estimates the size of a region's cached examples from a few times. Reading those also checks their values."""
     region.read_static(data.schema.static)
-    sample = region.at_most(SAMPLED_TIMES)
+    sample = region.random_subset(SAMPLED_TIMES)
     each = (
         len(zlib.compress(one.targets().tobytes(), 1)) + one.predictors(data.schema.predictors).nbytes
         for one in sample.chunks()

@@ -20,7 +20,7 @@ from downscaling.forecasting.products import Products
 from downscaling.forecasting.writing import MEMORY_ADVICE, Share, write_forecast
 from downscaling.runtime import cluster, devices, files
 from downscaling.runtime.progress import log
-from downscaling.settings import Declaring, Settings, build
+from downscaling.settings import DeclarationSettings, Settings, build
 
 
 class Request(NamedTuple):
@@ -43,7 +43,7 @@ class Request(NamedTuple):
         """Raises `InputError` if it would replace a file that another command wrote."""
         if self.output.exists() and output.read_attribute(self.output, "command") != self.command:
             taken = self.output
-        elif self.wants_products and self.picture.exists() and not files.starts_with(self.picture, self.command):
+        elif self.wants_products and self.picture.exists() and not files.has_signature(self.picture, self.command):
             taken = self.picture
         else:
             return
@@ -61,10 +61,10 @@ def forecast_files(model: Model, request: Request, config: Config, workdir: Work
             f"{request.inputs[0]} is not a paired dataset, so several jobs cannot share it. Run 'prepare' on it first."
         )
     given = {name: text for name, text in request.overrides.items() if name.removeprefix("inputs.") in FIELDS}
-    fields = with_overrides({"inputs": dataclasses.asdict(Declaring())}, given)["inputs"]
-    declared = declared_in(build(Declaring, fields, "inputs."), "--config.inputs.")
+    fields = with_overrides({"inputs": dataclasses.asdict(DeclarationSettings())}, given)["inputs"]
+    declared = declared_in(build(DeclarationSettings, fields, "inputs."), "--config.inputs.")
     with model.open_inputs(request.inputs, declared, request.overrides, request.region, request.output) as region:
-        domain = model.check_new(region)
+        domain = model.check_like_training(region)
         if request.adjust:
             model = _adjusted(model, region, request, config, workdir)
         elif model.adjustments:

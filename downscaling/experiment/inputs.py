@@ -71,7 +71,9 @@ class Gcm:
     def files(self, workdir: Workdir, kind: str) -> dict[Path, Region]:
         """Returns the path of each climate period's forecast, with the inputs of that climate period."""
         parts = {name: self.times[splits.within(self.times.stamps, [span])] for name, span in self.periods.items()}
-        return {workdir.driven / self.inputs.name / f"{kind}-{name}.nc": part for name, part in parts.items() if part}
+        return {
+            workdir.gcm_forecasts / self.inputs.name / f"{kind}-{name}.nc": part for name, part in parts.items() if part
+        }
 
     def prepare(self, model: Model, folder: Path | None = None) -> Model:
         """Checks the inputs, and returns the model with any needed adjustment. It saves a new one in `folder`."""
@@ -90,7 +92,7 @@ class Gcm:
             for path, times in self.files(workdir, kind).items():
                 inputs = times.stamps.tolist(), fingerprint_sources(times)
                 jobs[path] = kind, times, forecast_fingerprint(driven, times, inputs, members, seed, rain_units)
-        folder = workdir.driven / self.inputs.name
+        folder = workdir.gcm_forecasts / self.inputs.name
         existing = cluster.by_leader(lambda: [path.name for path in folder.glob("*adjusted-*.nc")])
         for path in sorted({*jobs, *(folder / name for name in existing)}):
             kind, times, wanted = jobs.get(path, ("", self.times, ""))
@@ -131,7 +133,7 @@ def open_gcms(data: SplitData, settings: Settings, workdir: Workdir) -> list[Gcm
         raise InputError(f"In config.gcm.paths, which takes one GCM for each region: {error}") from error
     for inputs in regions:
         training, spans = training_split(inputs, data), splits.climate_periods(inputs, settings.data.periods)
-        is_wanted = splits.period_indices(inputs.stamps, spans) >= 0
+        is_wanted = splits.climate_period_indices(inputs.stamps, spans) >= 0
         if settings.gcm.times == "test":
             is_wanted &= np.isin(inputs.months, data.regions[training.name]["test"].months)
         if not is_wanted.any():
@@ -157,7 +159,7 @@ def has_adjustment(model: Model, name: str, inputs: Region) -> bool:
     stored = model.adjustments.get(name)
     if stored:
         stored.require_same_gcm(inputs, name)
-    if stored and stored.is_for_another(inputs, model.schema.predictors):
+    if stored and stored.is_for_another_gcm(inputs, model.schema.predictors):
         raise InputError(
             f"The adjustment {name!r} was fitted on another calendar or climate than that of {inputs.source}. Give "
             f"this GCM another name, or delete model/{storage.ADJUSTMENTS}/{name}.npz to fit it again."

@@ -20,7 +20,7 @@ from downscaling.data.paired import Data, Source, as_sources
 from downscaling.data.region import Region
 from downscaling.data.splits import SplitData, climate_periods
 from downscaling.errors import InputError, in_python_terms
-from downscaling.evaluation.climate_evaluation import Driven
+from downscaling.evaluation.climate_evaluation import GcmForecasts
 from downscaling.evaluation.results import Task, run_tasks
 from downscaling.evaluation.scoring import Forecast, RegionScoring, plan_scoring
 from downscaling.experiment import workdir as workdirs
@@ -135,7 +135,7 @@ class Experiment:
     def with_ablation(self) -> dict[str, "Experiment"]:
         """Returns this experiment and the ablation that its config may ask for, by their names in the results."""
         experiments = {self.config.family.name: self}
-        if config := configs.ablated(self.config):
+        if config := configs.ablation_config(self.config):
             experiments["ablation"] = dataclasses.replace(self, config=config, workdir=self.workdir.ablation)
         return experiments
 
@@ -156,7 +156,11 @@ class Experiment:
 
     def describe(self) -> None:
         for name, found in self.data.regions.items():
-            log.info("%s: %s.", name, ", ".join(f"{len(times)} {split} times" for split, times in found.items()))
+            log.info(
+                "%s: %s.",
+                name,
+                "{} training times, {} validation times, {} test times".format(*map(len, found.values())),
+            )
         names = ", ".join(self.data.schema.predictors), ", ".join(self.data.schema.static) or "none"
         log.info("Predictors: %s. Static fields: %s.", *names)
         for warning in self.warnings:
@@ -243,7 +247,7 @@ class Experiment:
     def times(self, split: str) -> list[Region]:
         """Returns the times of each region that are forecast for the validation or the test split."""
         most = self.settings.sample.times if split == "test" else self.settings.train.validation_times
-        return [region.at_most(most or len(region)) for region in self.data.split(split)]
+        return [region.random_subset(most or len(region)) for region in self.data.split(split)]
 
     def sample(self, split: str, on_change: Callable[[], None]) -> None:
         """Forecasts a split of each region. With the test split it also forecasts the times of the GCMs.
@@ -294,7 +298,7 @@ def _evaluate(experiments: Mapping[str, Experiment], split: str, scorings: Seque
         paths = {name: folder.forecast(split, region.name) for name, folder in folders.items()}
         forecasts = {name: Forecast.in_files({path: region}) for name, path in paths.items()}
         gcms = (gcm for gcm in main.gcms if gcm.training.name == region.name)
-        driven = [Driven(gcm.times, gcm.forecasts(models[main.config.family.name], folders)) for gcm in gcms]
+        driven = [GcmForecasts(gcm.times, gcm.forecasts(models[main.config.family.name], folders)) for gcm in gcms]
         tasks.append(Task(scoring, forecasts, climate=(whole, driven, main.settings.data.periods)))
     notes = [f"The ablation is the same model, with {main.settings.evaluate.ablation}."] * (len(experiments) > 1)
     with run_tasks(tasks, main.workdir.root, models, notes, main.warnings) as evaluation:

@@ -13,7 +13,7 @@ from downscaling.config import Config, flatten, from_dict, override
 from downscaling.errors import InputError
 from downscaling.family import Family
 from downscaling.runtime import files
-from downscaling.runtime.files import expanded, is_url, user_path
+from downscaling.runtime.files import expand_paths, is_url, user_path
 from downscaling.settings import comma_separated
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "xarray", "tensorflow-datasets", "grain")
@@ -66,7 +66,7 @@ class Workdir:
     report = _entry("report.html")
     figures = _entry("figures")
     climate = _entry("climate")
-    driven = _entry("driven")
+    gcm_forecasts = _entry("driven")
 
     @property
     def ablation(self) -> "Workdir":
@@ -92,7 +92,7 @@ class Workdir:
         for split in "validation", "test":
             self.discard_scores(split)
         drawn = [self.forecast(split, name) for name in regions for split in ("validation", "test")]
-        for path in [*drawn, *self.driven.glob("*/*adjusted-*.nc")]:
+        for path in [*drawn, *self.gcm_forecasts.glob("*/*adjusted-*.nc")]:
             path.unlink(missing_ok=True)
 
     def saved_config(self, family: Family) -> Config:
@@ -146,7 +146,7 @@ class Workdir:
         """Raises `InputError` if the directory holds another experiment, or files that a new one would overwrite."""
         if not self.record.exists():
             ours = [self.checkpoints, self.metrics, self.model, self.parent, self.report, self.scores("test")]
-            ours += [self.forecast("test", "").parent, self._results("validation"), self.climate, self.driven]
+            ours += [self.forecast("test", "").parent, self._results("validation"), self.climate, self.gcm_forecasts]
             if found := [path.name for path in ours if path.exists()]:
                 raise self._conflict(f"it has {', '.join(found)} but no config.json")
             return
@@ -169,12 +169,12 @@ class Workdir:
 
 def missing_paths(text: str) -> str:
     """Returns the local paths in a comma-separated list that do not exist, joined for a message."""
-    return ", ".join(path for path in expanded(text) if not (is_url(path) or user_path(path).exists()))
+    return ", ".join(path for path in expand_paths(text) if not (is_url(path) or user_path(path).exists()))
 
 
 def require_data(config: Config, is_given: bool = False) -> None:
     """Raises `InputError` unless the config names data that exists, or the data `is_given` in another way."""
-    data, paths = config.settings.data, expanded(config.settings.data.paths)
+    data, paths = config.settings.data, expand_paths(config.settings.data.paths)
     if data.synthetic_times:
         if paths or is_given:
             raise InputError(
@@ -204,7 +204,7 @@ def with_absolute_paths(config: Config) -> Config:
         return path if not path or is_url(path) else str(user_path(path).absolute())
 
     values = flatten(config.to_dict())
-    lists = {name: [*map(absolute, expanded(values[name]))] for name in ("data.paths", "gcm.paths")}
+    lists = {name: [*map(absolute, expand_paths(values[name]))] for name in ("data.paths", "gcm.paths")}
     external = (item.partition("=") for item in comma_separated(values["evaluate.forecasts"]))
     lists["evaluate.forecasts"] = [f"{name}={absolute(path.strip())}" for name, _, path in external]
     return override(config, lists | {name: absolute(values[name]) for name in ("data.cache", "train.start_from")})

@@ -52,7 +52,7 @@ class Adjustment:
                     "file the attributes source_id and source of the first."
                 )
 
-    def is_for_another(self, gcm: Region, fields: Fields) -> bool:
+    def is_for_another_gcm(self, gcm: Region, fields: Fields) -> bool:
         """Returns whether `gcm` differs from the fitted GCM in its calendar, or in its climate in the same months."""
         shared = gcm[np.isin(gcm.months, self.months)]
         if _calendar(gcm) != self.gcm_calendar:

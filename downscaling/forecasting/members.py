@@ -36,7 +36,7 @@ def case_key(*identity: int | str) -> np.ndarray:
     return np.frombuffer(hashlib.sha256(repr(identity).encode()).digest()[:8], "<u4")
 
 
-def whole_cases(blocks: Iterable[Block]) -> Iterator[Any]:
+def join_members(blocks: Iterable[Block]) -> Iterator[Any]:
     """Yields `[case, member, H, W, C]`: all the members of some consecutive cases at a time."""
     for _, same_cases in itertools.groupby(blocks, key=lambda block: block.first_case):
         parts = [block.values for block in same_cases]
@@ -112,7 +112,7 @@ class MemberProgram:
         if not self._is_cpu:
             return CALLS_PER_ACCELERATOR * len(self._devices)
         memory: Any = self._jitted.lower(*arguments).compile().memory_analysis()
-        return min(cpu.cores(), cpu.copies_of(memory.temp_size_in_bytes))
+        return min(cpu.cores(), cpu.cores_with_room_for(memory.temp_size_in_bytes))
 
     def _sizes(self, shape: Sequence[int]) -> tuple[int, int]:
         """Returns the number of cases in a call, and the most members that it can draw for each."""

@@ -181,7 +181,7 @@ class Model:
             in_python_terms("inputs", "allow", "region"),
             model.open_inputs(as_sources(inputs), declared, overrides, recipe) as region,
         ):
-            request = region, model.check_new(region), members, seed
+            request = region, model.check_like_training(region), members, seed
             yield model.frame(*request), functools.partial(model.blocks, *request)
 
     @contextlib.contextmanager
@@ -299,7 +299,7 @@ class Model:
             )
         adjustment.require_same_gcm(region, self.adjust)
 
-    def check_new(self, region: Region) -> Domain:
+    def check_like_training(self, region: Region) -> Domain:
         """Runs `check`, and also raises `InputError` if the inputs are unlike those of training."""
         domain, predictors = self.check(region), self.transforms.predictors
         require_period(region, self.schema.target.implied_period, self.schema.target.units, predictors)

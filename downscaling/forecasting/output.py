@@ -53,6 +53,8 @@ _STANDARD_NAMES = {
 
 type EmptyVariable = tuple[tuple[str, ...], Any, dict[str, Any]]  # It has dimensions, a dtype and attributes.
 
+type StoredField = tuple[int, int, bytes]  # The time, the field's number within it, and its compressed values.
+
 
 @dataclasses.dataclass(frozen=True)
 class Timeline:
@@ -221,14 +223,9 @@ class Frame:
                 yield from results
                 bar.update(len(results))
 
-    def compressed(self, blocks: Iterable[Block], times: int) -> Iterator[bytes]:
-        """Yields each field in order as a NetCDF file stores it, so that writing the file only copies bytes."""
-        early, due = {}, 0  # On a small grid, a block has some members of several cases.
-        for place, data in self.each_field(lambda *field: (field[:2], deflate(field[2])), blocks, times):
-            early[place] = data
-            while (place := divmod(due, self.fields_per_time)) in early:
-                yield early.pop(place)
-                due += 1
+    def compressed(self, blocks: Iterable[Block], times: np.ndarray) -> Iterator[StoredField]:
+        """Yields each field of the blocks of these times, compressed so that writing the file only copies bytes."""
+        return self.each_field(lambda t, number, field: (int(times[t]), number, deflate(field)), blocks, len(times))
 
 
 def to_dataset(frame: Frame, blocks: Iterable[Block]) -> xr.Dataset:
@@ -244,15 +241,15 @@ def to_dataset(frame: Frame, blocks: Iterable[Block]) -> xr.Dataset:
     return frame.coordinates().assign({frame.target.name: (tuple(frame.sizes), rain, frame.target_attributes())})
 
 
-def to_file(path: Path, frame: Frame, fields: Iterable[bytes], before_replacing: Callable[[], None]) -> None:
-    """Writes a forecast file from all its `Frame.compressed` fields, in order."""
+def to_file(path: Path, frame: Frame, fields: Iterable[StoredField], before_replacing: Callable[[], None]) -> None:
+    """Writes a forecast file from all its `Frame.compressed` fields."""
     with files.atomically(path) as partial:
         rain = tuple(frame.sizes), np.float32, frame.target_attributes()
         create_file(partial, frame.coordinates(), frame.grid, {frame.target.name: rain})
         with h5py.File(partial, "r+") as file:
             stored, checksum = file[frame.target.name].id, 0
-            for number, data in enumerate(fields):
-                stored.write_direct_chunk((*frame.place(*divmod(number, frame.fields_per_time)), 0, 0), data)
+            for time, number, data in fields:
+                stored.write_direct_chunk((*frame.place(time, number), 0, 0), data)
                 checksum += isal_zlib.crc32(data)
             file.attrs[CHECKSUM] = np.bytes_(str(checksum))
         before_replacing()
@@ -290,7 +287,7 @@ def read_members(path: Path) -> int:
     return 0
 
 
-def is_whole(path: Path) -> bool:
+def is_intact(path: Path) -> bool:
     """Returns whether every field of a forecast file is as it was written. It decompresses none of them."""
     with contextlib.suppress(*_UNREADABLE), h5py.File(path) as file:
         stored, corners = file[TARGET].id, list[tuple[int, ...]]()

@@ -2,7 +2,10 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+import struct
+import sys
+import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +18,10 @@ from downscaling.forecasting.domain import Domain
 from downscaling.forecasting.model import Model
 from downscaling.runtime import cluster, devices, files
 from downscaling.runtime.progress import log
-from downscaling.runtime.resuming import Parts, fingerprint
+from downscaling.runtime.resuming import Part, Parts, fingerprint
 
 FINGERPRINT = "fingerprint"  # This global attribute tells whether a forecast file is current.
+_PLACE = struct.Struct("<2Q")
 MEMORY_ADVICE = "Forecast a smaller area, or use a device with more memory."
 
 
@@ -35,7 +39,7 @@ def forecast_fingerprint(model: Model, region: Region, data: Any, members: int, 
 
 
 def is_current(path: Path, wanted: str) -> bool:
-    return cluster.by_leader(lambda: output.read_attribute(path, FINGERPRINT) == wanted and output.is_whole(path))
+    return cluster.by_leader(lambda: output.read_attribute(path, FINGERPRINT) == wanted and output.is_intact(path))
 
 
 def write_forecast(
@@ -66,21 +70,19 @@ def write_forecast(
     frame = dataclasses.replace(frame, attributes=frame.attributes | attributes)
 
     def draw(wanted: np.ndarray) -> None:
-        missing = np.setdiff1d(wanted, cluster.by_leader(lambda: [int(time) for time in parts.finished()]))
+        missing = np.setdiff1d(wanted, cluster.by_leader(lambda: list(saved_times(parts))))
         if len(missing) < len(wanted):
             log.info("Resuming after the %d times that were drawn before.", len(wanted) - len(missing))
         if len(times := cluster.my_share(missing)):
-            fields = frame.compressed(model.blocks(region[times], domain, members, seed), len(times))
+            fields = frame.compressed(model.blocks(region[times], domain, members, seed), times)
             with devices.explaining_failures(MEMORY_ADVICE):
-                parts.save((str(time), itertools.islice(fields, frame.fields_per_time)) for time in times)
-                next(fields, None)  # This ends its threads and its progress bar.
+                save_fields(parts, fields, frame.fields_per_time)
 
     def merge() -> None:
-        if lost := len(region) - len(finished := parts.finished()):
+        if lost := len(region) - len(saved := saved_times(parts)):
             raise InputError(f"{parts.folder} lacks {lost} times. All processes must see that folder. Run it again.")
         files.require_space(path.parent, parts.size)
-        fields = (field for time in range(len(region)) for field in finished[str(time)].pieces())
-        output.to_file(path, frame, fields, require_own)
+        output.to_file(path, frame, saved_fields(saved), require_own)
         parts.remove()
 
     if share:
@@ -92,3 +94,35 @@ def write_forecast(
         draw(np.arange(len(region)))
         cluster.by_leader(merge)
     log.info("Wrote %s.", path)
+
+
+def save_fields(parts: Parts, fields: Iterator[output.StoredField], fields_per_time: int) -> None:
+    """Saves each field as two pieces, its place and its values. A part ends once all its times are complete.
+
+    A part may have several times, because on a small grid the members of several are drawn together.
+    """
+
+    def pieces(first: output.StoredField) -> Iterator[bytes]:
+        times = set()
+        for count, (time, number, data) in enumerate(itertools.chain([first], fields), 1):
+            yield from (_PLACE.pack(time, number), data)
+            times.add(time)
+            if count == len(times) * fields_per_time:
+                return
+
+    parts.save((uuid.uuid4().hex, pieces(first)) for first in fields)
+
+
+def saved_times(parts: Parts) -> dict[int, Part]:
+    """Returns the part that holds each finished time."""
+    places = range(0, sys.maxsize, 2)
+    return {_PLACE.unpack(place)[0]: part for part in parts.finished().values() for place in part.pieces(places)}
+
+
+def saved_fields(saved: dict[int, Part]) -> Iterator[output.StoredField]:
+    """Yields each field of the `saved_times` once, even if two jobs have drawn it."""
+    for part in dict.fromkeys(saved.values()):
+        for place, data in itertools.batched(part.pieces(), 2):
+            time, number = _PLACE.unpack(place)
+            if saved[time] == part:
+                yield time, number, data

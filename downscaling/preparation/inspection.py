@@ -62,7 +62,7 @@ def _paired(region: Region) -> list[Map]:
             print(f"{title}: {', '.join(f'{name} ({file.units_of(name)})' for name in fields) or 'none'}.")
         for dim, labels in file.cases.items():
             print(f"{dim}: {labels.values}.")
-        sample, maps = region.at_most(4 * CANDIDATES), []
+        sample, maps = region.random_subset(4 * CANDIDATES), []
         if file.has_target:
             targets = (rain for chunk in sample.chunks() for rain in chunk.targets())
             totals, gaps = np.array([(np.nansum(rain), np.isnan(rain).mean()) for rain in targets]).T

@@ -20,7 +20,7 @@ from downscaling.errors import InputError
 from downscaling.geometry.grids import GEOGRAPHIC, Grid, Rectilinear, rotated_pole, transform, wrap
 from downscaling.geometry.regridding import Regridder, regridder
 from downscaling.limits import LONGEST_LEAD_HOURS, MOST_FINE_CELLS, MOST_ITEMS
-from downscaling.settings import Declaring, between, comma_separated, one_of
+from downscaling.settings import DeclarationSettings, between, comma_separated, one_of
 
 METHODS = ("auto", "bilinear", "nearest", "conservative")  # "auto" is conservative from a finer grid, else bilinear.
 PERIODS = (1, 2, 3, 4, 6, 8, 12, 24)
@@ -59,7 +59,7 @@ class GridRecipe:
 
 
 @dataclasses.dataclass(frozen=True)
-class TargetRecipe(Declaring):
+class TargetRecipe(DeclarationSettings):
     paths: str = ""  # Files, folders or patterns, separated by commas. With none, the dataset has inputs only.
     method: str = one_of(*METHODS)
     scan_minutes: int = between(0, 60, default=0)  # The minutes between a radar's scans. With 0, its product says.
@@ -67,7 +67,7 @@ class TargetRecipe(Declaring):
 
 
 @dataclasses.dataclass(frozen=True)
-class InputRecipe(Declaring):
+class InputRecipe(DeclarationSettings):
     paths: str = ""
     variables: str = "precipitation_coarse"  # ECMWF's short names or the files' own, with any pressure level: "u700".
     method: str = one_of(*METHODS)

@@ -101,7 +101,7 @@ class _Maps:
                 field = functools.reduce(lambda final, other: final.fillna(other), versions)
             values = np.atleast_2d(field.transpose(*self.plane).values.astype(float))
         # In one map of another field a lone high value may be real, such as the first sunlight at dawn.
-        fill_values = opening.RAIN_MARKS if self.is_rain else opening.LOW_MARKS
+        fill_values = opening.RAIN_FILL_VALUES if self.is_rain else opening.LOW_FILL_VALUES
         opening.require_declared_gaps(values, f"{self.name!r} in {self.blob.name}", fill_values)
         if self.is_rain and (trace := opening.trace_of(dataset[self.name])):
             values[np.abs(values) <= trace] = 0

@@ -156,5 +156,5 @@ def _load(blob: Blob, band: int, window: Window) -> np.ndarray:
         raw = raster.read(band, window=(rows[:2], columns[:2]), masked=True)[:: rows[2], :: columns[2]]
         values = np.ma.masked_equal(raw.astype(float), UNDECLARED_FILL_VALUE).filled(np.nan)
         values = values * raster.scales[band - 1] + raster.offsets[band - 1]
-    opening.require_declared_gaps(values, blob.name, opening.RAIN_MARKS)
+    opening.require_declared_gaps(values, blob.name, opening.RAIN_FILL_VALUES)
     return values

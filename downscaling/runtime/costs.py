@@ -11,7 +11,7 @@ from jax.interpreters import partial_eval
 _FREE = ("broadcast_in_dim", "iota", "reshape", "squeeze", "name", "stop_gradient")
 
 
-def live_part(closed: Any) -> Any:
+def without_dead_code(closed: Any) -> Any:
     """Returns the jaxpr without the equations that no result depends on."""
     return partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars), instantiate=True)[0]
 

@@ -39,12 +39,12 @@ def cores() -> int:
     return min(MOST_CORES, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 
-def copies_of(size: int) -> int:
+def cores_with_room_for(size: int) -> int:
     """Returns how many cores may each hold `size` bytes. It is always at least two."""
     return max(2, COPIES_BYTES // max(size, 1))
 
 
-def fewest_for(batch_size: int, most: int) -> int:
+def fewest_cores_for(batch_size: int, most: int) -> int:
     """Returns the fewest cores that finish a batch as soon as `most` cores would."""
     return math.ceil(batch_size / math.ceil(batch_size / most))
 

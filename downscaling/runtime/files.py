@@ -111,7 +111,7 @@ def nearest_folder(path: Path) -> Path:
     return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
 
 
-def starts_with(path: Path, signature: str) -> bool:
+def has_signature(path: Path, signature: str) -> bool:
     """Returns whether the first few kilobytes of a file hold the text with which one of our commands signs it."""
     with path.open("rb") as file:
         return signature.encode() in file.read(2**12)
@@ -139,7 +139,7 @@ def user_location(text: str) -> Path | str:
     return text if is_url(text) else user_path(text)
 
 
-def expanded(paths: str) -> list[str]:
+def expand_paths(paths: str) -> list[str]:
     """Splits paths at commas, and replaces each pattern with its matches, which a shell does not do in an option."""
     found = []
     for text in [paths] if paths and os.path.exists(paths) else comma_separated(paths):  # noqa: PTH110

@@ -140,7 +140,7 @@ def note_idle_devices(work: str, rows: int, mesh: Mesh) -> None:
         )
 
 
-def in_turns(function: Rows, row_size: int) -> Rows:
+def in_cpu_chunks(function: Rows, row_size: int) -> Rows:
     """On a CPU, runs `function(params, rows)` on a few rows at a time, given the size of one row's activations.
 
     That keeps them in cache, and bounds the memory of XLA's CPU scheduler, which starts whatever it can.

@@ -89,8 +89,8 @@ def training_cores(config: Config, layout: Layout, most: int) -> int:
     if (most := min(most, max(1, train.batch_size // train.microbatches))) > 2:
         trainer = make_trainer(config, layout, abstract_mesh(1))
         state = jax.eval_shape(trainer.initialize, jax.random.key(0))
-        most = min(most, cpu.copies_of(costs.size_of(jax.tree.leaves(state))))
-    return cpu.fewest_for(train.batch_size, most)
+        most = min(most, cpu.cores_with_room_for(costs.size_of(jax.tree.leaves(state))))
+    return cpu.fewest_cores_for(train.batch_size, most)
 
 
 def _choose_mesh(config: Config, layout: Layout) -> Mesh:

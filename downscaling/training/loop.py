@@ -178,7 +178,7 @@ def _compile(trainer: Trainer, feed: sharding.Feed, like: Any, model: Model) -> 
     size = costs.compiled_bytes(compiled)
     if on_cpu():
         devices.require_memory(len(feed.mesh.local_devices) * size, "A step of training", MEMORY_ADVICE)
-    return compiled, costs.flops(costs.live_part(traced.jaxpr), jax.default_backend()), size
+    return compiled, costs.flops(costs.without_dead_code(traced.jaxpr), jax.default_backend()), size
 
 
 def _profiled(folder: Path) -> contextlib.AbstractContextManager[Any]:

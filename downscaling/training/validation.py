@@ -16,7 +16,7 @@ from downscaling.data.region import Region
 from downscaling.errors import Stopped
 from downscaling.forecasting.calibration import BINS, Calibration, Histograms
 from downscaling.forecasting.domain import Domain
-from downscaling.forecasting.members import whole_cases
+from downscaling.forecasting.members import join_members
 from downscaling.forecasting.model import Model
 from downscaling.forecasting.writing import MEMORY_ADVICE
 from downscaling.runtime import cluster, cpu, devices
@@ -66,7 +66,7 @@ class Validation:
         """Returns `[N, H, W]` for each region: a wet observation, followed by some members for its time."""
         found = {}
         for region, domain in self.regions:
-            choice = region.at_most(EXAMPLE_CANDIDATES)
+            choice = region.random_subset(EXAMPLE_CANDIDATES)
             targets = choice.targets()[:, 0]
             time = int(np.nansum(targets, axis=(1, 2)).argmax())
             members = next(self._draw(choice[time : time + 1], domain, EXAMPLE_MEMBERS, weights))
@@ -77,7 +77,7 @@ class Validation:
         model = dataclasses.replace(self.model, weights=weights)
         blocks = model.blocks(times, domain, members, self.seed, on_device=True)
         with devices.explaining_failures(MEMORY_ADVICE):
-            yield from (ensemble for cases in whole_cases(blocks) for ensemble in cases[..., 0])
+            yield from (ensemble for cases in join_members(blocks) for ensemble in cases[..., 0])
 
 
 def fit_calibration(model: Model, regions: Sequence[Region], fields: int, seed: int) -> Calibration | None:
@@ -90,9 +90,9 @@ def fit_calibration(model: Model, regions: Sequence[Region], fields: int, seed: 
         return len(pair[0]), histograms.count(*pair)
 
     for region in regions:
-        times = cluster.my_share(region.at_most(math.ceil(len(region) * fields / cases)))
+        times = cluster.my_share(region.random_subset(math.ceil(len(region) * fields / cases)))
         observations = times.observations()
-        drawn = whole_cases(model.blocks(times, model.domain(region), members, seed, physical=False))
+        drawn = join_members(model.blocks(times, model.domain(region), members, seed, physical=False))
         pairs = ((outputs[..., 0], np.stack(list(itertools.islice(observations, len(outputs))))) for outputs in drawn)
         with devices.explaining_failures(MEMORY_ADVICE), progress(None, "Calibrating", unit="field") as bar:
             for size, found in map_ahead(count, pairs, cpu.cores()):

@@ -93,8 +93,11 @@ def test_any_grid_is_sampled(coarse, factor, fold):
     layout = Layout(3, 2, factor, patch=(10 * factor, 10 * factor), cells=1)
     model = ModelSettings(features=44, multipliers=(1, 2, 2), blocks=1, fold=fold)
     sampler, fine = Sampler(layout, "float32", model, SamplerSettings()), (coarse[0] * factor, coarse[1] * factor)
-    condition, keys = (jnp.zeros((2, *coarse, 3)), jnp.zeros((1, *fine, 3))), jax.random.split(jax.random.key(0))
-    assert jax.eval_shape(sampler.draw, shapes(layout, model), condition, keys).shape == (2, *fine)
+    condition, keys = (
+        (jnp.zeros((2, *coarse, 3)), jnp.zeros((1, *fine, 2)), jnp.zeros((1, *fine, 1), int)),
+        jax.random.split(jax.random.key(0)),
+    )
+    assert jax.eval_shape(sampler.draw, shapes(layout, model), condition, keys).shape == (2, *fine, 1)
 
 
 def test_folding_keeps_each_cell_in_its_place():

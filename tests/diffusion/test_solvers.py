@@ -165,7 +165,7 @@ def test_a_wide_mode_is_centred_on_its_own_mean_whatever_the_start():
     """A wet day shifts all cells at once, and such a mode is wide. Uncorrected, this one would come out at 18."""
     wet_day = problem(([1.0], [20.0], [15.0]), lambda _: jnp.zeros((1, 1, 1)))._replace(mean=0.0)
     assert solvers.dpm_solver(wet_day, 20).item() == pytest.approx(20, abs=0.1)
-    assert solvers.dpm_solver(wet_day._replace(is_sure_at_start=False), 20).item() == pytest.approx(18, abs=0.2)
+    assert solvers.dpm_solver(wet_day._replace(is_reliable_at_start=False), 20).item() == pytest.approx(18, abs=0.2)
 
 
 @pytest.mark.parametrize("method", solvers.METHODS)

@@ -133,7 +133,7 @@ class Patterns(NamedTuple):
 
 
 def fit_patterns(training: Region, predictors: Fields) -> Patterns:
-    times = training.at_most(MOST_TIMES)
+    times = training.random_subset(MOST_TIMES)
     values = np.concatenate([one_case_each(chunk, _block_means(chunk, predictors)) for chunk in times.chunks()])
     known = np.ma.masked_invalid(values, copy=False)
     mean, spread = known.mean(axis=0, dtype=float).filled(0), known.std(axis=0, dtype=float).filled(0)

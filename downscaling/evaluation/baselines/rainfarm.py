@@ -4,7 +4,7 @@ import functools
 import math
 
 import numpy as np
-from scipy import fft, signal
+from scipy import fft
 
 DEFAULT_SLOPE, STEEPEST_SLOPE = 3.0, 8.0  # The default is for a field with no spectrum to fit.
 
@@ -50,6 +50,8 @@ def _smoothed(coarse: np.ndarray, factor: int) -> np.ndarray:
 @functools.cache
 def _overlaps(factor: int) -> np.ndarray:
     """Returns `[9, factor^2]`: how much of each neighbouring coarse cell lies in the disc around each fine cell."""
+    from scipy import signal  # It is slow to import.
+
     radius = round(factor / math.sqrt(math.pi))
     disc = np.hypot(*np.mgrid[-radius : radius + 1, -radius : radius + 1]) <= radius
     neighbours = np.kron(np.eye(9).reshape(9, 3, 3), np.ones((factor, factor)))
