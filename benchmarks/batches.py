@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from downscaling.runtime import cpu
+from downscaling.runtime import devices
 
 COLUMNS = ("workers", "patches_per_second", "per_core")
 NAMES = ("patches",)
@@ -38,7 +38,7 @@ def measure(name: str) -> list[dict[str, Any]]:
         os.sync()
         records = [os.open(file, os.O_RDONLY) for file in Path(folder).rglob("*.array_record*")]
         rows = []
-        for workers in 0, cpu.cores():
+        for workers in 0, devices.cores():
             with contextlib.closing(
                 iter(examples.batches(np.arange(PER_STEP)[None], PER_STEP, 0, 0, workers))
             ) as steps:

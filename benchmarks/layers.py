@@ -15,7 +15,7 @@ from diffusion_jax.network import NCSNpp
 from diffusion_jax.settings import ModelSettings
 from downscaling.family import Layout
 from downscaling.layers import conv3x3
-from downscaling.runtime import cpu
+from downscaling.runtime import devices
 
 COLUMNS = ("milliseconds", "plain_milliseconds", "speed_up")
 
@@ -32,7 +32,7 @@ class Pair(NamedTuple):
 def measure(name: str) -> list[dict[str, Any]]:
     pair, rows = CASES[name](), []
     for label, transform in (name, lambda function: function), (f"{name}_gradient", _gradient):
-        options, arguments = cpu.compiler_options(jax.default_backend()), (pair.params, *pair.inputs)
+        options, arguments = devices.compiler_options(jax.default_backend()), (pair.params, *pair.inputs)
         ours = _seconds_a_call(jax.jit(transform(pair.fast), compiler_options=options), *arguments)
         plain = (jax.jit(transform(pair.plain), compiler_options=either) for either in (options, None))
         theirs = min(_seconds_a_call(one, *arguments) for one in plain)
@@ -52,9 +52,9 @@ def _seconds_a_call(function: Callable[..., Any], *arguments: Any) -> float:
         return jax.block_until_ready(function(*arguments))
 
     call(0)
-    with ThreadPoolExecutor(cpu.cores()) as pool:
+    with ThreadPoolExecutor(devices.cores()) as pool:
         batches = {
-            calls: functools.partial(lambda n: list(pool.map(call, range(n))), calls) for calls in (1, cpu.cores())
+            calls: functools.partial(lambda n: list(pool.map(call, range(n))), calls) for calls in (1, devices.cores())
         }
         return min(median_seconds(work, 1) / calls for calls, work in batches.items())
 

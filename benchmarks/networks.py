@@ -11,7 +11,7 @@ from benchmarks.timing import Work, compilations, matmul_gflops, median_seconds,
 from benchmarks.workloads import MEMBER_GFLOP, NCSNPP_GFLOP, SIDE, STEP_GFLOP, Sampling, Training, Workload
 from downscaling.cli.process import make_cpu_devices
 from downscaling.layers.precision import training_precision
-from downscaling.runtime import cpu
+from downscaling.runtime import devices
 from downscaling.runtime.sharding import make_mesh
 from verification.platforms import on_cpu
 
@@ -55,9 +55,9 @@ def _diffusion_fields(steps: int) -> Work:
 
 def _step(workload: Workload) -> Work:
     """Returns the work of a training step, on a CPU's cores as a command would use them, or on one accelerator."""
-    count = cpu.fewest_cores_for(workload.batch_size, jax.device_count()) if on_cpu() else 1
+    count = devices.fewest_cores_for(workload.batch_size, jax.device_count()) if on_cpu() else 1
     training = Training(workload, make_mesh(jax.local_devices()[:count]), training_precision("bfloat16"))
-    cpu.release_memory()
+    devices.release_memory()
     return training
 
 

@@ -4,12 +4,12 @@ import sys
 from collections.abc import Sequence
 
 from cgan_jax.family import CGAN
-from downscaling.cli import model_command
+from downscaling import cli
 from downscaling.cli.process import restart_with_huge_pages
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return model_command.main(CGAN, "python -m cgan_jax.main", argv)
+    return cli.main(CGAN, "python -m cgan_jax.main", argv)
 
 
 if __name__ == "__main__":

@@ -4,12 +4,12 @@ import sys
 from collections.abc import Sequence
 
 from diffusion_jax.family import DIFFUSION
-from downscaling.cli import model_command
+from downscaling import cli
 from downscaling.cli.process import restart_with_huge_pages
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return model_command.main(DIFFUSION, "python -m diffusion_jax.main", argv)
+    return cli.main(DIFFUSION, "python -m diffusion_jax.main", argv)
 
 
 if __name__ == "__main__":

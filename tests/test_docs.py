@@ -116,8 +116,8 @@ def test_the_commands_and_examples_run(page, trained, tmp_path, monkeypatch):
         if re.search(NOT_AT_HAND, " ".join(words)):
             with monkeypatch.context() as patch, pytest.raises(Checked):
                 for name in (
-                    "cli.model_command.require_inputs",
-                    "cli.model_command._forecast",
+                    "cli.require_inputs",
+                    "cli._forecast",
                     "preparation.pipeline.prepare_and_check",
                 ):
                     patch.setattr(f"downscaling.{name}", stop)

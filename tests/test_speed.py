@@ -20,7 +20,7 @@ from benchmarks import layers as layer_benchmarks
 from downscaling.cf.opening import open_dataset
 from downscaling.forecasting.members import MemberProgram, case_key
 from downscaling.layers import convolution
-from downscaling.runtime import cpu
+from downscaling.runtime import devices
 from downscaling.training import fitting
 from downscaling.training.logs import read_log
 from tests.helpers import ROOT, TINY, assert_close, normal
@@ -53,7 +53,7 @@ def test_a_command_trains_on_each_core_resumes_exactly_and_compiles_only_once(fi
     first_half = flags("resumed", "--config.train.steps=12", "--no-scores")
     halves = first_half, flags("resumed", "--config.train.checkpoints=2")
     printed += as_a_user("-c", f"from cgan_jax.main import main; assert not any(map(main, {halves}))", **variables)
-    assert printed.count(f"Devices: {min(cpu.cores(), 2)} cpu") == 3 and "from step 12" in printed
+    assert printed.count(f"Devices: {min(devices.cores(), 2)} cpu") == 3 and "from step 12" in printed
     assert compiled and set((tmp_path / "cache").rglob("*-cache")) == compiled
     assert losses(tmp_path / "resumed") == losses(tmp_path / "whole")
     np.testing.assert_allclose(losses(tmp_path / "whole"), losses(finished), rtol=1e-3)
@@ -73,7 +73,7 @@ def compare_with_plain_networks():
 
     # The penalty's gradient has every transpose of a convolution, so the generator runs as it does to forecast.
     for pair, transform in (generator, lambda function: function), (penalty, with_gradient):
-        ours = jax.jit(transform(pair.fast), compiler_options=cpu.compiler_options("cpu"))
+        ours = jax.jit(transform(pair.fast), compiler_options=devices.compiler_options("cpu"))
         plain = jax.jit(transform(pair.plain), compiler_options={"xla_backend_optimization_level": 0})
         assert_close(ours(pair.params, *pair.inputs), plain(pair.params, *pair.inputs), 1e-3)
 
@@ -96,7 +96,7 @@ PROGRAM = MemberProgram(Dice())
 def test_each_member_of_each_case_comes_once_and_in_order_on_any_number_of_cores(count, members, cores):
     cases = [(np.full((1, 1, 1), number, np.float32), case_key(number)) for number in range(count)]
     found = [[] for _ in cases]
-    with mock.patch.object(cpu, "cores", return_value=cores):
+    with mock.patch.object(devices, "cores", return_value=cores):
         for block in PROGRAM.blocks(None, cases, np.zeros((50, 60, 0), np.float32), members):
             for case, values in enumerate(block.values, block.first_case):
                 assert len(found[case]) == block.first_member
@@ -109,7 +109,7 @@ def test_each_member_of_each_case_comes_once_and_in_order_on_any_number_of_cores
 def test_a_lone_case_fills_a_call_with_its_own_members():
     with mock.patch.object(PROGRAM, "_jitted", wraps=PROGRAM._jitted) as jitted:
         list(PROGRAM.blocks(None, [(np.zeros((1, 1, 1), np.float32), case_key(0))], np.zeros((50, 60, 0)), 80))
-    assert sum(len(call.args[-2]) * call.args[-1] for call in jitted.call_args_list) < 80 + 5 * cpu.cores()
+    assert sum(len(call.args[-2]) * call.args[-1] for call in jitted.call_args_list) < 80 + 5 * devices.cores()
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_training_takes_those_of_twelve_cores_that_help_and_fit(gib, batch_size,
 )
 def test_a_command_restarts_with_huge_pages_and_its_own_arguments(wrapper, before, after, tmp_path):
     (tmp_path / "tool.py").write_text(
-        "import os, sys; from downscaling import cpu; restart_with_huge_pages('tool')\n"
+        "import os, sys; from downscaling.cli.process import restart_with_huge_pages; restart_with_huge_pages('tool')\n"
         "print(os.environ['GLIBC_TUNABLES'], sys.flags.optimize, sys.argv[1:])"
     )
     printed = as_a_user("-O", *(wrapper or ["-m"]), "tool", "a b", GLIBC_TUNABLES=before, PYTHONPATH=str(tmp_path))

@@ -8,9 +8,9 @@ import numpy as np
 import xarray as xr
 
 from downscaling.cf import axes, totals
+from downscaling.cf.axes import find_members
 from downscaling.cf.declaration import Declaration
 from downscaling.cf.lazy import Key, computed
-from downscaling.cf.members import find_members
 from downscaling.cf.times import DAY, HOUR, MINUTE, Times, month_of, shortest_step
 from downscaling.cf.units import RAIN
 from downscaling.errors import InputError

@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 
 from downscaling import limits
+from downscaling.cf.axes import member_names
 from downscaling.cf.lazy import Key, computed, indices
-from downscaling.cf.members import member_names
 from downscaling.cf.times import Times
 from downscaling.errors import InputError
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from downscaling import cli
 from downscaling import config as configs
 from downscaling.cf.declaration import FIELDS, PRODUCTS, Declaration, declare
-from downscaling.cli import model_command, process
+from downscaling.cli import process
 from downscaling.cli.process import whole_number
 from downscaling.config import Config
 from downscaling.errors import InputError
@@ -155,10 +156,10 @@ def _study(arguments: argparse.Namespace) -> None:
     if chosen[0] not in runs:
         raise InputError(f"The study has no run {chosen[0]!r}. Give a number from 0, or one of: {', '.join(runs)}.")
     for name in chosen:  # Check every run before days are spent on the first one.
-        model_command.require_inputs(runs[name])
+        cli.require_inputs(runs[name])
     for name in chosen:
         log.info("Run %d of %d: %s.", list(runs).index(name) + 1, len(runs), name)
-        model_command.run_experiment(runs[name], Workdir(root / name), "all", scores=False)
+        cli.run_experiment(runs[name], Workdir(root / name), "all", scores=False)
     if arguments.run is None:
         from downscaling.experiment.comparison import compare
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from downscaling.errors import Diverged, InputError, PeerFailed, Stopped
-from downscaling.runtime import cluster, cpu
+from downscaling.runtime import cluster, devices
 from downscaling.runtime.progress import log, quiet_libraries
 from downscaling.runtime.resuming import fingerprint
 
@@ -84,7 +84,7 @@ def restart_with_huge_pages(module: str) -> None:
     # A debugger or a profiler that runs the command must not be restarted.
     is_module = "-m" in words[:-1] and words[words.index("-m") + 1] == module
     is_command = is_module or [Path(word).name for word in words[1:2]] == [module]
-    if cpu.HAS_GLIBC and is_command and _HUGE_PAGES not in tunables:
+    if devices.HAS_GLIBC and is_command and _HUGE_PAGES not in tunables:
         tunables = ":".join(filter(None, [tunables, f"{_HUGE_PAGES}=1"]))
         os.execve(sys.executable, [sys.executable, *words[1:]], os.environ | {"GLIBC_TUNABLES": tunables})
 
@@ -160,7 +160,7 @@ def make_cpu_devices() -> None:
         os.environ["XLA_FLAGS"] = f"{_CPU_TIMEOUT_FLAG}=600 {flags}"
     if not has_chosen_cpu_devices():
         with contextlib.suppress(RuntimeError):
-            jax.config.update("jax_num_cpu_devices", cpu.cores())
+            jax.config.update("jax_num_cpu_devices", devices.cores())
 
 
 def parse_with_overrides(

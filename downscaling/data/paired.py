@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 
-from downscaling.cf import members, opening, units
-from downscaling.cf.amounts import with_declared_units
+from downscaling.cf import axes, opening, units
 from downscaling.cf.declaration import Declaration
 from downscaling.cf.opening import decoded, explained, open_dataset
+from downscaling.cf.periods import with_declared_units
 from downscaling.cf.times import as_stamps, lead_seconds
 from downscaling.cf.units import require_plain_rain
 from downscaling.data.grid import NestedGrid, find_grid
@@ -77,7 +77,7 @@ class Paired:
         given = [dim for dim in CASE_DIMS if dim in self.cases or (dim in self.dataset and not self.dataset[dim].dims)]
         leads, labels = (self.dataset[dim].variable if dim in given else xr.Variable((), 0) for dim in CASE_DIMS)
         seconds = np.atleast_1d(lead_seconds(leads, f"'lead_time' in {self.source}").values).tolist()
-        return [(lead, label) for lead in seconds for label in members.labels_of(labels.values)]
+        return [(lead, label) for lead in seconds for label in axes.labels_of(labels.values)]
 
     def labels_at(self, row: int) -> list[tuple[int, str]]:
         """Returns the `case_labels` of one time, with the lead and the member however the file gives them."""
@@ -226,7 +226,7 @@ def _checked(dataset: xr.Dataset, source: str, path: Path | None, factor: int | 
             dataset = dataset.drop_vars(rain, errors="ignore").rename({declared.variable: rain})
         dataset = with_declared_units(dataset, rain, declared) if rain in dataset else dataset
         dataset, timing = with_timing(dataset, declared, source, rain)
-        labels = list(members.find_members(dataset, dataset))
+        labels = list(axes.find_members(dataset, dataset))
         dataset = standardise(dataset, source, factor)
         lone_member = labels[0] if len(labels) == 1 and "input_member" not in dataset.dims else ""
         paired = Paired(dataset, source, find_grid(dataset, source, factor), timing, lone_member, declared, path)

@@ -11,10 +11,9 @@ import numpy as np
 import xarray as xr
 
 from downscaling.cf import axes, lazy, units
-from downscaling.cf.amounts import Amounts, as_amounts
-from downscaling.cf.axes import is_mapping
+from downscaling.cf.axes import is_mapping, member_names
 from downscaling.cf.declaration import Declaration
-from downscaling.cf.members import member_names
+from downscaling.cf.periods import Amounts, as_amounts
 from downscaling.cf.times import Times, as_stamps, find_times, is_dates, to_dates
 from downscaling.data.grid import difference, unwrapped
 from downscaling.data.schema import CASE_DIMS, COARSE, COARSE_RAIN, FINE, LAT_LON, RAIN_FIELDS, TARGET, TERRAIN

@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
+from downscaling.cf.axes import member_names
 from downscaling.cf.declaration import Declaration, declare
-from downscaling.cf.members import member_names
 from downscaling.cf.opening import open_dataset, require_declared_gaps
 from downscaling.cf.periods import same_period
 from downscaling.cf.units import implied_period

@@ -13,7 +13,7 @@ import pandas as pd
 from downscaling.data.region import Region
 from downscaling.errors import InputError
 from downscaling.evaluation import tables
-from downscaling.evaluation.climate_evaluation import ClimateEvaluation, GcmForecasts, evaluate_climate, write_climate
+from downscaling.evaluation.climate import ClimateEvaluation, GcmForecasts, evaluate_climate, write_climate
 from downscaling.evaluation.scorecard import Scorecard
 from downscaling.evaluation.scoring import Forecast, RegionScoring
 from downscaling.forecasting.model import Model

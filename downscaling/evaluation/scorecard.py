@@ -11,7 +11,6 @@ import numpy as np
 
 import verification
 from downscaling.data.region import Region
-from downscaling.evaluation.climate import ratio
 from downscaling.settings import EvaluateSettings
 from verification import Interval, Tally
 from verification.calls import compiled
@@ -190,3 +189,8 @@ class Scorecard:
         """Returns the mean over time of a score in each cell, or in each block for a variogram score."""
         maps = self.details[name].maps
         return ratio(maps[metric], maps["blocks" if "variogram" in metric else "cells"])
+
+
+def ratio(numerator: Any, denominator: Any) -> np.ndarray:
+    """Divides, and returns NaN where the denominator is 0."""
+    return numerator / np.where(denominator == 0, np.nan, denominator)

@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 
-from downscaling.cf import axes, members, opening, providers, units
-from downscaling.cf.amounts import as_amounts, with_declared_units
+from downscaling.cf import axes, opening, providers, units
 from downscaling.cf.declaration import Declaration
-from downscaling.cf.periods import Periods, same_period
+from downscaling.cf.periods import Periods, as_amounts, same_period, with_declared_units
 from downscaling.cf.times import (
     HOUR,
     Times,
@@ -91,7 +90,7 @@ def find_forecast(dataset: xr.Dataset, path: Path, declared: Declaration, member
     """Returns the forecast with the dimension `member`. A forecast without members counts as one member."""
     if member_dim and member_dim not in dataset.dims:
         raise InputError(f"{path} has no dimension {member_dim!r}; it has {list(dataset.dims)}. Correct --member-dim.")
-    member_dims: set[Hashable] = {member_dim} if member_dim else {*members.member_names(dataset)} - {"input_member"}
+    member_dims: set[Hashable] = {member_dim} if member_dim else {*axes.member_names(dataset)} - {"input_member"}
     fields = _fields(dataset)
     ensembles = [field for field in fields if member_dims & set(dataset[field].dims)]
     variable = _variable(
@@ -109,7 +108,7 @@ def find_forecast(dataset: xr.Dataset, path: Path, declared: Declaration, member
 
 
 def find_observations(dataset: xr.Dataset, path: Path, declared: Declaration, forecast_name: Hashable) -> Variable:
-    dims = members.MEMBER_DIMS
+    dims = axes.MEMBER_DIMS
     fields = [field for field in _fields(dataset) if all(dataset[field].sizes.get(dim, 1) == 1 for dim in dims)]
     if not (declared.variable or fields):
         raise InputError(f"{path} has no numeric variable without members. Give the forecast first, then observations.")

@@ -27,8 +27,7 @@ from downscaling.data.schema import FINE, TARGET, Fields
 from downscaling.errors import InputError
 from downscaling.evaluation.baselines import HEAVY_LEVEL, Baselines, Case, fit_baselines
 from downscaling.evaluation.baselines.observed import fit_climatology
-from downscaling.evaluation.climate import ratio
-from downscaling.evaluation.scorecard import EXAMPLE_MEMBERS, TRACE, Criteria, Scorecard, WettestCase, score_case
+from downscaling.evaluation.scorecard import EXAMPLE_MEMBERS, TRACE, Criteria, Scorecard, WettestCase, ratio, score_case
 from downscaling.forecasting import output
 from downscaling.forecasting.writing import FINGERPRINT
 from downscaling.readers.archives import find_files

@@ -18,7 +18,8 @@ from downscaling.experiment.inputs import open_data, open_gcms
 from downscaling.experiment.stages import Experiment
 from downscaling.experiment.workdir import Workdir
 from downscaling.family import Layout
-from downscaling.runtime import costs, cpu, files
+from downscaling.runtime import costs, files
+from downscaling.runtime.devices import cores
 from downscaling.runtime.sharding import abstract_batch, abstract_mesh
 from downscaling.training.checkpoints import LATEST_KEPT
 from downscaling.training.examples import RESIDENT_SHARE
@@ -79,7 +80,7 @@ def dry_run(config: Config, workdir: Workdir, gpus: int) -> None:
             values = sum(_values(region, settings.sample.members) for region in experiment.times("test"))
             values += sum(_values(gcm.times, settings.gcm.members * len(gcm.kinds)) for gcm in experiment.gcms)
             layout = _layout(data, settings.data.patch)
-            count = gpus or training_cores(config, layout, cpu.cores())
+            count = gpus or training_cores(config, layout, cores())
             cost = step_cost(config, layout, count, "cuda" if gpus else "cpu")
     # While a checkpoint or a forecast is written, the disk holds one more copy of it.
     checkpoint_bytes = models * (LATEST_KEPT + 2) * cost.state_bytes

@@ -20,7 +20,7 @@ from downscaling.data.paired import Data, Source, as_sources
 from downscaling.data.region import Region
 from downscaling.data.splits import SplitData, climate_periods
 from downscaling.errors import InputError, in_python_terms
-from downscaling.evaluation.climate_evaluation import GcmForecasts
+from downscaling.evaluation.climate import GcmForecasts
 from downscaling.evaluation.results import Task, run_tasks
 from downscaling.evaluation.scoring import Forecast, RegionScoring, plan_scoring
 from downscaling.experiment import workdir as workdirs
@@ -34,7 +34,7 @@ from downscaling.forecasting.writing import FINGERPRINT, forecast_fingerprint, i
 from downscaling.runtime import cluster, devices
 from downscaling.runtime.progress import log, quiet_libraries
 from downscaling.settings import Settings
-from downscaling.training import fine_tuning
+from downscaling.training import fitting
 from downscaling.training.logs import read_log
 
 LEAK_WARNING = (
@@ -150,7 +150,7 @@ class Experiment:
     def check_settings(self) -> None:
         """Makes the checks that need no values."""
         if parent := parent_of(self.config, self.workdir):
-            fine_tuning.require_suitable_parent(parent, self.config, self.data)
+            fitting.require_suitable_parent(parent, self.config, self.data)
         for region in self.data.split("train"):
             climate_periods(region, self.settings.data.periods)
 
@@ -203,7 +203,6 @@ class Experiment:
             return
         # TensorFlow Datasets, Grain and Orbax are slow to import, and forecasting needs none of them.
         from downscaling.training.examples import prepare_examples
-        from downscaling.training.fitting import fit, untrained_model
         from downscaling.training.loop import Outputs
 
         if parent := parent_of(self.config, workdir):
@@ -212,8 +211,8 @@ class Experiment:
         if not cluster.by_leader(lambda: bool(workdir.saved_regions())):  # A run that has begun has passed this check.
             self.check_alignment()
         examples = cluster.leader_first(lambda: prepare_examples(data, self.config, parent))
-        model = untrained_model(self.config, data, examples)
-        model = fine_tuning.inherit(model, parent) if parent else model
+        model = fitting.untrained_model(self.config, data, examples)
+        model = fitting.inherit(model, parent) if parent else model
         model = dataclasses.replace(model, adjustments=earlier.adjustments if earlier else {})
         validation = self._validation_domains(model)
         model = self._ready_for_the_test(model) if will_test else model
@@ -221,7 +220,7 @@ class Experiment:
         if parent and not cluster.by_leader(workdir.parent.exists):
             cluster.by_leader(lambda: storage.save_model(parent, workdir.parent))
         outputs = Outputs(workdir.checkpoints, workdir.metrics, workdir.tensorboard)
-        trained = fit(model, self.config, examples, data.split("train"), validation, outputs)
+        trained = fitting.fit(model, self.config, examples, data.split("train"), validation, outputs)
         if earlier and earlier.fingerprint != trained.fingerprint:
             cluster.by_leader(lambda: workdir.discard_results(data.regions))
         cluster.by_leader(lambda: workdir.discard_scores("test"))  # The report describes the training too.

@@ -8,7 +8,7 @@ import json
 
 import numpy as np
 
-from downscaling.cf.members import model_names, other_model
+from downscaling.cf.axes import model_names, other_model
 from downscaling.data.region import Region
 from downscaling.data.schema import RAIN_FIELDS, Fields
 from downscaling.errors import InputError

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from downscaling.family import Sampler
-from downscaling.runtime import cpu
-from downscaling.runtime.cpu import map_ahead
+from downscaling.runtime.devices import compiler_options, cores, cores_with_room_for, map_ahead
 from verification.platforms import on_cpu, target_platform
 
 # A network takes this many fine cells at once: as many as fit in a CPU's cache, or keep an accelerator busy.
@@ -49,7 +48,7 @@ class MemberProgram:
     def __init__(self, sampler: Sampler, devices: Sequence[jax.Device] | None = None, channels: int = 1) -> None:
         self._sampler, self._channels, self._is_cpu = sampler, channels, on_cpu()
         self._devices = devices or jax.local_devices()[: 1 if self._is_cpu else None]
-        self._jitted = jax.jit(self._loop, compiler_options=cpu.compiler_options(target_platform()))
+        self._jitted = jax.jit(self._loop, compiler_options=compiler_options(target_platform()))
 
     def blocks(
         self,
@@ -112,7 +111,7 @@ class MemberProgram:
         if not self._is_cpu:
             return CALLS_PER_ACCELERATOR * len(self._devices)
         memory: Any = self._jitted.lower(*arguments).compile().memory_analysis()
-        return min(cpu.cores(), cpu.cores_with_room_for(memory.temp_size_in_bytes))
+        return min(cores(), cores_with_room_for(memory.temp_size_in_bytes))
 
     def _sizes(self, shape: Sequence[int]) -> tuple[int, int]:
         """Returns the number of cases in a call, and the most members that it can draw for each."""

@@ -15,7 +15,7 @@ import numpy as np
 import xarray as xr
 from isal import isal_zlib
 
-from downscaling.cf import members, units
+from downscaling.cf import axes, units
 from downscaling.cf.axes import mapping_name
 from downscaling.cf.times import EPOCH, HOUR, START, cf_calendar, lead_seconds, to_dates, to_seconds
 from downscaling.data.grid import NestedGrid
@@ -23,8 +23,8 @@ from downscaling.data.region import Region
 from downscaling.data.schema import FINE, TARGET, Target
 from downscaling.errors import InputError
 from downscaling.forecasting.members import Block
-from downscaling.runtime import cpu, devices, files
-from downscaling.runtime.cpu import map_ahead
+from downscaling.runtime import devices, files
+from downscaling.runtime.devices import map_ahead
 from downscaling.runtime.progress import progress
 
 BOUNDS = "time_bounds"
@@ -111,7 +111,7 @@ def timeline_of(region: Region) -> Timeline:
         coords[BOUNDS] = ends.dims, to_dates(ends.values, calendar)
         times.attrs = times.attrs | {"bounds": BOUNDS}
     if len(labels := {member for row in region.labels() for _, member in row}) == 1 and labels != {"0"}:
-        label = xr.Variable((), members.member_coordinate([*labels])[0])
+        label = xr.Variable((), axes.member_coordinate([*labels])[0])
         coords.setdefault("input_member", _case_labels("input_member", label))
     cases = {dim: len(labels) for dim, labels in file.cases.items()}
     return Timeline(sizes, places, cases, xr.Dataset(coords=coords | {"time": times}), calendar)
@@ -219,7 +219,7 @@ class Frame:
             ]
 
         with progress(None, "Sampling", total=times * each, unit="member") as bar:
-            for results in map_ahead(of_block, blocks, cpu.cores()):
+            for results in map_ahead(of_block, blocks, devices.cores()):
                 yield from results
                 bar.update(len(results))
 
@@ -301,7 +301,7 @@ def read_ensembles(
     path: Path, grid: NestedGrid, kept: np.ndarray | None = None, members: int | None = None
 ) -> Generator[np.ndarray, None, None]:
     """Yields `[member, H, W]` for each case of the `kept` times, in the file's units and the networks' directions."""
-    with h5py.File(path) as file, ThreadPoolExecutor(cpu.cores()) as pool:
+    with h5py.File(path) as file, ThreadPoolExecutor(devices.cores()) as pool:
         stored, (*cases, count, height, width) = file[TARGET].id, file[TARGET].shape
         for case in np.ndindex(*cases):
             if kept is None or kept[case[0]]:

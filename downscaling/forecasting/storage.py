@@ -17,7 +17,7 @@ import xarray as xr
 from flax import traverse_util
 
 from downscaling import settings
-from downscaling.cf.members import other_model
+from downscaling.cf.axes import other_model
 from downscaling.data.grid import NestedGrid
 from downscaling.data.schema import COARSE, FINE, Schema, Target
 from downscaling.data.target_transforms import TRANSFORMS

@@ -74,7 +74,7 @@ def weighted_sums(matrix: np.ndarray, terms: Sequence[jax.Array]) -> list[jax.Ar
 
 
 def stored(x: jax.Array) -> jax.Array:
-    """Makes XLA store `x` and not recompute it for each use. On a CPU this needs `runtime.cpu.compiler_options`."""
+    """Makes XLA store `x` and not recompute it for each use. On a CPU this needs `devices.compiler_options`."""
     return jax.lax.optimization_barrier(x)
 
 

@@ -16,10 +16,9 @@ from downscaling.data.schema import TARGET
 from downscaling.errors import InputError
 from downscaling.geometry.grids import GEOGRAPHIC, Curvilinear, Grid, Rectilinear, rotate_winds, vorticity
 from downscaling.geometry.regridding import Regridder, Window
-from downscaling.preparation.plan import Chunk, Plan, queries
+from downscaling.preparation.plan import Chunk, FileSurvey, Plan, predictors, queries, winds_of
 from downscaling.preparation.recipe import Mismatch, Recipe, cover, regridder_for
 from downscaling.preparation.store import Result, pack
-from downscaling.preparation.survey import FileSurvey, predictors, winds_of
 from downscaling.readers import catalogue
 from downscaling.readers.records import RAINS, Damaged, Query, Record, joined
 from downscaling.settings import comma_separated

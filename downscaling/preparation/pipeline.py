@@ -23,17 +23,22 @@ from downscaling.data.region import open_regions
 from downscaling.data.schema import COARSE_RAIN, TARGET
 from downscaling.errors import InputError, in_python_terms
 from downscaling.preparation.fields import NO_FILES, NO_INPUTS, NO_LEAD, make_chunk
-from downscaling.preparation.plan import Chunk, Plan, make_chunks, make_plan, queries, require_possible
-from downscaling.preparation.recipe import Mismatch, Recipe, grids_of, read_recipe, stored_recipe
-from downscaling.preparation.store import Result, Store, remove_dataset
-from downscaling.preparation.survey import (
+from downscaling.preparation.plan import (
+    Chunk,
     FieldSummary,
     FileSurvey,
+    Plan,
     fingerprint_source,
+    make_chunks,
+    make_plan,
     predictors,
+    queries,
     require_fields,
+    require_possible,
     survey_file,
 )
+from downscaling.preparation.recipe import Mismatch, Recipe, grids_of, read_recipe, stored_recipe
+from downscaling.preparation.store import Result, Store, remove_dataset
 from downscaling.preparation.workers import IN_PROCESS, Workers, open_workers
 from downscaling.readers.catalogue import Locations, Source, find_sources, listed
 from downscaling.readers.netcdf import OpenDataset, close_files

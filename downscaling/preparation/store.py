@@ -17,7 +17,7 @@ import numpy as np
 import xarray as xr
 from isal import isal_zlib
 
-from downscaling.cf.members import member_coordinate
+from downscaling.cf.axes import member_coordinate
 from downscaling.cf.times import HOUR, START, cf_calendar
 from downscaling.config import flatten
 from downscaling.data.schema import FINE, TARGET

@@ -11,9 +11,8 @@ import numpy as np
 import xarray as xr
 
 from downscaling.cf import lazy
-from downscaling.cf.axes import axis_attributes, find_grid, mapping_attributes
+from downscaling.cf.axes import axis_attributes, find_grid, mapping_attributes, member_coordinate, member_order
 from downscaling.cf.declaration import Declaration, declare
-from downscaling.cf.members import member_coordinate, member_order
 from downscaling.cf.times import HOUR, stamp, to_dates
 from downscaling.cf.units import RAIN
 from downscaling.errors import InputError

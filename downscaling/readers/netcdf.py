@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from downscaling.cf import axes, lazy, members, opening, providers, units
+from downscaling.cf import axes, lazy, opening, providers, units
 from downscaling.cf.declaration import Declaration
 from downscaling.cf.periods import Periods, find_periods
 from downscaling.cf.times import DAY, Times, find_times
@@ -223,7 +223,7 @@ def _series_of(dataset: xr.Dataset, maps: _Maps, name: str, grid: Grid, declared
     along = dict(times.stamps.sizes) if times else {}
     others = [dim for dim in field.dims if dim not in (*maps.plane, *along, "expver")]
     require_at_most(math.prod(field.sizes[dim] for dim in others), MOST_SERIES, "levels and members", source)
-    levels, labels = members.find_levels(field), members.find_members(dataset, field)
+    levels, labels = axes.find_levels(field), axes.find_members(dataset, field)
     timing, meaning = _timed(maps, times, declared, name)
     labelled = [dim for choices in (levels, labels) for dim in next(iter(choices.values()))]
     if times and (extra := [dim for dim in others if dim not in labelled and field.sizes[dim] > 1]):
@@ -234,7 +234,7 @@ def _series_of(dataset: xr.Dataset, maps: _Maps, name: str, grid: Grid, declared
     is_unified = "um_stash_source" in field.attrs or re.search("Unified Model|UKCP", str(dataset.attrs.get("source")))
     meaning["is_along_grid"] = bool({field.name, field.attrs.get("standard_name")} & set(ALONG_GRID))
     meaning["scan_minutes"] = max(int(field.attrs.get("scan_minutes", 0)), 0)  # `open_rainfall` sets it for radar.
-    meaning["model"] = tuple(members.model_names(dataset.attrs).items())
+    meaning["model"] = tuple(axes.model_names(dataset.attrs).items())
     for (level, at_level), (member, of_member) in itertools.product(levels.items(), labels.items()):
         place = dict.fromkeys(others, 0) | at_level | of_member
         own = dataclasses.replace(maps, along=along, place=place, hides_zeros=bool(is_unified and level))

@@ -15,7 +15,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 from jaxlib import xla_client
 
 from downscaling.family import Batch, Layout
-from downscaling.runtime import cpu
+from downscaling.runtime.devices import compiler_options, cores
 from verification.platforms import on_cpu, target_platform
 
 AXIS = "rows"
@@ -38,9 +38,9 @@ def core_devices() -> Sequence[jax.Device]:
     JAX has one CPU device by default. The others then come from a client of our own, which leaves `jax.devices()` as
     it is, so that training from Python is as fast as the command and gives the same weights.
     """
-    if cpu.cores() == 1 or has_chosen_cpu_devices():
+    if cores() == 1 or has_chosen_cpu_devices():
         return jax.devices()
-    return xla_client.make_cpu_client(num_devices=cpu.cores()).devices()  # type: ignore[attr-defined]
+    return xla_client.make_cpu_client(num_devices=cores()).devices()  # type: ignore[attr-defined]
 
 
 def has_chosen_cpu_devices() -> bool:
@@ -170,7 +170,7 @@ def compile_step(step: Callable[[Any, Any], Any], feed: Feed) -> Any:
     def train_step(state: Any, fed: Any) -> Any:
         return step(state, feed.unpack(fed))
 
-    whole, options = replicated(feed.mesh), cpu.compiler_options(target_platform(), feed.mesh.size)
+    whole, options = replicated(feed.mesh), compiler_options(target_platform(), feed.mesh.size)
     if not on_cpu():  # By default XLA would sum the gradients over the devices in parts of 30 MB.
         options["xla_gpu_all_reduce_combine_threshold_bytes"] = 2**30
     return jax.jit(

@@ -27,8 +27,8 @@ from downscaling.data.transforms import Moments, Transforms, fit_channels, fit_r
 from downscaling.errors import InputError
 from downscaling.family import Batch
 from downscaling.forecasting.model import Model
-from downscaling.runtime import cluster, cpu
-from downscaling.runtime.cpu import map_ahead
+from downscaling.runtime import cluster, devices
+from downscaling.runtime.devices import map_ahead
 from downscaling.runtime.progress import log, progress
 from downscaling.runtime.resuming import fingerprint
 from downscaling.runtime.sharding import Feed, from_host, replicated
@@ -209,8 +209,8 @@ def feed_batches(examples: Examples, feed: Feed, seed: int, first_step: int, ste
     if all(cluster.gather(size <= RESIDENT_SHARE * free)):
         log.info("The training examples (%.2f GiB) are kept on each device.", size / 2**30)
         return from_devices(examples, feed, stream)
-    log.info("The training examples (%.1f GiB) are read from the disk by %d processes.", size / 2**30, cpu.cores())
-    return from_disk(examples, feed, stream, workers=cpu.cores())
+    log.info("The training examples (%.1f GiB) are read from the disk by %d processes.", size / 2**30, devices.cores())
+    return from_disk(examples, feed, stream, workers=devices.cores())
 
 
 def from_disk(examples: Examples, feed: Feed, stream: DrawArguments, workers: int) -> Generator[Batch]:
@@ -273,7 +273,9 @@ def _copy_to_devices(examples: Examples, region: int, mesh: Mesh) -> tuple[jax.A
     at_once = min(images, max(1, COPIED_AT_ONCE // sum(part.nbytes for part in first)))
     starts = np.minimum(np.arange(0, images, at_once), images - at_once).tolist()  # The last part overlaps another.
     wholes = tuple(jnp.zeros((images, *part.shape[1:]), part.dtype, device=replicated(mesh)) for part in first)
-    parts = map_ahead(lambda start: examples.whole_images(region, range(start, start + at_once)), starts, cpu.cores())
+    parts = map_ahead(
+        lambda start: examples.whole_images(region, range(start, start + at_once)), starts, devices.cores()
+    )
     for start, part in zip(progress(starts, "Copying examples"), parts, strict=True):
         wholes = jax.block_until_ready(_paste(wholes, from_host(part, mesh), start))
     return wholes

@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from downscaling.errors import Stopped
 from downscaling.family import Batch, Trainer
 from downscaling.forecasting.model import Model
-from downscaling.runtime import cluster, costs, cpu, devices, sharding
+from downscaling.runtime import cluster, costs, devices, sharding
 from downscaling.runtime.progress import log, progress
 from downscaling.settings import Settings, TrainSettings
 from downscaling.training import checkpoints
@@ -174,7 +174,7 @@ def _compile(trainer: Trainer, feed: sharding.Feed, like: Any, model: Model) -> 
     batch = sharding.abstract_batch(model.layout, feed.slots.shape, model.family.takes_cells(model.architecture))
     traced = sharding.compile_step(trainer.step, feed).trace(like, batch)
     compiled = traced.lower().compile()
-    cpu.release_memory()
+    devices.release_memory()
     size = costs.compiled_bytes(compiled)
     if on_cpu():
         devices.require_memory(len(feed.mesh.local_devices) * size, "A step of training", MEMORY_ADVICE)

@@ -19,8 +19,8 @@ from downscaling.forecasting.domain import Domain
 from downscaling.forecasting.members import join_members
 from downscaling.forecasting.model import Model
 from downscaling.forecasting.writing import MEMORY_ADVICE
-from downscaling.runtime import cluster, cpu, devices
-from downscaling.runtime.cpu import map_ahead
+from downscaling.runtime import cluster, devices
+from downscaling.runtime.devices import map_ahead
 from downscaling.runtime.progress import log, progress
 from downscaling.settings import TrainSettings
 from downscaling.training.checkpoints import CRPS, RALSD
@@ -95,7 +95,7 @@ def fit_calibration(model: Model, regions: Sequence[Region], fields: int, seed: 
         drawn = join_members(model.blocks(times, model.domain(region), members, seed, physical=False))
         pairs = ((outputs[..., 0], np.stack(list(itertools.islice(observations, len(outputs))))) for outputs in drawn)
         with devices.explaining_failures(MEMORY_ADVICE), progress(None, "Calibrating", unit="field") as bar:
-            for size, found in map_ahead(count, pairs, cpu.cores()):
+            for size, found in map_ahead(count, pairs, devices.cores()):
                 counts += found
                 bar.update(members * size)
     calibration = histograms.fit(np.sum(cluster.gather(counts.tolist()), axis=0), members)

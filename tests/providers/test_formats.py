@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from benchmarks import nimrod_files
 from downscaling import InputError, open_field, open_rainfall
-from downscaling.cf import members, times, units
+from downscaling.cf import axes, times, units
 from tests.advice import options_in
 from tests.providers import writers
 from tests.providers.test_readers import SCAN, assert_rain
@@ -280,7 +280,7 @@ def test_a_sound_file_in_another_format_is_not_called_damaged(save, content):
 
 def test_the_library_of_scores_knows_the_same_names_as_the_readers():
     """`verification` stands alone, so it has lists of its own."""
-    assert set(named.MEMBER_DIMS) == set(members.MEMBER_DIMS) and set(named.LEAD_NAMES) == set(times.LEAD_NAMES)
+    assert set(named.MEMBER_DIMS) == set(axes.MEMBER_DIMS) and set(named.LEAD_NAMES) == set(times.LEAD_NAMES)
 
 
 @pytest.mark.skipif(not shutil.which("cdo"), reason="cdo is not installed")

@@ -25,7 +25,7 @@ from downscaling import config, open_rainfall, regrid
 from downscaling.cli.commands import main
 from downscaling.data.region import open_regions
 from downscaling.geometry.grids import EARTH_RADIUS, GEOGRAPHIC, rotated_pole, transform
-from downscaling.preparation import pipeline, recipe, survey
+from downscaling.preparation import pipeline, plan, recipe
 from tests.diffusion.test_command import TINY
 from tests.helpers import ROOT
 from tests.providers import writers
@@ -374,7 +374,7 @@ def test_work_is_made_again_whenever_its_files_differ_or_are_put_to_another_use(
 def test_fingerprints_are_those_that_earlier_releases_stored(tmp_path):
     (path := tmp_path / "rain.nc").write_bytes(b"rain")
     os.utime(path, (0, 0))
-    assert survey.fingerprint_source(path, "target") == "5f0e1a6e6c5afe0bf805"
+    assert plan.fingerprint_source(path, "target") == "5f0e1a6e6c5afe0bf805"
 
 
 def test_a_dataset_is_still_current_when_its_files_have_moved(here, monkeypatch):

@@ -22,11 +22,11 @@ from downscaling.data.schema import COARSE_RAIN
 from downscaling.data.splits import SEASONS
 from downscaling.errors import InputError
 from downscaling.evaluation import climate as climates
-from downscaling.evaluation.climate import TRUTH, ratio, rms
+from downscaling.evaluation.climate import TRUTH, rms
 from downscaling.evaluation.report import maps
 from downscaling.evaluation.report.maps import WIDTH, MapAxes, Panel, Scale, readable
 from downscaling.evaluation.results import Evaluation, RegionResults
-from downscaling.evaluation.scorecard import LOG_OFFSET, Scorecard
+from downscaling.evaluation.scorecard import LOG_OFFSET, Scorecard, ratio
 from downscaling.forecasting.model import Model
 from downscaling.settings import BASELINES
 
