@@ -1,18 +1,21 @@
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 import xarray as xr
 
+import downscaling
 import verification
-from downscaling import InputError
+from downscaling import InputError, figures
 from downscaling.data.region import open_regions
 from downscaling.errors import Stopped
 from downscaling.evaluation import scoring, tables
-from downscaling.evaluation.report.page import verdict
+from downscaling.evaluation.report.page import judge, verdict
+from downscaling.evaluation.results import Evaluation
 from downscaling.evaluation.scoring import Forecast, plan_scoring
 from downscaling.runtime import cluster
 from downscaling.settings import EvaluateSettings
@@ -149,6 +152,61 @@ def test_only_a_lead_beyond_chance_is_marked_and_faults_are_named(weather):
         wet["mean"].standing == "weak" and wet["mean"].words.endswith("% too wet") and "narrow" in wet["spread"].words
     )
     assert int(wet["mean"].words.partition("%")[0]) == pytest.approx(101, abs=3)
+
+
+def test_intervals_hold_only_possible_values(weather):
+    weather["precipitation"][:] = np.exp(normal(40, 10, 12))
+    weather["precipitation"][30:, :2] = 1000  # Heavy rain falls at every scored time, and is forecast at one.
+    truth = weather["precipitation"].values[30:, None].repeat(4, axis=1)
+    card = score(planned(weather), {"model": truth * (np.arange(10) == 3)[:, None, None, None], "perfect": truth})
+    assert verification.bootstrap(card.checks["model"])["heavy_rain_bias"].low < -1
+    assert card.scores["model"]["heavy_rain_bias"].low == card.scores["model"]["relative_bias"].low == -1
+    assert verdict(card, "perfect")["skill"].interval.startswith("-100.0% to ")
+
+
+def test_a_small_error_is_not_shown_as_a_signed_zero():
+    assert judge(verification.Interval(-1e-5, -0.003, 0.012), 0.02, "", "")[:2] == ("about right (0%)", "-0.3% to +1%")
+
+
+def titles(figure):
+    return [axes.get_title() for axes in figure.axes if axes.get_title()]
+
+
+def test_the_maps_use_the_best_baseline_and_show_a_single_field_once(weather):
+    rain = weather["precipitation"][30:]
+    result = downscaling.evaluate(
+        {"model": rain},
+        weather,
+        training=weather.isel(time=slice(30)),
+        baselines=["zeros"],
+        own_baselines={"wet": rain + 99},
+    )
+    assert "model minus zeros" in titles(figures.crps(result))
+    assert [title for title in titles(figures.example(result)) if "model" in title] == ["model"]
+    for draw in figures.spectra, figures.regions, figures.bias, figures.training:
+        with pytest.raises(InputError, match=r"result of `downscaling.evaluate`, and not a DataFrame"):
+            draw(result.scores)
+    with pytest.raises(InputError, match="at least two climate periods"):
+        figures.change(result)
+
+
+def test_printing_a_result_says_what_was_scored(weather):
+    rain = weather["precipitation"][30:].expand_dims(member=3)
+    cells = int(rain.notnull().any(["member", "time"]).sum())
+    assert f"\nTimes: 10. Scored cells: {cells}. Members: 3.\n" in str(downscaling.evaluate({"model": rain}, weather))
+    leads = rain.expand_dims(lead_time=np.array([1, 2], "m8[h]").astype("m8[ns]"))
+    assert "Members: 3. Pooled lead times: 2.\n" in str(downscaling.evaluate({"model": leads}, weather))
+
+
+def test_only_models_of_one_family_share_a_panel_of_losses():
+    def model(family):
+        log = [{"step": step, "loss": 1 / step, "validation_crps": 1.0} for step in (1, 2)]
+        schema, family = SimpleNamespace(target=SimpleNamespace(units="mm")), SimpleNamespace(name=family)
+        return SimpleNamespace(family=family, schema=schema, training_log=log, history={"chosen_step": 0})
+
+    figure = figures.training(Evaluation({}, {"a": model("unet"), "b": model("unet"), "c": model("linear")}))
+    curves = {axes.get_title(): sum(len(line.get_xdata()) > 0 for line in axes.lines) for axes in figure.axes}
+    assert curves == {"Validation CRPS (mm)": 3, "Loss of unet": 2, "Loss of linear": 1}
 
 
 @pytest.fixture

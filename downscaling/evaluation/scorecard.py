@@ -29,6 +29,8 @@ SHORT_THRESHOLDS = (0.1, 0.5, 2.0, 5.0)  # These depths in mm are for accumulati
 LONG_THRESHOLDS = (1.0, 5.0, 10.0, 25.0)
 WINDOWS = (1, 3, 9, 27, 81, 243)  # They are odd, so that each is centred on a cell.
 EXAMPLE_MEMBERS = 3
+LIMITS = dict.fromkeys([*SCORES, *LOG_SCORES, "spread_skill_ratio"], (0.0, np.inf))  # These are the possible values.
+LIMITS |= {"relative_bias": (-1, np.inf), "heavy_rain_bias": (-1, np.inf), "light_rain_bias": (-1, 1)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,9 +158,11 @@ class Scorecard:
 
     @functools.cached_property
     def scores(self) -> dict[str, dict[str, Interval]]:
-        return {
-            n: verification.bootstrap(self.compared[n]) | verification.bootstrap(self.checks[n]) for n in self.checks
-        }
+        def intervals(name: str) -> dict[str, Interval]:
+            found = verification.bootstrap(self.compared[name]) | verification.bootstrap(self.checks[name])
+            return {metric: limited(score, *LIMITS.get(metric, ())) for metric, score in found.items()}
+
+        return {name: intervals(name) for name in self.checks}
 
     @property
     def baselines(self) -> list[str]:
@@ -189,6 +193,16 @@ class Scorecard:
         """Returns the mean over time of a score in each cell, or in each block for a variogram score."""
         maps = self.details[name].maps
         return ratio(maps[metric], maps["blocks" if "variogram" in metric else "cells"])
+
+
+def limited(interval: Interval, lowest: float = -np.inf, highest: float = np.inf) -> Interval:
+    """Cuts an interval at the limits of its score. The bootstrap widens its intervals, which can take them past those.
+
+    A value that is outside the limits, as negative rain can cause, keeps its whole interval.
+    """
+    if not lowest <= interval.value <= highest:
+        return interval
+    return Interval(interval.value, np.maximum(interval.low, lowest), np.minimum(interval.high, highest))
 
 
 def ratio(numerator: Any, denominator: Any) -> np.ndarray:

@@ -48,12 +48,20 @@ def _rows_to_csv(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
 
 
 def cards_to_text(cards: Sequence[Scorecard]) -> str:
-    """Returns a table for each region, with the main scores of each forecast."""
+    """Returns a table for each region, with the main scores of each forecast and a line on what was scored."""
     texts, metrics = [], (*SCORES, "bias")
     for card in cards:
         rows = [[model, *(f"{scores[m].value:.4g}" for m in metrics)] for model, scores in card.scores.items()]
-        texts.append(_aligned([[f"{card.region.name} ({card.region.target.units})", *metrics], *rows]))
+        table = _aligned([[f"{card.region.name} ({card.region.target.units})", *metrics], *rows])
+        texts.append(f"{table}\n{_counts(card)}")
     return "\n\n".join([*texts, LEGEND])
+
+
+def _counts(card: Scorecard) -> str:
+    counts = f"Times: {len(card.region)}. Scored cells: {np.isfinite(card.mean_rain).sum()}."
+    cases = zip(("lead times", "input members"), map(set, zip(*card.region.case_labels, strict=True)), strict=True)
+    pooled = (f"Pooled {name}: {len(labels)}." for name, labels in cases if len(labels) > 1)
+    return " ".join([counts, f"Members: {max(card.members.values())}.", *pooled])
 
 
 def intervals_to_text(title: str, scores: Mapping[str, Interval]) -> str:

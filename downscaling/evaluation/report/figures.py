@@ -28,7 +28,6 @@ from downscaling.evaluation.report.maps import WIDTH, MapAxes, Panel, Scale, rea
 from downscaling.evaluation.results import Evaluation, RegionResults
 from downscaling.evaluation.scorecard import LOG_OFFSET, Scorecard, ratio
 from downscaling.forecasting.model import Model
-from downscaling.settings import BASELINES
 
 __all__ = ["bias", "calibration", "change", "crps", "distribution", "example", "fss", "gcm_example", "log_crps"]
 __all__ += ["maxima", "ranks", "regions", "seasons", "spectra", "training", "variogram", "wet_frequency"]
@@ -51,6 +50,11 @@ TRUTH_STYLE: dict[str, Any] = {"color": "black", "linewidth": 2.5, "label": "obs
 MOST_POINTS = 40  # The curve of a loss is averaged down to this many points.
 UNPLOTTED = ("step", "second", "norm", "validation", "generator_loss", "critic_loss")  # Names with these are skipped.
 DENSITY_BINS = 50
+CLIMATE_NEEDS = {
+    "comparisons": "statistics of the climate, and this result has none",
+    "changes": "times in at least two climate periods, such as a present and a future one",
+    "examples": "forecasts that were driven by a global climate model (GCM)",
+}
 
 
 class Shown(NamedTuple):
@@ -59,7 +63,7 @@ class Shown(NamedTuple):
     card: Scorecard
     place: MapAxes
     models: Sequence[str]
-    reference: str | None  # The maps are compared with this baseline.
+    reference: str | None  # The maps are compared with this baseline, which is also that of the summary.
     lines: dict[str, dict[str, Any]]  # This is the line style of each forecast that has rain.
     ensembles: dict[str, dict[str, Any]]  # These are the styles of those that have several members.
 
@@ -67,12 +71,10 @@ class Shown(NamedTuple):
 def shown(result: Evaluation, region: str | None) -> Shown:
     found = _results_of(result, region)
     card, models = found.card, list(found.featured[:MOST_DRAWN])
-    external = [name for name in card.baselines if name not in BASELINES]
     baselines = [name for name in card.baselines if name not in ("zeros", "climatology", "quantile_mapping")]
     lines = _styles(models, baselines or [name for name in card.baselines if name != "zeros"])
     ensembles = {name: style for name, style in lines.items() if card.members[name] > 1}
-    reference = card.best("crps", external) if external else card.best_baseline
-    return Shown(card, found.axes, models, reference, lines, ensembles)
+    return Shown(card, found.axes, models, card.best_baseline, lines, ensembles)
 
 
 def _styled[**Arguments](draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
@@ -89,7 +91,8 @@ def _styled[**Arguments](draw: Callable[Arguments, Figure]) -> Callable[Argument
 @_styled
 def regions(result: Evaluation) -> Figure:
     """Draws the observed mean rain of each region, and its elevation if all the regions have one."""
-    cards, places = [one.card for one in result.regions.values()], [one.axes for one in result.regions.values()]
+    found = _regions_of(result).values()
+    cards, places = [one.card for one in found], [one.axes for one in found]
     rows, rain = [], [card.mean_rain * card.criteria.to_rate * 24 for card in cards]
     heights = [field for card in cards if (field := _elevation(card.region)) is not None]
     layers = [(rain, maps.rain_scale(rain, "Observed mean rain (mm/day)"))]
@@ -121,8 +124,9 @@ def example(result: Evaluation, region: str | None = None) -> Figure:
     if (heights := _elevation(times)) is not None:
         top.append(Panel("Input: elevation", heights, _elevation_scale([heights]), place))
     titles = ["mean", *(f"member {number}" for number in range(9))]
-    rows = [[Panel(f"{n}: {t}", f, rain, place) for t, f in zip(titles, forecasts[n], strict=False)] for n in names]
-    return maps.draw([top, *rows])
+    titled = ({f"{n}: {t}": f for t, f in zip(titles, forecasts[n], strict=False)} for n in names)
+    rows = [row if card.members[n] > 1 else {n: forecasts[n][0]} for n, row in zip(names, titled, strict=True)]
+    return maps.draw([top, *([Panel(title, field, rain, place) for title, field in row.items()] for row in rows)])
 
 
 @_styled
@@ -226,7 +230,8 @@ def calibration(result: Evaluation, region: str | None = None) -> Figure:
             upper[index].plot(*points, marker=".", **style)
             lower[index].plot(roc.false_alarm_rate[index], roc.hit_rate[index], **style)
             if np.isfinite(area := float(roc.area[index])):
-                lower[index].text(0.98, 0.09 * (len(lines) - order) - 0.06, f"{area:.3f}", ha="right", c=style["color"])
+                height = 0.09 * (len(lines) - order) - 0.06
+                lower[index].text(0.98, height, f"Area: {area:.3f}", ha="right", c=style["color"])
         upper[index].set(title=f"{threshold:g} mm or more", xlabel="Forecast probability")
         lower[index].set(xlabel="False alarm rate")
     for axes in (*upper, *lower):
@@ -241,24 +246,26 @@ def calibration(result: Evaluation, region: str | None = None) -> Figure:
 def training(result: Evaluation | Model) -> Figure:
     """Draws the validation CRPS of a model, or of a result's models, and the terms of the losses.
 
-    A star marks the chosen checkpoint.
+    A star marks the chosen checkpoint. Each family has its own panels for its losses, which are not comparable.
     """
+    if not isinstance(result, Evaluation | Model):
+        raise InputError(f"Give a model or the result of `downscaling.evaluate`, and not a {type(result).__name__}.")
     models = {result.family.name: result} if isinstance(result, Model) else result.models
     if not (logs := {name: model.training_log for name, model in models.items() if model.training_log}):
         raise InputError("There is no training log to draw. Give a model that `train` has returned.")
-    terms = dict.fromkeys(
-        key for rows in logs.values() for key in rows[0] if not any(part in key for part in UNPLOTTED)
-    )
+    families = {name: models[name].family.name for name in logs}
+    terms = [(families[n], key) for n in logs for key in logs[n][0] if not any(part in key for part in UNPLOTTED)]
     rain_units = ", ".join(dict.fromkeys(models[name].schema.target.units for name in logs))
-    titles = {"validation_crps": f"Validation CRPS ({rain_units})"}
-    titles |= {term: readable(term).capitalize() for term in terms}
+    titles = {("", "validation_crps"): f"Validation CRPS ({rain_units})"}  # All the families share this panel.
+    form = "{} of {}" if len(set(families.values())) > 1 else "{}"
+    titles |= {(family, key): readable(form.format(key.capitalize(), family)) for family, key in terms}
     columns = math.ceil(len(titles) / math.ceil(len(titles) / 4))
     figure, rows = _panels_of(math.ceil(len(titles) / columns), columns, 2.3, "Step")
     panels = dict(zip(titles, rows.flat, strict=False))
     for name, style in _styles(list(logs), []).items():
         chosen = models[name].history["chosen_step"]
-        for key, axes in panels.items():
-            points = {row["step"]: row[key] for row in logs[name] if key in row}
+        for (family, key), axes in panels.items():
+            points = {row["step"]: row[key] for row in logs[name] if key in row and family in ("", families[name])}
             marker = "." if key == "validation_crps" else ""
             series = np.array(list(points.items())).reshape(-1, 2)
             if not marker and len(series) > MOST_POINTS:  # Single steps are mostly noise.
@@ -266,8 +273,8 @@ def training(result: Evaluation | Model) -> Figure:
             axes.plot(*series.T, **style | {"marker": marker, "linewidth": 1})
             if marker and chosen in points:
                 axes.plot(chosen, points[chosen], "*", c=style["color"], markersize=13, mec="black", mew=0.6)
-    for key, axes in panels.items():
-        axes.set_title(titles[key], parse_math=False)
+    for (family, key), axes in panels.items():
+        axes.set_title(titles[family, key], parse_math=False)
         axes.set_xlabel("Step")
         axes.locator_params("x", nbins=4, integer=True)
         late = np.concatenate([y[len(y) // 10 :] for y in (np.array(line.get_ydata(), float) for line in axes.lines)])
@@ -355,16 +362,24 @@ def gcm_example(result: Evaluation, region: str | None = None, number: int = 0) 
     return _depth_maps(fields, place, 4)
 
 
+def _regions_of(result: Evaluation) -> Mapping[str, RegionResults]:
+    if not isinstance(result, Evaluation):
+        raise InputError(f"Give this figure the result of `downscaling.evaluate`, and not a {type(result).__name__}.")
+    return result.regions
+
+
 def _results_of(result: Evaluation, region: str | None) -> RegionResults:
-    if region not in result.regions and (region or len(result.regions) > 1):
+    if region not in _regions_of(result) and (region or len(result.regions) > 1):
         raise InputError(f"The result has the regions {list(result.regions)}. Name one of them as `region`.")
     return result.regions[region or next(iter(result.regions))]
 
 
 def _climate(result: Evaluation, region: str | None, kind: str, number: int) -> tuple[Any, MapAxes]:
     items = getattr((found := _results_of(result, region)).climate, kind, [])
+    if not items:
+        raise InputError(f"This figure cannot be drawn from this result. It needs {CLIMATE_NEEDS[kind]}.")
     if not 0 <= number < len(items):
-        raise InputError(f"The result has {len(items)} climate {kind}, so there is none with the number {number}.")
+        raise InputError(f"For this result, `number` must be from 0 to {len(items) - 1}, and not {number}.")
     return list(items.values() if isinstance(items, dict) else items)[number], found.axes
 
 

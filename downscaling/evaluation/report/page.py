@@ -13,7 +13,7 @@ from downscaling.evaluation import tables
 from downscaling.evaluation.climate import BIAS_METRICS
 from downscaling.evaluation.report import figures, maps
 from downscaling.evaluation.results import Evaluation
-from downscaling.evaluation.scorecard import TRACE, Scorecard
+from downscaling.evaluation.scorecard import TRACE, Scorecard, limited
 from downscaling.runtime import files
 from verification import Interval
 
@@ -82,27 +82,34 @@ def judge(error: Interval, tolerance: float, below: str, above: str) -> Finding:
     """
     if not math.isfinite(error.value):
         return Finding("n/a")
-    span, is_small = _span(error, "+.0%"), abs(error.value) <= tolerance
+    span, is_small = _span(error, 0), abs(error.value) <= tolerance
     if is_small and error.low >= -2 * tolerance and error.high <= 2 * tolerance:
-        return Finding(f"about right ({error.value:+.0%})", span)
+        return Finding(f"about right ({_signed(error.value, 0)})", span)
     # With no event in any member, all resamples agree however few events were observed.
     if not is_small and (error.low > 0 or error.high < 0) and error.low < error.high:
         return Finding(f"{abs(error.value):.0%} {below if error.value < 0 else above}", span, "weak")
-    return Finding(f"uncertain ({error.value:+.0%})", span)
+    return Finding(f"uncertain ({_signed(error.value, 0)})", span)
 
 
 def _skill(card: Scorecard, name: str) -> Finding:
     if not (baseline := card.best_baseline) or not (crps := card.scores[baseline]["crps"].value) > 0:
         return Finding("n/a" if baseline else "no baseline")
-    gap = Interval(*(n / crps for n in card.difference(name, baseline)["crps"]))
+    gap = limited(Interval(*(n / crps for n in card.difference(name, baseline)["crps"])), -1)
     standing = "good" if gap.high < 0 else "weak" if gap.low > 0 else "unclear"
     side = {"good": "better", "weak": "worse"}.get(standing, "lower" if gap.value < 0 else "higher")
     words = f"{abs(gap.value):.1%} {side}" + (", not statistically significant" if standing == "unclear" else "")
-    return Finding(words, _span(gap, "+.1%"), standing)
+    return Finding(words, _span(gap, 1), standing)
 
 
-def _span(interval: Interval, form: str) -> str:
-    return f"{interval.low:{form}} to {interval.high:{form}}" if math.isfinite(interval.low + interval.high) else ""
+def _span(interval: Interval, decimals: int) -> str:
+    ends = interval.low, interval.high
+    return " to ".join(_signed(end, decimals) for end in ends) if math.isfinite(sum(ends)) else ""
+
+
+def _signed(share: float, decimals: int) -> str:
+    """Returns a percentage with its sign. It has one more decimal if it is below 1%, and no sign if that is 0."""
+    decimals += abs(share) < 0.01
+    return f"{share:+.{decimals}%}" if round(100 * share, decimals) else "0%"
 
 
 def _encoded(figure: Figure, file_format: str, dpi: int) -> bytes:
@@ -113,7 +120,7 @@ def _encoded(figure: Figure, file_format: str, dpi: int) -> bytes:
 
 
 def _percent(share: float) -> str:
-    return f"{share:.1%}".replace("nan%", "n/a")
+    return f"{share:z.1%}".replace("nan%", "n/a")
 
 
 def _number(value: float, sign: str = "") -> str:
