@@ -77,7 +77,10 @@ def config_values(config: str | os.PathLike[str] | ConfigDict, example: str) -> 
     if isinstance(config, ConfigDict):
         return config.to_dict()
     if not isinstance(config, str | os.PathLike):
-        raise InputError(f"The config is a {type(config).__name__}. Give a name such as {example}, or a ConfigDict.")
+        raise InputError(
+            f"The config is a {type(config).__name__}. Give a name such as own_region, a ConfigDict, or for a network "
+            "of your own the result of downscaling.network_family."
+        )
     return call_config_file(os.fspath(config), "get_config", example, lambda found: found.to_dict())
 
 
@@ -130,7 +133,9 @@ def require_fields(values: Mapping[str, Any], names: Iterable[str]) -> None:
     known = flatten(values)
     for name in names:
         if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            if section := [field for field in known if field.startswith(f"{name}.")]:
+                raise InputError(f"config.{name} is a section. Name one of its fields, as in --config.{section[0]}.")
+            nearest = difflib.get_close_matches(name.replace(".lr", ".learning_rate"), known, n=1, cutoff=0)[0]
             raise InputError(f"There is no config.{name}. Did you mean --config.{nearest}?")
 
 

@@ -34,7 +34,7 @@ def in_python_terms(*keywords: str) -> Iterator[None]:
 
     def rewritten(match: re.Match[str]) -> str:
         is_field, name, value = match[1], match[2], (match[3] or "").strip("'")
-        text = value if re.fullmatch(r"[\d.]+", value) else f'"{value}"' if value else "..."
+        text = value if re.fullmatch(r"[\d.]+|N", value) else f'"{value}"' if value else "..."
         if name in keywords or name.partition(".")[0] in keywords:
             return f"{name.rpartition('.')[2]}={text}"
         return f'overrides={{"{name}": {text}}}' if is_field else match[0]
@@ -43,4 +43,5 @@ def in_python_terms(*keywords: str) -> Iterator[None]:
         yield
     except (InputError, Diverged) as error:
         kind = InputError if isinstance(error, InputError) else Diverged
-        raise kind(_OPTION.sub(rewritten, str(error))).with_traceback(error.__traceback__) from error.__cause__
+        message = re.sub(r"(?<!-)config\.(\w+)\.", lambda m: "" if m[1] in keywords else m[0], str(error))
+        raise kind(_OPTION.sub(rewritten, message)).with_traceback(error.__traceback__) from error.__cause__

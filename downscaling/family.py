@@ -112,6 +112,8 @@ class Family:
             cell. If so, it takes the numbers of the cells, and cannot forecast a new region.
         check: Raises `InputError` if its sections, which it gets by their names, do not go together.
         describe: Says in a few words, from the same sections, what the model is. The report shows this.
+        probe: Returns, from the layout and the sections, some numbers by name that change if the family's code does.
+            A work directory refuses other numbers, and `load` warns of others for the "network".
         published: Returns published scores for the report to show beside those of some scorecards, and a note on them.
         defaults: Values of the shared settings that suit it, by their dotted names.
     """
@@ -126,12 +128,19 @@ class Family:
     has_location_map: Callable[[Any], bool] = lambda model: False
     check: Callable[..., None] = lambda **sections: None
     describe: Callable[..., str] = lambda **sections: ""
+    probe: Callable[..., dict[str, list[float]]] = lambda layout, **sections: {}
     published: Callable[..., tuple[Any, str]] | None = None
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def takes_cells(self, model: Any) -> bool:
         """Returns whether a network with this `model` section is given the numbers of the cells."""
         return self.skips_unobserved or self.has_location_map(model)
+
+
+def changed_code(stored: Mapping[str, list[float]], present: Mapping[str, list[float]]) -> list[str]:
+    """Returns the names under which two results of `Family.probe` differ by more than rounding."""
+    pairs = ((name, *pair) for name in present for pair in zip(stored.get(name, ()), present[name], strict=False))
+    return sorted({name for name, old, new in pairs if abs(old - new) > 1e-4 + 0.01 * abs(old)})
 
 
 def lazily(name: str) -> Callable[..., Any]:
@@ -144,7 +153,8 @@ def find_family(name: str) -> Family:
     installed = metadata.entry_points(group="downscaling.families")
     if name not in installed.names:
         raise InputError(
-            f"No installed package has models of the family {name!r}; there is {sorted(installed.names)}. If it is "
-            "your own, pass it as family=... in Python, or register it as an entry point of 'downscaling.families'."
+            f"No installed package has models of the family {name!r}, only of {', '.join(sorted(installed.names))}. "
+            "If it is your own, register it as an entry point of 'downscaling.families' (docs/extending.md). The "
+            "functions load and train also take it as family=..."
         )
     return installed[name].load()

@@ -93,7 +93,7 @@ def test_a_stage_that_is_wrong_late_or_broken_fails_and_the_others_still_run(mon
 )
 def test_the_workloads_are_those_of_the_configs(workload, files):
     for file in files.split():
-        shipped = config.read_config(f"configs/{file}" + ".py" * (":" not in file, workload.family))
+        shipped = config.read_config(f"configs/{file}" + ".py" * (":" not in file), workload.family)
         assert shipped.sections == workload.sections and shipped.settings.train.batch_size == workload.batch_size
         assert (shipped.settings.data.patch,) * 2 == workload.layout.patch
 

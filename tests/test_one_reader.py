@@ -134,7 +134,8 @@ def by_training(dataset, options, request):
 def by_forecast(dataset, options, request):
     """The members must be those that a clean file gives."""
     model, inputs = (request.getfixturevalue(name) for name in ("model", "inputs"))
-    model = dataclasses.replace(model, period_hours=24.0)
+    daily = dataclasses.replace(model.schema.target, period_hours=24.0)
+    model = dataclasses.replace(model, schema=dataclasses.replace(model.schema, target=daily))
     others = inputs.drop_dims(["y", "x"]).isel(time=0).reset_coords(drop=True).drop_vars("precipitation_coarse")
     others = others.drop_vars(["cp", "time"], errors="ignore").drop_attrs(deep=False)
 

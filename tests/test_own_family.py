@@ -1,3 +1,5 @@
+from unittest import mock
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from downscaling import InputError
 from downscaling.config import override, read_config
 from downscaling.data import synthetic
 from downscaling.family import Batch, Layout
+from downscaling.runtime.progress import log
 from downscaling.runtime.sharding import make_mesh
 from downscaling.training.fitting import make_trainer
 from tests import own_family
@@ -53,8 +56,8 @@ def test_its_command_resumes_the_work_directory_and_reports(trained, data, tmp_p
     data.to_netcdf(tmp_path / "region.nc")
     flags = "--config.train.steps=160", "--config.evaluate.baselines=zeros", "--config.evaluate.figures=none"
     assert own_family.main([f"--workdir={workdir}", f"--config.data.paths={tmp_path}/region.nc", *flags]) == 0
-    log = pd.read_json(workdir / "metrics.jsonl", lines=True)
-    assert log["step"].max() == 160 and log["seconds_per_step"][0] == pytest.approx(
+    rows = pd.read_json(workdir / "metrics.jsonl", lines=True)
+    assert rows["step"].max() == 160 and rows["seconds_per_step"][0] == pytest.approx(
         model.training_log[0]["seconds_per_step"]
     )
     assert "the network SmallNetwork" in (workdir / "report.html").read_text()
@@ -103,3 +106,29 @@ def test_a_network_or_a_loss_of_the_wrong_form_is_explained(network, loss, messa
 
 def test_a_boolean_setting_can_be_turned_off():
     assert override(read_config(FAMILY), {"model.uses_static": "false"}).sections["model"].uses_static is False
+
+
+class Changed(SmallNetwork):
+    def __call__(self, predictors, static):
+        return 2 * super().__call__(predictors, static)
+
+
+def test_a_change_to_the_code_of_the_network_or_the_loss_is_noticed(trained, data):
+    workdir, overrides = trained[1], FAMILY.defaults | {"model.widths": (6, 5), "seed": 3, "train.steps": 160}
+    other_network = downscaling.network_family("small", Changed())
+    other_loss = downscaling.network_family("small", SmallNetwork(), lambda members, target: (members - target) ** 2)
+    for family, part in (other_network, "network"), (other_loss, "loss"):
+        with pytest.raises(InputError, match=f"the code of its {part} has changed"):
+            downscaling.train(data, family, overrides=overrides, workdir=workdir)
+    with mock.patch.object(log, "warning") as warn:
+        for family, warnings in (FAMILY, 0), (other_loss, 0), (other_network, 1):
+            downscaling.load(workdir, family=family)
+            assert warn.call_count == warnings
+
+
+def test_a_list_in_a_module_is_a_setting_and_the_name_of_a_baseline_is_refused():
+    config = read_config(family := downscaling.network_family("listed", SmallNetwork(widths=[4, 4])))
+    samplers = {family.sampler(LAYOUT, "float32", config.sections["model"]) for _ in range(2)}
+    assert config.sections["model"].widths == (4, 4) and len(samplers) == 1
+    with pytest.raises(InputError, match="'glm' is taken"):
+        downscaling.network_family("glm", SmallNetwork())

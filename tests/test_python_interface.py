@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import random
 import signal
 import sys
 import types
@@ -40,6 +41,7 @@ def global_state():
         dict(jax.config.values),
         jax.devices(),
         gc.get_threshold(),
+        random.getstate(),
         handlers,
         signals,
         dict(mpl.rcParams),
@@ -79,6 +81,8 @@ def test_the_weights_forecast_and_scores_are_those_of_the_command(trained, forec
 def test_a_forecast_of_all_dates_gets_the_same_scores_since_those_that_were_seen_are_left_out(trained, result, weather):
     again = downscaling.evaluate({"cgan": trained.sample(weather, 5)}, weather["precipitation"], training=weather)
     pd.testing.assert_frame_equal(again.scores, result.scores, rtol=1e-5)
+    alone = downscaling.evaluate({"mine": trained.sample(weather, 5)["precipitation"]}, weather)
+    assert crps_of(alone) == crps_of(again, "cgan")
     assert "32 of the 40 times are left out" in again.notes[0] and "no critic" in again.notes[1]
 
 
@@ -101,6 +105,7 @@ def test_a_work_directory_knows_data_in_memory_by_its_values(finished, weather_f
     (tmp_path / "config.json").write_bytes((finished / "config.json").read_bytes())
     data = xr.open_dataset(weather_file, chunks={"time": 7})
     model = downscaling.train(data, overrides=OVERRIDES, workdir=tmp_path)
+    assert str(weather_file) in (tmp_path / "config.json").read_text()
     assert model.fingerprint == downscaling.load(finished).fingerprint and not (tmp_path / "checkpoints").exists()
     with pytest.raises(InputError, match=r"has changed.*another workdir="):
         downscaling.train(data.assign(cape=data["cape"] * 1.5), overrides=OVERRIDES, workdir=tmp_path)
@@ -157,9 +162,32 @@ def test_forecasts_are_compared_on_the_same_times_cells_and_members(forecast, we
     larger = xr.concat([forecast, forecast + 9], "member", data_vars="minimal", coords="minimal", compat="override")
     result = downscaling.evaluate({"mine": larger}, weather, own_baselines={"other": other})
     observed = weather["precipitation"][33:].copy()
+    count, lost = int(observed.count()), int(observed[2, :4].count())
     observed[2, :4] = np.nan
     assert crps_of(result) == pytest.approx(plain_crps(forecast.isel(time=slice(1, None)), observed), rel=1e-5)
     assert crps_of(result) == crps_of(result, "other") and result.regions["region"].card.best_baseline == "other"
+    assert result.notes[:3] == [
+        "1 of the 8 times are left out, because other lacks them.",
+        "All ensembles are cut to 5 members, the size of other.",
+        f"{lost} of the {count} observed values are left out, because other has gaps there.",
+    ]
+
+
+def test_the_baselines_do_not_depend_on_the_units_of_the_observations(weather):
+    rain = weather["precipitation"].drop_attrs(deep=False)
+    rates = weather.drop_attrs(deep=False).assign(precipitation=rain.assign_attrs(units="mm/h"))
+    daily = rates.assign(precipitation=(rain * 24).assign_attrs(units="mm/day"))
+    options = {"training": rates, "baselines": "analogues,glm"}
+    one, other = (downscaling.evaluate({"mine": d["precipitation"][TEST]}, d, **options) for d in (rates, daily))
+    for name in "analogues", "glm":
+        assert crps_of(other, name) == pytest.approx(24 * crps_of(one, name), rel=1e-4)
+
+
+def test_resampled_rain_is_not_scored_against_that_of_a_shorter_period(weather):
+    rain = weather["precipitation"].assign_coords(time=pd.date_range("2020-01-01", periods=40, freq="h"))
+    for forecast, observed in (rain, rain.resample(time="6h").mean()), (rain.resample(time="6h").mean(), rain):
+        with pytest.raises(InputError, match="6 hours apart with no time bounds"):
+            downscaling.evaluate({"mine": forecast}, observed)
 
 
 def test_each_lead_meets_the_observation_of_its_valid_time(forecast, weather):
@@ -202,6 +230,8 @@ def start_stamped(forecast):
         ),
         (lambda f: f.expand_dims(level=2), "has the dimensions"),
         (lambda f: f.where(f > 0, -9999), "_FillValue"),
+        (lambda f: f.where(f["member"] > 0), "a gap in every observed cell"),
+        (lambda f: f.isel(time=[]), "has no times"),
         (start_stamped, "not the ends of its periods"),
     ],
 )
@@ -220,6 +250,13 @@ def test_a_forecast_that_does_not_fit_the_observations_is_refused(change, messag
         (lambda d: downscaling.train(None), "names no data"),
         (lambda d: downscaling.train(d.isel(time=[0, 1])), r'overrides=\{"data.\w+": "START/END"\}'),
         (lambda d: downscaling.evaluate(d, d), "by name"),
+        (lambda d: downscaling.evaluate({"mine": d}, d, baselines="glm"), "as training="),
+        (lambda d: downscaling.train(d, overrides={"train": {"steps": 1}}), "is a section"),
+        (lambda d: downscaling.evaluate({"mine": d["precipitation"]}, d, split="validation"), "No forecast records"),
+        (
+            lambda d: downscaling.evaluate({"mine": d["precipitation"]}, d, training=d, baselines="nope"),
+            "^baselines is 'nope'",
+        ),
         (lambda d: downscaling.evaluate({"=cmd()": d}, d), "not allowed"),
         (lambda d: downscaling.evaluate({"mine": d["precipitation"]}, d, training=d), "none is left to fit"),
     ],

@@ -5,7 +5,6 @@ import re
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax.extend import xla
 from jaxlib.xla_client import XlaComputation
@@ -14,10 +13,10 @@ from cgan_jax.family import CGAN
 from diffusion_jax.family import DIFFUSION
 from downscaling import config
 from downscaling.experiment.dry_run import step_cost
-from downscaling.family import Batch, Layout
+from downscaling.family import Layout
 from downscaling.layers import convolution
 from downscaling.runtime import costs
-from downscaling.runtime.sharding import Feed, compile_step, make_mesh
+from downscaling.runtime.sharding import Feed, abstract_batch, compile_step, make_mesh
 from downscaling.training.fitting import make_trainer
 from tests.processes import on_devices
 from verification.platforms import planning_for
@@ -92,11 +91,10 @@ def optimised_text(step):
 
 def trace(name, devices, changes):
     family, path, layout = PAPERS[name]
-    paper, side = config.override(config.read_config(path, family), changes), layout.patch[0]
+    paper = config.override(config.read_config(path, family), changes)
     with planning_for("cuda"):
         trainer = make_trainer(paper, layout, make_mesh(jax.devices()[:devices]))
     feed = Feed(trainer.mesh, (trainer.batches_per_step, paper.settings.train.batch_size))
-    shapes = (side // layout.factor, layout.predictors), (side, layout.static + family.numbers_cells), (side, 1)
-    batch = Batch(*(jax.ShapeDtypeStruct((*feed.slots.shape, n, n, channels), np.float32) for n, channels in shapes))
+    batch = abstract_batch(layout, feed.slots.shape, family.takes_cells(paper.sections["model"]))
     with planning_for("cuda"):
         return compile_step(trainer.step, feed).trace(jax.eval_shape(trainer.initialize, jax.random.key(0)), batch)

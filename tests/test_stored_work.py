@@ -118,7 +118,7 @@ def with_each_part_spoilt(path, share):
 def test_any_description_is_refused_or_reaches_the_network(stored, tmp_path, monkeypatch):
     folder, outcomes = shutil.copytree(stored / "model", tmp_path / "model"), []
     description = json.loads((folder / "model.json").read_text())
-    description.pop("description_checksum", None)  # A stranger would have made it fit.
+    description["description_checksum"] = None  # A stranger would have made it fit.
     (folder / "model.json").write_text(json.dumps(description))
     region = join(
         "inputs", [as_paired(xr.load_dataset(stored / "inputs.nc").isel(time=[0]), "inputs", description["factor"])]

@@ -78,7 +78,7 @@ def plain_step(state, batches):
             - plain.critic(critic, predictors, static, members[0], STEPS).mean()
         )
 
-    value, gradients = jax.value_and_grad(loss)(state.generator.params, *(a[-1] for a in batches))
+    value, gradients = jax.value_and_grad(loss)(state.generator.params, *(a[-1] for a in batches[:3]))
     _, generator_optimizer = optax.scale_by_adam(0.5, 0.9, 1e-7).update(gradients, state.generator.optimizer)
     learners = {
         "generator": state.generator._replace(optimizer=generator_optimizer),

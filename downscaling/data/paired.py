@@ -1,5 +1,6 @@
 """Opens and checks one paired dataset, and reads its fields by name, in given units and the network orientation."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -235,10 +236,10 @@ def _checked(dataset: xr.Dataset, source: str, path: Path | None, factor: int | 
     return paired
 
 
-def is_paired(path: Path | str) -> bool:
-    """Returns whether the file looks like a paired dataset, and not like a provider's own file."""
+def is_paired(source: Source) -> bool:
+    """Returns whether this looks like a paired dataset, and not like a provider's own file."""
     try:
-        with open_dataset(path) as dataset:
+        with contextlib.nullcontext(source) if isinstance(source, xr.Dataset) else open_dataset(source) as dataset:
             fields = [field for field in dataset.values() if field.ndim > 1]
             has_two_grids = TARGET in dataset and any(not set(f.dims[-2:]) & set(dataset[TARGET].dims) for f in fields)
             return has_two_grids or any("coarse" in str(name) for name in (*dataset.dims, *dataset.variables))

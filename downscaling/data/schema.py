@@ -13,6 +13,8 @@ TERRAIN = ("elevation", "land_fraction")
 FINE, COARSE = ("y", "x"), ("y_coarse", "x_coarse")
 LAT_LON = ("lat", "lon", "lat_coarse", "lon_coarse")
 CASE_DIMS = ("lead_time", "input_member")  # A *case* is one combination of these: a set of inputs for a time.
+# A forecast and its variable record in these attributes which dates its model has seen.
+DATES_SEEN = {"train": "training_dates", "validation": "validation_dates", "any": "dates_seen_by_model"}
 
 Fields = Mapping[str, str]  # The names of some fields, and the units to read them in. Rain is always read in mm/h.
 

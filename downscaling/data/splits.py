@@ -5,6 +5,7 @@ Dates are compared as ISO 8601 text, which works in every calendar.
 
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ from downscaling.data.paired import Source
 from downscaling.data.region import Region, fingerprint_values, open_regions
 from downscaling.data.schema import TARGET, Schema
 from downscaling.errors import InputError
+from downscaling.family import Layout
 from downscaling.settings import DataSettings, comma_separated
 
 SEASONS = ("DJF", "MAM", "JJA", "SON")
@@ -221,6 +223,12 @@ class SplitData:
         shapes = (region.grid.coarse_shape for region in self.split("train"))
         height, width = (min(max(1, longest // self.schema.factor), *sides) for sides in zip(*shapes, strict=True))
         return height, width
+
+    def layout(self, longest: int) -> Layout:
+        """Returns the sizes that a network will get, given the longest side of a patch in fine cells."""
+        schema, cells = self.schema, sum(math.prod(region.grid.shape) for region in self.split("train"))
+        height, width = (side * schema.factor for side in self.patch_shape(longest))
+        return Layout(len(schema.predictors), len(schema.static), schema.factor, (height, width), cells)
 
     def close(self) -> None:
         for region in self.split("train"):

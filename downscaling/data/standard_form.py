@@ -47,6 +47,8 @@ class Timing:
 def with_timing(dataset: xr.Dataset, declared: Declaration, source: str, rain: str) -> tuple[xr.Dataset, Timing]:
     """Returns the dataset along `time`, with no running totals. `rain` is the variable that `declared` is about."""
     dataset = _with_one_time_axis(dataset, source)
+    if dataset.sizes.get("time") == 0:
+        raise InputError(f"{source} has no times. Check the dates that were selected.")
     is_observed = TARGET in dataset and "time" in (*dataset[TARGET].dims, *dataset[TARGET].coords)
     has_times = all(variable.size for variable in dataset.variables.values() if variable.dtype.kind in "MO")
     trusts = ("lead_time", "observations")[: 1 + is_observed]
@@ -54,7 +56,8 @@ def with_timing(dataset: xr.Dataset, declared: Declaration, source: str, rain: s
     if has_gaps or not has_times or not (times := find_times(dataset, source, trusts=trusts)):
         raise InputError(
             f"{source} needs a dimension 'time' with a date for each entry. "
-            "Name it so, and give it CF units such as 'hours since 1970-01-01', as 'cdo -r copy' does."
+            "Name it so, and give it CF units such as 'hours since 1970-01-01', as 'cdo -r copy' does. In xarray, "
+            "expand_dims(time=dates) repeats a field that has no times."
         )
     present = (name for name in dict.fromkeys([rain, COARSE_RAIN, *RAIN_FIELDS]) if name in dataset)
     rains = [name for name in present if units.rain_kind(str(dataset[name].attrs.get("units", "")).strip())]

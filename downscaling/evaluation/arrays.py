@@ -12,14 +12,15 @@ import numpy as np
 import xarray as xr
 
 from downscaling.cf.axes import member_names
-from downscaling.cf.declaration import Declaration, declare
+from downscaling.cf.declaration import FIELDS, Declaration, declare
 from downscaling.cf.opening import open_dataset, require_declared_gaps
 from downscaling.cf.periods import same_period
-from downscaling.cf.units import implied_period
+from downscaling.cf.times import HOUR, to_seconds
+from downscaling.cf.units import implied_period, rain_kind
 from downscaling.config import as_text
 from downscaling.data.paired import Data, Paired, as_paired, as_sources
 from downscaling.data.region import Region, join, open_regions
-from downscaling.data.schema import FINE, TARGET
+from downscaling.data.schema import DATES_SEEN, FINE, TARGET
 from downscaling.data.splits import parse_ranges, within
 from downscaling.errors import InputError, in_python_terms
 from downscaling.evaluation.results import Evaluation, Task, run_tasks
@@ -67,6 +68,10 @@ def evaluate(
     with in_python_terms("evaluate"), tempfile.TemporaryDirectory() as scratch:
         others = dict(own_baselines or {})
         _require_names(forecasts, others, split)
+        if unknown := [name for name in declared if name not in FIELDS]:
+            raise TypeError(f"There is no keyword argument {unknown[0]!r}. See help(downscaling.evaluate).")
+        if training is None and baselines is not BASELINES and as_text(baselines):
+            raise InputError("The baselines need data to be fitted on. Give a paired dataset as training=.")
         values = {"baselines": as_text(baselines) or "zeros", "thresholds": [*map(float, thresholds)]}
         settings = build(EvaluateSettings, values | {"variogram_block": variogram_block}, "evaluate.")
         paired = None if training is None or not as_text(baselines) else _open_region(training, "the training data")
@@ -77,13 +82,19 @@ def evaluate(
             for name, given in {**forecasts, **others}.items()
         }
         region, notes = _times_to_score(observed, arrays, split)
-        sizes = [size for file in arrays.values() if (size := file.dataset.sizes["member"]) > 1]
+        sizes = {name: size for name, file in arrays.items() if (size := file.dataset.sizes["member"]) > 1}
+        if (members := min(sizes.values(), default=20)) < max(sizes.values(), default=0):
+            _note(
+                notes, f"All ensembles are cut to {members} members, the size of {min(sizes, key=sizes.__getitem__)}."
+            )
         fitted, inputs = _baseline_data(paired, region, arrays, settings) if paired else (None, region)
         predictors = {
             name: unit for name, unit in inputs.predictor_units.items() if paired and name in paired.predictor_units
         }
-        scoring = plan_scoring(region, fitted, predictors, min(sizes, default=20), settings, list(arrays))
-        streams = {name: _as_forecast(file, region, scoring.members) for name, file in arrays.items()}
+        scoring = plan_scoring(region, fitted, predictors, members, settings, list(arrays))
+        streams = {
+            name: _checked(name, _as_forecast(file, region, members), region, notes) for name, file in arrays.items()
+        }
         scoring = dataclasses.replace(
             scoring, inputs=inputs, own_baselines={name: streams.pop(name) for name in others}
         )
@@ -106,8 +117,8 @@ def _require_names(forecasts: Any, own_baselines: Mapping[str, Any], split: str)
     for name in (names := [*forecasts, *own_baselines]):
         if name != safe_name(str(name)) or name in (*BASELINES, "observed") or names.count(name) > 1:
             raise InputError(
-                f"The name {name!r} is taken or not allowed. Give each forecast a name of its own, in letters, digits "
-                f"and _, that is none of: observed, {', '.join(BASELINES)}."
+                f"The name {name!r} is taken or not allowed. Give each forecast a name of its own, in letters, digits, "
+                f"- and _, that is none of: observed, {', '.join(BASELINES)}."
             )
     if split not in ("test", "validation"):
         raise InputError(f'split is {split!r}. Give "test" or "validation".')
@@ -134,6 +145,8 @@ def _open_region(
             f"{what.capitalize()} must be on one grid, but {others[0].source} is on another. Take one at a time."
         )
     for file in region.files:
+        if "member" in file.dataset.dims:
+            raise InputError(f"{what.capitalize()} must have no dimension 'member'. Give the forecasts first.")
         file.require_target()
     name = like.name if like and region.name == "region" else region.name
     return dataclasses.replace(region, name=name, files=tuple(_aligned(f, like) if like else f for f in region.files))
@@ -154,12 +167,14 @@ def _aligned(file: Paired, like: Region) -> Paired:
         )
     if is_same:
         return file
-    # With no coordinates to compare, the cells are paired by their positions.
+    log.warning("Warning: %s and %s share no coordinates, so cells are paired by position.", file.source, like.source)
     return dataclasses.replace(file, grid=dataclasses.replace(file.grid, reversed_dims=like.grid.reversed_dims))
 
 
 def _drawn(model: Model, observed: Region, split: str) -> xr.Dataset:
     """Returns the model's forecast for the times of the split that the observations have."""
+    if not observed.predictor_units:
+        raise InputError("A Model needs its predictors. Give the whole paired dataset as the observations.")
     seen = model.dates_seen(observed.grid)
     is_seen = within(observed.stamps, seen["any" if split == "test" else split])
     if not len(times := observed[~is_seen if split == "test" else is_seen]):
@@ -176,16 +191,23 @@ def _open_forecast(given: Given, name: str, observed: Region) -> Paired:
             raise InputError(f"The forecast {name!r} has several files. Open them with xr.open_mfdataset.")
         given = source if isinstance(source, xr.Dataset) else open_dataset(source)
     if TARGET not in (dataset := _as_dataset(given)):
-        raise InputError(f"The forecast {name!r} has no members of {TARGET!r}; it has {list(dataset)}. Select them.")
+        raise InputError(
+            f"The forecast {name!r} has the variables {list(dataset)}. Give only the one with its members."
+        )
     dims = [dim for dim in member_names(dataset[TARGET]) if dim in dataset[TARGET].dims and dim != "input_member"]
     dataset = dataset.drop_vars(dims, errors="ignore").rename_dims(
         {dim: "member" for dim in dims[:1] if dim != "member"}
     )
-    file = as_paired(dataset, f"the forecast {name!r}")
+    recorded = {key: value for key, value in dataset[TARGET].attrs.items() if key in DATES_SEEN.values()}
+    file = as_paired(dataset.assign_attrs(recorded), f"the forecast {name!r}")
+    if dataset.attrs.get("format_version") == 1:
+        log.warning("Warning: %s does not record the dates that its model has seen. Draw it again.", file.source)
     if TARGET not in file.dataset or set(file.dataset[TARGET].dims) - {"member", *file.cases} != {"time", *FINE}:
         raise InputError(f"{file.source} has the dimensions {dataset[TARGET].dims}. Give (time, member, y, x).")
     if len(set(file.stamps)) < len(file.stamps):
         raise InputError(f"{file.source} has several forecasts for one valid time. Select one lead or start of it.")
+    if rain_kind(file.units_of(TARGET)) == "depth" and file.timing.doubt:
+        raise InputError(f"{file.source} is a depth with no accumulation period. Set its attribute period_hours.")
     if "member" not in file.dataset.dims:
         file = dataclasses.replace(file, dataset=file.dataset.assign_coords(member=[0]))
     return _aligned(file, observed)
@@ -197,27 +219,37 @@ def _times_to_score(observed: Region, forecasts: Mapping[str, Paired], split: st
     if first.cases and not observed.files[0].cases:  # Each lead or input member meets the same observation.
         with_cases = (dataclasses.replace(f, dataset=f.dataset.assign_coords(first.cases)) for f in observed.files)
         observed = join(observed.name, list(with_cases))
-    is_kept, notes = np.ones(len(observed), bool), []
+    if split == "validation" and not any(DATES_SEEN[split] in f.dataset.attrs for f in forecasts.values()):
+        raise InputError(
+            'No forecast records validation dates on this grid. Select the dates yourself, with split="test".'
+        )
+    notes: list[str] = []
+    is_kept = np.any([np.isin(observed.ends, file.ends) for file in forecasts.values()], axis=0)
     for name, file in forecasts.items():
         _require_comparable(file, observed)
+        _require_same_step(join(name, [file]), observed)
         has = np.isin(observed.ends, file.ends)
         if not (is_kept & has).any():
             raise InputError(
                 f"{file.source} ({min(file.ends)} to {max(file.ends)}) has no time in common with the observations "
-                f"({observed.ends[0]} to {observed.ends[-1]}) and any forecasts before it. Check their dates."
+                f"({observed.ends[0]} to {observed.ends[-1]}), or with the other forecasts. Check their "
+                "dates, and give the models the same test split."
             )
-        is_restricted = split == "validation" and output.DATES_SEEN[split] in file.dataset.attrs
+        if count := np.sum(is_kept & ~has):
+            _note(notes, f"{count} of the {is_kept.sum()} times are left out, because {name} lacks them.")
+        is_restricted = split == "validation" and DATES_SEEN[split] in file.dataset.attrs
         is_wanted = _among(file, split) if is_restricted else ~_among(file, "any")
         has_wanted = np.isin(observed.ends, file.ends[is_wanted])
         if count := np.sum(is_kept & has & ~has_wanted):
             cause = f"{name} has seen them" if not is_restricted else f"{name} was not validated on them"
-            notes.append(f"{count} of the {np.sum(is_kept & has)} times are left out, because {cause}.")
-            log.warning("%s", notes[-1])
+            _note(notes, f"{count} of the {np.sum(is_kept & has)} times are left out, because {cause}.")
         is_kept &= has_wanted
     if not is_kept.any():
         remedy = 'Forecast other dates, or score the validation dates with split="validation".'
         raise InputError(
-            f"Nothing is left to score. {' '.join(notes)} {remedy if split == 'test' else 'Forecast those.'}"
+            " ".join(
+                ["Nothing is left to score.", *notes, remedy if split == "test" else "Forecast the validation dates."]
+            )
         )
     return observed[is_kept], notes
 
@@ -231,13 +263,53 @@ def _require_comparable(file: Paired, observed: Region) -> None:
         if other.timing.bound(-1) is None and (one.ends != one.stamps).any():
             raise InputError(
                 f"The times of {one.source} are not the ends of its periods, and {other.source} has no time bounds to "
-                "say what its own are. Give it as a whole Dataset, with its time bounds."
+                "say what its own are. Give it time bounds too, or stamp both at the ends of their periods."
             )
+
+
+def _require_same_step(forecast: Region, observed: Region) -> None:
+    """Raises `InputError` if one of the two may have been resampled to a longer period."""
+    for one, other in (forecast, observed), (observed, forecast):
+        steps, finest = _steps(one), _steps(other).min(initial=np.inf)
+        is_regular = len(steps) > 0 and steps.max() < 1.2 * steps.min()  # Months differ a little in length.
+        # Resampling drops the time bounds, but keeps attributes that state the old period.
+        if is_regular and steps.min() > finest and one.files[0].timing.bound(-1) is None:
+            raise InputError(
+                f"The times of {one.source} are {steps.min():g} hours apart with no time bounds, and those of "
+                f"{other.source} {finest:g}, so their periods may differ. Sum or average both to one period. If they "
+                "have the same period already, select the same times in both."
+            )
+
+
+def _steps(times: Region) -> np.ndarray:
+    """Returns the hours from each time to the next."""
+    return np.diff(np.unique(to_seconds(times.times()).values)) / HOUR
+
+
+def _note(notes: list[str], text: str) -> None:
+    """Tells the user now, and in the report, how the comparison differs from what they gave."""
+    notes.append(text)
+    log.warning("%s", text)
+
+
+def _checked(name: str, forecast: Forecast, region: Region, notes: list[str]) -> Forecast:
+    """Reads a forecast, and notes any negative rain and any gaps in cells that are observed."""
+    observed = lost = negative = 0
+    for members, obs in zip(forecast.ensembles(region, None), region.observations(), strict=True):
+        lowest = members.min(axis=0)[~np.isnan(obs)]
+        observed, lost, negative = observed + lowest.size, lost + np.isnan(lowest).sum(), negative + (lowest < 0).sum()
+    if lost == observed > 0:
+        raise InputError(f"The forecast {name!r} has a gap in every observed cell. Drop any member that is all NaN.")
+    if lost:
+        _note(notes, f"{lost:,} of the {observed:,} observed values are left out, because {name} has gaps there.")
+    if negative:
+        _note(notes, f"{name} has negative rain at {negative:,} of the {observed:,} values. It is scored as it is.")
+    return forecast if lost else forecast._replace(blank=False)
 
 
 def _among(file: Paired, split: str) -> np.ndarray:
     """Returns which times of a forecast are among the dates that its model has recorded for a split."""
-    text = str(file.dataset.attrs.get(name := output.DATES_SEEN[split], ""))
+    text = str(file.dataset.attrs.get(name := DATES_SEEN[split], ""))
     return within(file.stamps, parse_ranges(f"The attribute {name}", text, [""])[""])
 
 
@@ -246,7 +318,7 @@ def _baseline_data(
 ) -> tuple[Region, Region]:
     """Returns the times to fit the baselines on, and the scored times with the predictors that they need."""
     is_free = ~np.isin(paired.ends, region.ends)
-    dates = ",".join(str(file.dataset.attrs.get(output.DATES_SEEN["train"], "")) for file in forecasts.values())
+    dates = ",".join(str(file.dataset.attrs.get(DATES_SEEN["train"], "")) for file in forecasts.values())
     is_trained_on = is_free & within(paired.stamps, parse_ranges("The training dates", dates, [""])[""])
     if not len(fitted := paired[is_trained_on if is_trained_on.any() else is_free]):
         raise InputError(

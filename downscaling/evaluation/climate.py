@@ -23,7 +23,7 @@ from downscaling.data.schema import FINE, Target
 from downscaling.data.splits import SEASONS, ClimatePeriods, climate_periods
 from downscaling.evaluation import tables
 from downscaling.evaluation.baselines.observed import bilinear, coarse_rain, has_coarse_rain
-from downscaling.evaluation.scorecard import EXAMPLE_MEMBERS, ratio
+from downscaling.evaluation.scorecard import EXAMPLE_MEMBERS, limited, ratio
 from downscaling.evaluation.scoring import Forecast, shared_observations
 from downscaling.runtime import files
 from verification import Interval
@@ -248,7 +248,7 @@ def _no_interval(**values: float | np.ndarray) -> dict[str, Interval]:
 def _relative(rows: np.ndarray, reference: np.ndarray) -> dict[str, Interval]:
     """Returns the pooled statistics of `rows` divided by those of `reference`, minus 1, with paired intervals."""
     intervals = verification.bootstrap(_tallies(rows, reference))
-    return {name: intervals[name] for name in POOLED}
+    return {name: limited(intervals[name], -1) for name in POOLED}
 
 
 @jax.jit

@@ -16,8 +16,11 @@ from downscaling.cf import axes, opening, units
 from downscaling.cf.declaration import Declaration
 from downscaling.cf.times import as_stamps, duration_names
 from downscaling.data.region import CHUNK_VALUES
+from downscaling.data.schema import DATES_SEEN
+from downscaling.data.splits import parse_ranges, within
 from downscaling.errors import InputError
 from downscaling.evaluation import scored_variables, tables
+from downscaling.evaluation.scorecard import LIMITS, limited
 from downscaling.evaluation.scored_variables import PERIOD_END, Variable
 from downscaling.runtime import files
 from downscaling.runtime.progress import log, progress
@@ -83,6 +86,10 @@ def _observed_cases(name: str, forecast: Variable, observed: Variable) -> dict[s
         )
     if unobserved:
         log.info("No observations were found for %s.", ", ".join(unobserved))
+    seen = parse_ranges(forecast.source, str(forecast.array.attrs.get(DATES_SEEN["any"], "")), [""])[""]
+    times = np.unique(np.concatenate([as_stamps(case.array["time"].values) for case in cases.values()]))
+    if count := within(times, seen).sum():
+        log.warning("Warning: the forecast's model has seen %d of its times, so their scores are too good.", count)
     _warn_of_unlabelled_points(next(iter(cases.values())), observed)
     return {name: case for name, case in cases.items() if name not in unobserved}
 
@@ -170,7 +177,7 @@ def _score(forecast: Variable, observed: Variable, options: ScoreOptions) -> dic
     if (lost := 1 - by_time.points.sum(dtype=float) / observed_points) > 1e-6:
         log.warning("Warning: %.3g%% of the observed points are left out, since a member has a gap there.", 100 * lost)
     scores = verification.bootstrap(by_time)
-    return {metric: interval for metric, interval in scores.items() if not np.ndim(interval.value)}
+    return {name: limited(one, *LIMITS.get(name, ())) for name, one in scores.items() if not np.ndim(one.value)}
 
 
 def _stamps(forecast: Variable, observed: Variable) -> tuple[np.ndarray, np.ndarray]:

@@ -79,7 +79,7 @@ def dry_run(config: Config, workdir: Workdir, gpus: int) -> None:
             resident = sum(_examples_bytes(region, data) for region in data.split("train"))
             values = sum(_values(region, settings.sample.members) for region in experiment.times("test"))
             values += sum(_values(gcm.times, settings.gcm.members * len(gcm.kinds)) for gcm in experiment.gcms)
-            layout = _layout(data, settings.data.patch)
+            layout = data.layout(settings.data.patch)
             count = gpus or training_cores(config, layout, cores())
             cost = step_cost(config, layout, count, "cuda" if gpus else "cpu")
     # While a checkpoint or a forecast is written, the disk holds one more copy of it.
@@ -117,12 +117,6 @@ def _examples_bytes(region: Region, data: SplitData) -> int:
     """Returns the memory that a device needs to hold a region's training split."""
     coarse = len(region.case_labels) * math.prod(region.grid.coarse_shape) * len(data.schema.predictors)
     return 4 * len(region) * (coarse + region.runs * math.prod(region.grid.shape))
-
-
-def _layout(data: SplitData, patch: int) -> Layout:
-    height, width = (side * data.schema.factor for side in data.patch_shape(patch))
-    cells = sum(math.prod(region.grid.shape) for region in data.split("train"))
-    return Layout(len(data.schema.predictors), len(data.schema.static), data.schema.factor, (height, width), cells)
 
 
 def _values(region: Region, members: int) -> int:

@@ -100,7 +100,7 @@ class Gcm:
                 on_change()
                 self._warn_of_drift(models[kind], times)
                 write_forecast(path, models[kind], times, members, seed, rain_units, {FINGERPRINT: wanted})
-            elif cluster.by_leader(functools.partial(output.read_attribute, path, FINGERPRINT)) not in (None, wanted):
+            elif cluster.by_leader(functools.partial(_is_outdated, path, wanted)):
                 log.info("Deleting %s, which is out of date.", path)
                 cluster.by_leader(path.unlink)
 
@@ -122,6 +122,13 @@ class Gcm:
                     "treat that as weather. Train on such a climate too, or leave it out of config.data.predictors.",
                     *(times.months[0], name, times.source, size),
                 )
+
+
+def _is_outdated(path: Path, wanted: str) -> bool:
+    """Returns whether a file is one of our forecasts, with another fingerprint."""
+    return (
+        output.read_attribute(path, "format_version") is not None and output.read_attribute(path, FINGERPRINT) != wanted
+    )
 
 
 def open_gcms(data: SplitData, settings: Settings, workdir: Workdir) -> list[Gcm]:

@@ -66,14 +66,18 @@ def train(
         family: The family that `config` is for, if no installed package registers it.
     """
     with in_python_terms("workdir"), quiet_libraries(), contextlib.ExitStack() as stack:
+        if isinstance((overrides or {}).get("train.start_from"), Model):
+            raise InputError("train.start_from takes a folder. Write the model with model.save(folder), and give that.")
         chosen = configs.override(configs.read_config(config, family), overrides or {})
-        if (sources := None if data is None else as_sources(data)) is not None:
-            paths = sources if all(isinstance(source, Path | str) for source in sources) else []
-            chosen = configs.override(chosen, {"data.paths": paths})
+        folder = Workdir(Path(workdir or stack.enter_context(tempfile.TemporaryDirectory())).expanduser())
+        sources = None if data is None else as_sources(data)
+        if sources and all(isinstance(source, Path | str) for source in sources):
+            chosen = configs.override(chosen, {"data.paths": sources})
+        elif sources:  # Any files that the experiment began with stay on record. They must have the same values.
+            earlier = folder.saved_config(chosen.family).settings.data.paths if folder.saved_regions() else ""
+            chosen = configs.override(chosen, {"data.paths": earlier})
         workdirs.require_data(chosen, is_given=sources is not None)
-        chosen = workdirs.with_absolute_paths(chosen)
-        root = stack.enter_context(tempfile.TemporaryDirectory()) if workdir is None else workdir
-        with open_experiment(chosen, Workdir(Path(root).expanduser()), sources) as experiment:
+        with open_experiment(workdirs.with_absolute_paths(chosen), folder, sources) as experiment:
             experiment.check()
             experiment.train(will_test=False)
             return experiment.load()
@@ -132,6 +136,10 @@ class Experiment:
         """What a reader of its scores must know."""
         return [LEAK_WARNING] if self.settings.data.split == "random_days" else []
 
+    @property
+    def probe(self) -> dict[str, list[float]]:
+        return self.config.family.probe(self.data.layout(self.settings.data.patch), **self.config.sections)
+
     def with_ablation(self) -> dict[str, "Experiment"]:
         """Returns this experiment and the ablation that its config may ask for, by their names in the results."""
         experiments = {self.config.family.name: self}
@@ -146,6 +154,7 @@ class Experiment:
         if not quietly:
             self.describe()
         self.workdir.check_data(record)
+        self.workdir.check_code(self.probe)
 
     def check_settings(self) -> None:
         """Makes the checks that need no values."""
@@ -185,7 +194,7 @@ class Experiment:
         return cluster.by_leader(self.workdir.model.exists)
 
     def register(self) -> None:
-        cluster.by_leader(lambda: self.workdir.register(self.config, self.data.record))
+        cluster.by_leader(lambda: self.workdir.register(self.config, self.data.record, self.probe))
 
     def load(self) -> Model:
         """Returns the trained model, with the config's sampler and with its training log."""
@@ -214,6 +223,7 @@ class Experiment:
         model = fitting.untrained_model(self.config, data, examples)
         model = fitting.inherit(model, parent) if parent else model
         model = dataclasses.replace(model, adjustments=earlier.adjustments if earlier else {})
+        model.history["probe"] = self.probe
         validation = self._validation_domains(model)
         model = self._ready_for_the_test(model) if will_test else model
         self.register()  # If this came sooner, data that the user has corrected since an error would be refused.

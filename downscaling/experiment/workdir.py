@@ -7,11 +7,11 @@ import platform
 from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from downscaling.config import Config, flatten, from_dict, override
 from downscaling.errors import InputError
-from downscaling.family import Family
+from downscaling.family import Family, changed_code
 from downscaling.runtime import files
 from downscaling.runtime.files import expand_paths, is_url, user_path
 from downscaling.settings import comma_separated
@@ -46,6 +46,7 @@ class _Record(TypedDict):
     family: str
     config: dict[str, Any]
     regions: dict[str, _Region]
+    probe: NotRequired[dict[str, list[float]]]
 
 
 def _entry(name: str) -> functools.cached_property[Path]:
@@ -127,12 +128,19 @@ class Workdir:
             if changed := [name for name in saved if saved[name]["fingerprints"] != regions[name]["fingerprints"]]:
                 raise self._conflict(f"the training or validation data of {changed} has changed")
 
-    def register(self, config: Config, regions: dict[str, Any]) -> None:
+    def check_code(self, probe: dict[str, list[float]]) -> None:
+        """Raises `InputError` unless the family's code computes what it did when the experiment began."""
+        if self._has_work() and (
+            changed := changed_code(files.read_json(self.record, _Record).get("probe", {}), probe)
+        ):
+            raise self._conflict(f"the code of its {' and '.join(changed)} has changed")
+
+    def register(self, config: Config, regions: dict[str, Any], probe: dict[str, list[float]]) -> None:
         """Writes `config.json`. From then on the directory belongs to this experiment."""
         regions = self.saved_regions() or regions  # Scoring another test period does not replace the first one.
         versions = {"python": platform.python_version()} | {name: metadata.version(name) for name in LIBRARIES}
         record = {"family": config.family.name, "config": config.to_dict(), "regions": regions, "versions": versions}
-        files.write_json(self.record, record)
+        files.write_json(self.record, record | {"probe": probe})
 
     def _has_work(self) -> bool:
         """Returns whether training has begun. Until it has, the config and the data may change freely."""
@@ -182,7 +190,7 @@ def require_data(config: Config, is_given: bool = False) -> None:
                 "configs/own_region_diffusion.py."
             )
         return
-    if (missing := missing_paths(data.paths)) or not (paths or is_given):
+    if not is_given and ((missing := missing_paths(data.paths)) or not paths):
         splits = "; ".join(f"{s} {getattr(data, s)}" for s in ("train", "validation", "test") if getattr(data, s))
         raise InputError(
             (f"Cannot find {missing}. " if missing else "This config names no data. ")
@@ -192,8 +200,9 @@ def require_data(config: Config, is_given: bool = False) -> None:
             + (f"{', '.join(comma_separated(data.predictors))} " if data.predictors else "")
             + "on (time, y_coarse, x_coarse)"
             + (f", for the splits {splits}" if splits else "")
-            + ". Give their paths as --config.data.paths=FILE[,FILE...]. To try the model on synthetic weather, "
-            f"use --config={config.family.demo}."
+            + ". Give their paths as --config.data.paths=FILE[,FILE...]."
+            + f" To try the model on synthetic weather, use --config={config.family.demo}."
+            * (":demo" in config.family.demo)
         )
 
 

@@ -98,7 +98,7 @@ def _unknown_grid_error(region: Region, domains: Mapping[str, Domain]) -> InputE
     trained = "; ".join(f"{name}: {domain.grid.describe()}" for name, domain in domains.items())
     return InputError(
         f"The grid of {region.source} ({region.grid.describe()}) is not one that the model learnt its location map on "
-        f"({trained}). Regrid the inputs, or train a model with --config.model.location_channels=0, which takes any."
+        f"({trained}). Regrid the inputs, or train a model for any grid with --config.model.location_channels=0."
     )
 
 

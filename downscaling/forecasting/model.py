@@ -24,7 +24,7 @@ from downscaling.config import as_text
 from downscaling.data.grid import NestedGrid
 from downscaling.data.paired import Data, Source, as_sources, is_paired
 from downscaling.data.region import Region, open_regions
-from downscaling.data.schema import Schema
+from downscaling.data.schema import DATES_SEEN, Schema
 from downscaling.data.splits import Span, spans_of
 from downscaling.data.transforms import TrainingSummary, Transforms
 from downscaling.errors import Diverged, InputError, in_python_terms
@@ -114,7 +114,7 @@ class Model:
 
         Args:
             inputs: A paired dataset, or its paths or URL. It needs no target, and on a training grid no static fields.
-                If the training data came from `prepare`, these may also be paths of the provider's own files.
+                If the training data came from `prepare`, these may also be the provider's own files, open or not.
             members: The number of members to draw. Asking for more gives the same first ones.
             seed: Together with the valid time, the lead and the input member, it determines the members.
             adjust: For a GCM's own fields, the name of the stored adjustment to the training climate.
@@ -206,8 +206,13 @@ class Model:
                 from downscaling.preparation.pipeline import prepared_inputs  # The readers are slow to import.
 
                 beside = beside or Path(stack.enter_context(tempfile.TemporaryDirectory()), "forecast.nc")
-                paths = [source for source in sources if isinstance(source, Path)]
-                options = list(self.schema.predictors), paths, beside, overrides, "missing-times" in self.allowed.names
+                options = (
+                    list(self.schema.predictors),
+                    sources,
+                    beside,
+                    overrides,
+                    "missing-times" in self.allowed.names,
+                )
                 sources = [stack.enter_context(prepared_inputs(self.history["recipes"], recipe, *options))]
                 declared = Declaration(prefix=declared.prefix)
             elif idle := [name for name in overrides if name.removeprefix("inputs.") not in FIELDS]:
@@ -224,8 +229,8 @@ class Model:
 
     def are_paired(self, sources: Sequence[Source]) -> bool:
         """Returns whether it takes these inputs as paired datasets, and not as a provider's own files."""
-        paths = [source for source in sources if isinstance(source, Path)]
-        return not self.history["recipes"] or len(paths) < len(sources) or all(map(is_paired, paths))
+        is_complete = (isinstance(one, xr.Dataset) and set(self.schema.predictors) <= set(one) for one in sources)
+        return not self.history["recipes"] or all(is_complete) or all(map(is_paired, sources))
 
     @property
     def layout(self) -> Layout:
@@ -268,7 +273,7 @@ class Model:
         """Returns the same model, with the stored adjustment of that name applied to its inputs."""
         if name not in self.adjustments:
             raise InputError(
-                f"The model has no adjustment {name!r}; it has {sorted(self.adjustments)}. Fit it with "
+                f"The model has no adjustment {name!r}; it has {sorted(self.adjustments)}. Fit it with the command's "
                 "--mode=sample --adjust=NAME, in the work directory and on inputs that overlap the training split."
             )
         return dataclasses.replace(self, adjust=name)
@@ -388,7 +393,7 @@ class Model:
             "warning": self.history["synthetic"] * output.SYNTHETIC,
         }
         for split, spans in self.dates_seen(domain.grid).items():
-            attributes[output.DATES_SEEN[split]] = ",".join(dict.fromkeys(map("/".join, spans)))
+            attributes[DATES_SEEN[split]] = ",".join(dict.fromkeys(map("/".join, spans)))
         attributes = {name: value for name, value in attributes.items() if value not in ("", None)}
         modelled, is_blank = domain.modelled, False
         if self.family.has_location_map(self.architecture):  # It has learnt nothing about the unobserved cells.

@@ -20,7 +20,7 @@ from downscaling.cf.axes import mapping_name
 from downscaling.cf.times import EPOCH, HOUR, START, cf_calendar, lead_seconds, to_dates, to_seconds
 from downscaling.data.grid import NestedGrid
 from downscaling.data.region import Region
-from downscaling.data.schema import FINE, TARGET, Target
+from downscaling.data.schema import DATES_SEEN, FINE, TARGET, Target
 from downscaling.errors import InputError
 from downscaling.forecasting.members import Block
 from downscaling.runtime import devices, files
@@ -37,8 +37,6 @@ INDEPENDENCE = (
 )
 MODELLED = {"long_name": "1 where rain was observed in training; the model knows nothing of any other cell"}
 SYNTHETIC = "The model was trained on synthetic weather."
-# These global attributes hold `Model.dates_seen`, so that no score includes a date that the model has seen.
-DATES_SEEN = {"train": "training_dates", "validation": "validation_dates", "any": "dates_seen_by_model"}
 MEMBER = {"standard_name": "realization", "units": "1"}
 REVISION = 2  # Increase it when forecast files gain metadata, so that an experiment writes its files again.
 CHECKSUM = "chunk_checksum"  # This global attribute is the sum of the CRC-32 of each stored field.
@@ -188,6 +186,7 @@ class Frame:
         attributes |= {"standard_name": name for known, name in _STANDARD_NAMES.items() if units.converts(unit, known)}  # noqa: B035
         if self.target.period_hours is not None:
             attributes["period_hours"] = self.target.period_hours
+        attributes |= {name: self.attributes[name] for name in DATES_SEEN.values() if name in self.attributes}
         if BOUNDS in self.timeline.coords:
             attributes["cell_methods"] = "time: sum" if units.rain_kind(unit) == "depth" else "time: mean"
         return attributes | ({"grid_mapping": name} if (name := mapping_name(self._fine_coordinates)) else {})

@@ -23,13 +23,14 @@ from downscaling.data.schema import COARSE, FINE, Schema, Target
 from downscaling.data.target_transforms import TRANSFORMS
 from downscaling.data.transforms import YEAR, TrainingSummary, Transforms, fields_of
 from downscaling.errors import InputError
-from downscaling.family import Family, find_family
+from downscaling.family import Family, changed_code, find_family
 from downscaling.forecasting.adjustment import Adjustment
 from downscaling.forecasting.calibration import Calibration
 from downscaling.forecasting.domain import Domain
 from downscaling.forecasting.model import Model
 from downscaling.limits import LARGEST_FACTOR, MOST_UNPACKED_BYTES
 from downscaling.runtime import files
+from downscaling.runtime.progress import log
 from downscaling.runtime.resuming import fingerprint
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
@@ -80,6 +81,7 @@ class History(TypedDict):
     dates_inherited: list[DatesInherited]
     recipes: dict[str, str]
     chosen_step: NotRequired[int]
+    probe: NotRequired[dict[str, list[float]]]
 
 
 class TargetDescription(TypedDict):
@@ -201,6 +203,8 @@ def load(folder: str | os.PathLike[str], *, family: Family | None = None) -> Mod
         folder: A folder that `Model.save` wrote, or a work directory.
         family: Your own family, if no installed package registers it. The model must then be of this family.
     """
+    if not isinstance(family, Family | None):
+        raise InputError(f"family is a {type(family).__name__}. Give the result of downscaling.network_family.")
     root = Path(folder).expanduser()
     folder = root if (root / DESCRIPTION).exists() else root / "model"
     if not (folder / DESCRIPTION).exists():
@@ -219,6 +223,10 @@ def load(folder: str | os.PathLike[str], *, family: Family | None = None) -> Mod
             raise ValueError(f"its {DESCRIPTION} or {DOMAINS} has changed")
     except Exception as error:  # The zip and array formats raise many kinds of error for a damaged file.
         raise InputError(f"The model in {folder} is damaged or incomplete ({error}). Copy it again, whole.") from error
+    if (probe := model.history.get("probe")) and "network" in changed_code(
+        probe, family.probe(model.layout, model=model.architecture)
+    ):
+        log.warning("Warning: the network's code has changed since %s was trained, so its rain will be wrong.", folder)
     return model
 
 

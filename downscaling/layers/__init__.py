@@ -1,4 +1,4 @@
-"""The operations that the networks are built on. Arrays are `[batch, y, x, channel]`."""
+"""The operations that the networks are built on. Unless a function says otherwise, arrays are `[B, H, W, C]`."""
 
 from downscaling.layers.convolution import activated_conv3x3, conv3x3, mean_of_conv3x3, strided_conv
 from downscaling.layers.filters import resample, smooth_noise, upsample

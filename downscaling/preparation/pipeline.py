@@ -117,8 +117,10 @@ def prepare(
     given = {role: listed(items) for role, items in sources if items is not None}
     fields: dict[str, Any] = {"grid.box": box, "grid.resolution": resolution, "grid.factor": factor, "dates": dates}
     fields |= {"period_hours": period_hours, "inputs.variables": variables, "output": output}
-    for role, items in given.items():  # All xarray objects have one path, so that new ones may replace their times.
-        fields[_PATHS[role]] = dict.fromkeys("<xarray>" if hasattr(one, "coords") else str(one) for one in items)
+    for role, items in given.items():  # An xarray object stands for the file that it was opened from, if any.
+        fields[_PATHS[role]] = dict.fromkeys(
+            f"<xarray>{one.encoding.get('source', '')}" if hasattr(one, "encoding") else str(one) for one in items
+        )
     fields = {**(overrides or {}), **{name: value for name, value in fields.items() if value is not None}}
     with contextlib.ExitStack() as stack:
         if not isinstance(config, Recipe):  # The command gives a checked recipe, and its errors keep its own options.
@@ -187,6 +189,9 @@ def run_recipe(
         remaining = [chunk for chunk in chunks if not store.has(chunk.key, chunk.fingerprints)]
         if len(remaining) < len(chunks):
             log.info("%d of %d chunks are already done.", len(chunks) - len(remaining), len(chunks))
+        has_objects = any(isinstance(one, OpenDataset) and not one.url for one in target + inputs)
+        if has_objects and (count := len(store.places.keys() & {end for chunk in remaining for end in chunk.ends})):
+            log.warning("Warning: up to %d times of %s are made again, from the xarray objects given now.", count, path)
         for chunk, result in workers.run(functools.partial(make_chunk, plan), remaining, "Preparing"):
             store.add(chunk.key, chunk.ends, chunk.fingerprints, result)
             damage += result.damage
@@ -277,7 +282,7 @@ def prepared_inputs(
     recipes: Mapping[str, str],
     region: str | None,
     used: Sequence[str],
-    patterns: Sequence[Path],
+    patterns: Sequence[Any],
     output: Path,
     overrides: Mapping[str, str] | None = None,
     allows_holes: bool = False,

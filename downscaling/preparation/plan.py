@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import fsspec
 import numpy as np
@@ -48,15 +48,16 @@ def fingerprint_source(source: Source, role: str) -> str:
     return status[:12] + fingerprint(role, _sample(source) if source.is_file() else "")[:8]
 
 
-def _listing(store: OpenDataset) -> str:
+def _listing(store: OpenDataset) -> list[Any]:
     """Returns the sizes and dates of a store's objects, or nothing if its file system does not give dates."""
     chunks = sum(v.size // math.prod(v.encoding.get("chunks") or [1]) for v in store.raw.variables.values())
     with store.reading(), contextlib.suppress(OSError, NotImplementedError):
         system, root = fsspec.url_to_fs(store.url, use_listings_cache=False)
         found = system.find(root, maxdepth=1 if chunks > MOST_LISTED_CHUNKS else None, detail=True)
         if found and all(entry.keys() - {"name", "size", "type"} for entry in found.values()):
-            return str([dict(store.raw.sizes), *sorted(found.items())])
-    return ""
+            entries = {name: {key: str(value) for key, value in entry.items()} for name, entry in found.items()}
+            return [list(store.raw.sizes.items()), entries]
+    return []
 
 
 def _content_hash(source: OpenDataset) -> str:
@@ -64,7 +65,7 @@ def _content_hash(source: OpenDataset) -> str:
     if not all(variable._in_memory for variable in source.raw.variables.values()):
         return ""
     arrays = (variable.values for variable in source.raw.variables.values())
-    values = [repr(array.tolist()) if array.dtype.hasobject else array for array in arrays]
+    values = [array.astype(str) if array.dtype.hasobject else array for array in arrays]
     return fingerprint(
         repr(source.raw.to_dict(data=False, encoding=True)), list(map(str, source.raw.variables)), values
     )

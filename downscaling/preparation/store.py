@@ -24,8 +24,8 @@ from downscaling.data.schema import FINE, TARGET
 from downscaling.errors import InputError
 from downscaling.preparation.plan import Plan
 from downscaling.runtime import files
+from downscaling.runtime.files import upgrade
 from downscaling.runtime.resuming import Part, Parts, fingerprint, read_parts
-from downscaling.runtime.upgrades import upgrade
 
 LOG = "preparation/log"  # It is in a group, where readers of the dataset do not look.
 STATIC_UNITS = {"elevation": "m", "land_fraction": "1"}

@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
+import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh
 
@@ -15,9 +18,11 @@ import verification
 from downscaling.errors import InputError
 from downscaling.family import Batch, Family, Layout
 from downscaling.layers.precision import matmul_precision
+from downscaling.runtime.progress import log
 from downscaling.runtime.sharding import abstract_batch, spread
-from downscaling.settings import between
+from downscaling.settings import BASELINES, between
 
+type Build = Callable[[Any], nn.Module]  # It makes the network from the `model` settings.
 type Loss = Callable[[jax.Array, jax.Array], jax.Array]
 
 DEFAULTS = {  # These suit a small network on a CPU. Every observed cell is used, and wet patches are not favoured.
@@ -65,17 +70,31 @@ def network_family(
     """
     if not isinstance(network, nn.Module):
         raise InputError(f"network is {network!r}. Give an instance of a flax.linen.Module, such as MyNetwork().")
-    values = {field.name: getattr(network, field.name) for field in dataclasses.fields(network)}
-    settings = [(key, type(value), value) for key, value in values.items() if key != "name" and _is_setting(value)]
+    if not re.fullmatch(r"[^\W_](\w*[^\W_])?", name) or name in (*BASELINES, "observed", "ablation"):
+        raise InputError(f"The name {name!r} is taken or not allowed. Choose another, in letters, digits and _.")
+    values = {field.name: getattr(network, field.name) for field in dataclasses.fields(network) if field.name != "name"}
+    values = {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
+    settings = [(key, type(value), value) for key, value in values.items() if _is_setting(value)]
     model = dataclasses.make_dataclass("ModelSettings", settings, frozen=True)
+    build = functools.partial(_configured, network)
     return Family(
         name,
         {"model": model, "loss": LossSettings, "optimizer": OptimizerSettings},
-        trainer=functools.partial(_Trainer, network, loss),
-        sampler=lambda layout, precision, model: _Sampler(_configured(network, model), precision),
+        trainer=functools.partial(_Trainer, build, loss),
+        sampler=lambda layout, precision, model: _Sampler(build, model, precision),
         describe=lambda **sections: f"the network {type(network).__name__}",
+        check=functools.partial(_check_members, loss),
+        probe=lambda layout, model, **others: _probe(build, loss, layout, model, others.get("loss")),
+        demo="a file that defines get_config, as in docs/extending.md",
         defaults=DEFAULTS | dict(defaults or {}),
     )
+
+
+def _check_members(function: Loss, loss: LossSettings, **others: Any) -> None:
+    if function is fair_crps and loss.members < 2:
+        raise InputError(
+            "The default loss, the fair CRPS, needs two members. Raise loss.members, or give another loss."
+        )
 
 
 def _is_setting(value: Any) -> bool:
@@ -97,7 +116,8 @@ def _configured(network: nn.Module, model: Any) -> nn.Module:
 
 @dataclasses.dataclass(frozen=True)
 class _Sampler:
-    network: nn.Module
+    build: Build  # Unlike a module, whose fields may be lists, this can always be hashed.
+    model: Any
     precision: str
 
     def condition(self, weights: Any, predictors: jax.Array, static: jax.Array, *cells: jax.Array) -> Any:
@@ -107,10 +127,57 @@ class _Sampler:
         """Runs the network on each input alone, so that a member never depends on the rest of its batch."""
 
         def member(predictors: jax.Array, static: jax.Array, key: jax.Array) -> jax.Array:
-            return jnp.asarray(self.network.apply(weights, predictors[None], static[None], rngs=_streams(key)))[0]
+            return jnp.asarray(
+                self.build(self.model).apply(weights, predictors[None], static[None], rngs=_streams(key))
+            )[0]
 
         with matmul_precision(self.precision):
             return jax.vmap(member)(condition[0], condition[1], keys).astype(jnp.float32)
+
+
+@functools.lru_cache(8)
+def _probe(
+    build: Build, loss: Loss, layout: Layout, model: Any, settings: LossSettings | None
+) -> dict[str, list[float]]:
+    """Returns what the network and the loss give for fixed numbers, which changes if their code does."""
+    rng, key = np.random.default_rng(0), jax.random.key(0)
+
+    def filled(shapes: Any) -> Any:
+        return jax.tree.map(lambda a: rng.normal(0.1, math.prod(a.shape[:-1]) ** -0.5, a.shape).astype("f4"), shapes)
+
+    predictors, static, target, _ = jax.tree.map(
+        lambda a: rng.random(a.shape, np.float32), abstract_batch(layout, (1,), with_cells=False)
+    )
+    weights = filled(jax.eval_shape(functools.partial(_initial_weights, build(model), layout), key))
+    with matmul_precision("float32"):
+        draw = jax.jit(_Sampler(build, model, "float32").draw)
+        output, other = (draw(weights, (predictors, static), one[None]) for one in jax.random.split(key))
+        found = {"network": [float(np.mean(output)), float(np.std(output))]}
+        if settings is None:  # A model that is loaded has no loss.
+            return found
+        losses = jax.jit(loss)(rng.random((settings.members, *target.shape), np.float32), target)
+    if settings.members > 1 and np.array_equal(output, other):
+        log.warning(
+            "Warning: all the members of this network are the same. Add noise, or nn.Dropout with deterministic=False; "
+            "or set loss.members and sample.members to 1."
+        )
+    return found | {"loss": [float(np.mean(losses))]}
+
+
+def _initial_weights(network: nn.Module, layout: Layout, key: jax.Array) -> Any:
+    batch = jax.tree.map(jnp.zeros_like, abstract_batch(layout, (1,), with_cells=False))
+    output, params = network.init_with_output({"params": key} | _streams(key), *batch[:2])
+    if jnp.shape(output) != batch.target.shape:
+        raise InputError(
+            f"The network gives the shape {jnp.shape(output)} for predictors {batch.predictors.shape} and static "
+            f"fields {batch.static.shape}. It must give {batch.target.shape}."
+        )
+    if set(params) != {"params"}:
+        raise InputError(
+            f"The network has the variable collections {sorted(params)}, but it must have 'params' and no other. "
+            "Use nn.GroupNorm or nn.LayerNorm in place of nn.BatchNorm."
+        )
+    return params
 
 
 def _streams(key: jax.Array) -> dict[str, jax.Array]:
@@ -127,7 +194,7 @@ class _State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Trainer:
-    network: nn.Module
+    build: Build
     loss_function: Loss
     layout: Layout
     mesh: Mesh
@@ -140,18 +207,7 @@ class _Trainer:
 
     def initialize(self, key: jax.Array) -> _State:
         params_key, key = jax.random.split(key)
-        batch = jax.tree.map(jnp.zeros_like, abstract_batch(self.layout, (1,), with_cells=False))
-        output, params = self._sampler.network.init_with_output({"params": params_key} | _streams(key), *batch[:2])
-        if jnp.shape(output) != batch.target.shape:
-            raise InputError(
-                f"The network gives the shape {jnp.shape(output)} for predictors {batch.predictors.shape} and static "
-                f"fields {batch.static.shape}. It must give {batch.target.shape}."
-            )
-        if set(params) != {"params"}:
-            raise InputError(
-                f"The network has the variable collections {sorted(params)}, but it must have 'params' and no other. "
-                "Use nn.GroupNorm or nn.LayerNorm in place of nn.BatchNorm."
-            )
+        params = _initial_weights(self.build(self.model), self.layout, params_key)
         return _State(jnp.zeros((), jnp.int32), key, params, self._adamw.init(params), params)
 
     def weights(self, state: _State) -> Any:
@@ -188,7 +244,7 @@ class _Trainer:
 
     @property
     def _sampler(self) -> _Sampler:
-        return _Sampler(_configured(self.network, self.model), self.precision)
+        return _Sampler(self.build, self.model, self.precision)
 
     @property
     def _adamw(self) -> optax.GradientTransformation:

@@ -163,6 +163,8 @@ def test_addison_from_the_providers_files_to_a_report_and_todays_forecast(tmp_pa
         xr.load_dataset(path, decode_times=False).isel(time=[1, 2]).to_netcdf(f"today/{path.name}")
     assert diffusion_main(["--workdir=run", "--inputs=today", "--output=rain.nc"]) == 0
     xr.testing.assert_allclose(xr.load_dataset("rain.nc"), diffusion_jax.load("run").sample(cpm.isel(time=[1, 2]), 2))
+    opened = [xr.load_dataset(path) for path in Path("today").iterdir()]
+    xr.testing.assert_allclose(xr.load_dataset("rain.nc"), diffusion_jax.load("run").sample(opened, 2))
     assert not list(tmp_path.glob(".*"))
 
 

@@ -126,15 +126,16 @@ class Patterns(NamedTuple):
     predictors: Fields
     mean: np.ndarray
     scale: np.ndarray
+    hours: float  # Rain is taken as a depth over this many hours, whatever the units of another region imply.
 
     def of(self, region: Region) -> np.ndarray:
         """Returns the patterns of a region, `[time, case, value]`. A gap counts as average weather."""
-        return np.nan_to_num((_block_means(region, self.predictors) - self.mean) * self.scale)
+        return np.nan_to_num((_block_means(region, self.predictors, self.hours) - self.mean) * self.scale)
 
 
 def fit_patterns(training: Region, predictors: Fields) -> Patterns:
-    times = training.random_subset(MOST_TIMES)
-    values = np.concatenate([one_case_each(chunk, _block_means(chunk, predictors)) for chunk in times.chunks()])
+    times, hours = training.random_subset(MOST_TIMES), training.target.nominal_hours
+    values = np.concatenate([one_case_each(part, _block_means(part, predictors, hours)) for part in times.chunks()])
     known = np.ma.masked_invalid(values, copy=False)
     mean, spread = known.mean(axis=0, dtype=float).filled(0), known.std(axis=0, dtype=float).filled(0)
     # A cell that was almost always dry in training would make any rain there look extremely unusual.
@@ -142,12 +143,11 @@ def fit_patterns(training: Region, predictors: Fields) -> Patterns:
     spread = np.maximum(by_cell, np.sqrt(np.mean(by_cell**2, axis=0)) / 2).ravel()
     scale = 1 / np.where(spread > 1e-6 * np.abs(mean), spread, np.inf)  # A constant value gets no weight.
     mean, scale = mean.astype(np.float32), scale.astype(np.float32)
-    return Patterns(times, np.nan_to_num((values - mean) * scale), predictors, mean, scale)
+    return Patterns(times, np.nan_to_num((values - mean) * scale), predictors, mean, scale, hours)
 
 
-def _block_means(region: Region, predictors: Fields) -> np.ndarray:
+def _block_means(region: Region, predictors: Fields, hours: float) -> np.ndarray:
     values, is_rain = region.predictors(predictors), [name in RAIN_FIELDS for name in predictors]
-    hours = region.target.nominal_hours
     values[..., is_rain] = np.log1p(values[..., is_rain] * hours)
     side = math.ceil(math.sqrt(math.prod(values.shape[2:]) / PATTERN_LENGTH))
     sums = np.stack([np.nan_to_num(values), ~np.isnan(values)])
