@@ -1,13 +1,15 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
-.PHONY: demo test lint docs benchmark
+.PHONY: demo test lint pytest docs benchmark
 
 demo: .venv/installed
 	$(BIN)/python -m cgan_jax.main --config=configs/all_regions.py:demo
 
 test: .venv/installed
-	$(MAKE) --jobs=2 --output-sync lint docs
+	$(MAKE) --jobs=2 docs pytest
+
+pytest: lint
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 lint: .venv/installed

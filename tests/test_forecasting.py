@@ -96,7 +96,7 @@ def test_leads_and_input_members_pass_through_each_with_its_own_noise(model, inp
         (lambda d: d.assign(cape=d["cape"].where(d["cape"] < d["cape"].max(), 9999)), "'cape'.*9999"),
         (lambda d: d.assign(sp=d["sp"].assign_attrs(units="hPa") / 1e4), "'sp'"),
         (lambda d: d.drop_vars("time"), "a date for each"),
-        (lambda d: d.isel(time=[]), "a date for each"),
+        (lambda d: d.isel(time=[]), "has no times"),
         (lambda d: d.expand_dims(input_member=[1, 1]), "each of its input_member once"),
         (lambda d: d.assign(cp=d["cp"].expand_dims(lead_time=["soon"])), "Cannot make sense"),
         (lambda d: d.drop_dims(["y", "x"]).isel(y_coarse=np.arange(10) // 2, x_coarse=np.arange(12) // 2), "fine grid"),

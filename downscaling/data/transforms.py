@@ -217,7 +217,9 @@ def summarise_training(regions: Sequence[Region], series: Sequence[np.ndarray]) 
     while windows:
         peak, mean = (np.concatenate(parts, axis=None).reshape(-1, predictors) for parts in zip(*windows, strict=True))
         peaks.append(tuple(peak.min(axis=0).tolist()))
-        evenness.append(tuple(np.min(mean / np.where(peak > 0, peak, 1), axis=0, where=peak > 0, initial=1).tolist()))
+        divisor = np.where(peak > 0, peak, 1)
+        ratios = mean / divisor
+        evenness.append(tuple(ratios.min(axis=0, where=peak > 0, initial=1).tolist()))
         longer = (pair for pair in windows if len(pair[0]) > length)
         windows = [(np.maximum(p[:-length], p[length:]), (m[:-length] + m[length:]) / 2) for p, m in longer]
         length *= 2

@@ -50,7 +50,8 @@ class Regridder:
 
 def finish(total: np.ndarray, cover: np.ndarray) -> np.ndarray:
     """Returns the regridded field from the results of `Regridder.sums`, with NaN where too little is covered."""
-    return total / np.where(cover >= LEAST_COVER, cover, np.nan)
+    enough = np.where(cover >= LEAST_COVER, cover, np.nan)
+    return total / enough
 
 
 @functools.lru_cache(16)
