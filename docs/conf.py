@@ -1,5 +1,6 @@
 """Settings for Sphinx. The site's sources are the README, the changelog and `docs/`, as they are in the repository."""
 
+import os
 import re
 from importlib import metadata
 from typing import Any
@@ -12,6 +13,7 @@ default_role, myst_heading_anchors = "literal", 3
 add_module_names, autodoc_typehints, autodoc_member_order, napoleon_use_ivar = False, "none", "bysource", True
 nb_execution_mode, nb_execution_timeout, nb_execution_raise_on_error = "force", 600, True
 nb_execution_in_temp, nb_merge_streams = True, True
+os.environ["TQDM_DISABLE"] = "1"  # A page would show every update of a notebook's progress bar as a line of its own.
 
 
 def add_contents(app: Any, page: str, source: list[str]) -> None:
