@@ -16,6 +16,7 @@ from cgan_jax.settings import LossSettings, ModelSettings, OptimizerSettings
 from downscaling.family import Batch, Layout
 from downscaling.layers.precision import compute_dtype, matmul_precision
 from downscaling.runtime.sharding import spread
+from downscaling.training.updates import updated_average, warmup_factor
 
 
 class Learner(NamedTuple):
@@ -87,9 +88,7 @@ class Trainer:
             gradients, _ = optax.clip_by_global_norm(self.optimizer.clip_norm).update(gradients, optax.EmptyState())
         learning_rate = self._schedule(state.step) * self.optimizer.generator_rate
         generator = self._adam_update(state.generator, gradients, learning_rate, self.optimizer.weight_decay)
-        # Early in training the average covers the last tenth of the steps, so that it forgets the random start.
-        memory = jnp.minimum(self.optimizer.average_steps, state.step // 10)
-        average = optax.incremental_update(generator.params, state.average, 1 / (1 + memory))
+        average = updated_average(state.average, generator.params, state.step, self.optimizer.average_steps)
         return State(state.step + 1, state.key, generator, critic, average), metrics
 
     def _schedule(self, step: jax.Array) -> jax.Array:
@@ -97,7 +96,7 @@ class Trainer:
 
         It ignores the run's length, since a run may stop or be extended.
         """
-        warmup, decay = jnp.minimum(1, (step + 1) / (self.optimizer.warmup_steps + 1)), self.optimizer.decay_steps
+        warmup, decay = warmup_factor(step, self.optimizer.warmup_steps), self.optimizer.decay_steps
         return warmup * jax.lax.rsqrt(1 + step / decay) if decay else warmup
 
     def _update_critic(self, state: State, batches: Batch, fake_key: jax.Array, mix_key: jax.Array) -> tuple[Any, Any]:

@@ -1,7 +1,7 @@
 """One step of denoising score matching."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,7 @@ from downscaling.family import Batch, Layout
 from downscaling.layers.filters import in_usual_order
 from downscaling.layers.precision import compute_dtype, matmul_precision
 from downscaling.runtime.sharding import note_idle_devices, spread
-
-
-class State(NamedTuple):
-    step: jax.Array
-    key: jax.Array  # The key never changes. Each step folds in its own number.
-    params: Any
-    optimizer: Any
-    average: Any  # This is the moving average of the parameters.
+from downscaling.training.updates import State
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,7 @@ from downscaling.limits import LARGEST_SEED, MOST_LEVELS, MOST_MEMBERS
 _NAMED_PATH = r"\s*\w[\w.-]*\s*=(\\,|[^,])++"
 CLIMATES, VARIANTS = ("coast", "plains", "mountains", "islands"), ("hres", "rough", "smooth")  # These are synthetic.
 BASELINES = ("zeros", "climatology", "bilinear", "quantile_mapping", "rainfarm", "analogues", "glm")
+RESERVED_NAMES = (*BASELINES, "observed")  # The tables and figures use these, so no forecast may have one.
 
 
 def between(low: float, high: float, *, default: Any) -> Any:

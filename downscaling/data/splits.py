@@ -18,7 +18,7 @@ from downscaling.cf.periods import same_period
 from downscaling.cf.units import implied_period
 from downscaling.data.paired import Source
 from downscaling.data.region import Region, fingerprint_values, open_regions
-from downscaling.data.schema import TARGET, Schema
+from downscaling.data.schema import DATES_SEEN, TARGET, Schema
 from downscaling.errors import InputError
 from downscaling.family import Layout
 from downscaling.settings import DataSettings, comma_separated
@@ -49,6 +49,12 @@ def parse_ranges(field: str, text: str, names: Sequence[str]) -> dict[str, list[
             raise InputError(f"{field} names the region {match['region']!r}. Use one of {list(names)}.")
         found.setdefault(match["region"], []).append((match["start"], match["end"] or match["start"]))
     return {name: found.get(name, found.get(None, [])) for name in names}
+
+
+def recorded_dates(attributes: Mapping[Any, Any], split: str, source: str) -> list[Span]:
+    """Returns the dates that a forecast's attributes say its model has seen, for one key of `DATES_SEEN`."""
+    text = str(attributes.get(name := DATES_SEEN[split], ""))
+    return parse_ranges(f"The attribute {name} of {source}", text, [""])[""]
 
 
 def within(stamps: np.ndarray, ranges: Sequence[Span]) -> np.ndarray:

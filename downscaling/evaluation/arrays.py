@@ -21,7 +21,7 @@ from downscaling.config import as_text
 from downscaling.data.paired import Data, Paired, as_paired, as_sources
 from downscaling.data.region import Region, join, open_regions
 from downscaling.data.schema import DATES_SEEN, FINE, TARGET
-from downscaling.data.splits import parse_ranges, within
+from downscaling.data.splits import recorded_dates, within
 from downscaling.errors import InputError, in_python_terms
 from downscaling.evaluation.results import Evaluation, Task, run_tasks
 from downscaling.evaluation.scoring import Forecast, plan_scoring
@@ -29,7 +29,7 @@ from downscaling.forecasting import output
 from downscaling.forecasting.model import Model
 from downscaling.runtime.files import safe_name
 from downscaling.runtime.progress import log
-from downscaling.settings import BASELINES, EvaluateSettings, build, comma_separated
+from downscaling.settings import BASELINES, RESERVED_NAMES, EvaluateSettings, build, comma_separated
 
 type Given = xr.Dataset | xr.DataArray | str | os.PathLike[str]
 
@@ -115,7 +115,7 @@ def _require_names(forecasts: Any, own_baselines: Mapping[str, Any], split: str)
     if isinstance(forecasts, xr.Dataset) or not isinstance(forecasts, Mapping) or not forecasts:
         raise InputError('Give the forecasts by name, as in evaluate({"mine": forecast}, observations).')
     for name in (names := [*forecasts, *own_baselines]):
-        if name != safe_name(str(name)) or name in (*BASELINES, "observed") or names.count(name) > 1:
+        if name != safe_name(str(name)) or name in RESERVED_NAMES or names.count(name) > 1:
             raise InputError(
                 f"The name {name!r} is taken or not allowed. Give each forecast a name of its own, in letters, digits, "
                 f"- and _, that is none of: observed, {', '.join(BASELINES)}."
@@ -224,11 +224,11 @@ def _times_to_score(observed: Region, forecasts: Mapping[str, Paired], split: st
             'No forecast records validation dates on this grid. Select the dates yourself, with split="test".'
         )
     notes: list[str] = []
-    is_kept = np.any([np.isin(observed.ends, file.ends) for file in forecasts.values()], axis=0)
-    for name, file in forecasts.items():
+    coverage = [np.isin(observed.ends, file.ends) for file in forecasts.values()]
+    is_kept = np.any(coverage, axis=0)
+    for (name, file), has in zip(forecasts.items(), coverage, strict=True):
         _require_comparable(file, observed)
         _require_same_step(join(name, [file]), observed)
-        has = np.isin(observed.ends, file.ends)
         if not (is_kept & has).any():
             raise InputError(
                 f"{file.source} ({min(file.ends)} to {max(file.ends)}) has no time in common with the observations "
@@ -238,7 +238,10 @@ def _times_to_score(observed: Region, forecasts: Mapping[str, Paired], split: st
         if count := np.sum(is_kept & ~has):
             _note(notes, f"{count} of the {is_kept.sum()} times are left out, because {name} lacks them.")
         is_restricted = split == "validation" and DATES_SEEN[split] in file.dataset.attrs
-        is_wanted = _among(file, split) if is_restricted else ~_among(file, "any")
+        is_seen = within(
+            file.stamps, recorded_dates(file.dataset.attrs, split if is_restricted else "any", file.source)
+        )
+        is_wanted = is_seen if is_restricted else ~is_seen
         has_wanted = np.isin(observed.ends, file.ends[is_wanted])
         if count := np.sum(is_kept & has & ~has_wanted):
             cause = f"{name} has seen them" if not is_restricted else f"{name} was not validated on them"
@@ -307,19 +310,13 @@ def _checked(name: str, forecast: Forecast, region: Region, notes: list[str]) ->
     return forecast if lost else forecast._replace(blank=False)
 
 
-def _among(file: Paired, split: str) -> np.ndarray:
-    """Returns which times of a forecast are among the dates that its model has recorded for a split."""
-    text = str(file.dataset.attrs.get(name := DATES_SEEN[split], ""))
-    return within(file.stamps, parse_ranges(f"The attribute {name}", text, [""])[""])
-
-
 def _baseline_data(
     paired: Region, region: Region, forecasts: Mapping[str, Paired], settings: EvaluateSettings
 ) -> tuple[Region, Region]:
     """Returns the times to fit the baselines on, and the scored times with the predictors that they need."""
     is_free = ~np.isin(paired.ends, region.ends)
-    dates = ",".join(str(file.dataset.attrs.get(DATES_SEEN["train"], "")) for file in forecasts.values())
-    is_trained_on = is_free & within(paired.stamps, parse_ranges("The training dates", dates, [""])[""])
+    dates = [span for f in forecasts.values() for span in recorded_dates(f.dataset.attrs, "train", f.source)]
+    is_trained_on = is_free & within(paired.stamps, dates)
     if not len(fitted := paired[is_trained_on if is_trained_on.any() else is_free]):
         raise InputError(
             f"All the times of {paired.source} are scored, so none is left to fit the baselines on. "

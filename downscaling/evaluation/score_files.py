@@ -16,8 +16,7 @@ from downscaling.cf import axes, opening, units
 from downscaling.cf.declaration import Declaration
 from downscaling.cf.times import as_stamps, duration_names
 from downscaling.data.region import CHUNK_VALUES
-from downscaling.data.schema import DATES_SEEN
-from downscaling.data.splits import parse_ranges, within
+from downscaling.data.splits import recorded_dates, within
 from downscaling.errors import InputError
 from downscaling.evaluation import scored_variables, tables
 from downscaling.evaluation.scorecard import LIMITS, limited
@@ -86,7 +85,7 @@ def _observed_cases(name: str, forecast: Variable, observed: Variable) -> dict[s
         )
     if unobserved:
         log.info("No observations were found for %s.", ", ".join(unobserved))
-    seen = parse_ranges(forecast.source, str(forecast.array.attrs.get(DATES_SEEN["any"], "")), [""])[""]
+    seen = recorded_dates(forecast.array.attrs, "any", forecast.source)
     times = np.unique(np.concatenate([as_stamps(case.array["time"].values) for case in cases.values()]))
     if count := within(times, seen).sum():
         log.warning("Warning: the forecast's model has seen %d of its times, so their scores are too good.", count)

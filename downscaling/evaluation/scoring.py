@@ -34,7 +34,7 @@ from downscaling.readers.archives import find_files
 from downscaling.runtime import cluster, devices, files
 from downscaling.runtime.progress import log, progress
 from downscaling.runtime.resuming import Parts, fingerprint, fingerprint_files
-from downscaling.settings import BASELINES, EvaluateSettings, comma_separated
+from downscaling.settings import RESERVED_NAMES, EvaluateSettings, comma_separated
 
 VERSION = 2  # Increase it when a score, its place in `score_case` or a baseline changes. Saved sums are then not used.
 EXAMPLE = "example/"  # This starts the names of the arrays that describe the wettest case, and are not sums.
@@ -285,7 +285,7 @@ def plan_scoring(
     external: dict[str, Forecast] = {}
     is_shared = np.ones(len(region), bool)
     for label, _, text in (item.partition("=") for item in comma_separated(settings.forecasts)):
-        if (name := files.safe_name(label)) in (*BASELINES, *models, *external, "observed"):
+        if (name := files.safe_name(label)) in (*RESERVED_NAMES, *models, *external):
             raise InputError(f"config.evaluate.forecasts uses the name {name!r}, which is taken. Choose another.")
         external[name], has, size = _open_external(text.strip().replace("{region}", region.name), region, settings)
         is_shared &= has

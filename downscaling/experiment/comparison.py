@@ -28,7 +28,7 @@ from downscaling.forecasting.writing import FINGERPRINT, forecast_fingerprint, i
 from downscaling.runtime import cluster, files
 from downscaling.runtime.progress import log
 from downscaling.runtime.resuming import fingerprint
-from downscaling.settings import BASELINES, EvaluateSettings
+from downscaling.settings import BASELINES, RESERVED_NAMES, EvaluateSettings
 
 RECORD = "comparison.json"
 
@@ -136,7 +136,7 @@ def name_workdirs(roots: Sequence[Path]) -> dict[str, Path]:
     parts = [path.parts[:-1] if path.name == "model" else path.parts for path in paths]
     names = [files.safe_name(part[-1]) for part in parts]
     for length in range(2, max(map(len, parts)) + 1):
-        counts = collections.Counter([*names, *BASELINES, "observed"])
+        counts = collections.Counter([*names, *RESERVED_NAMES])
         names = [
             files.safe_name("-".join(part[-length:])) if counts[name] > 1 or name.endswith(OWN_INPUTS) else name
             for name, part in zip(names, parts, strict=True)

@@ -5,7 +5,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -20,7 +20,8 @@ from downscaling.family import Batch, Family, Layout
 from downscaling.layers.precision import matmul_precision
 from downscaling.runtime.progress import log
 from downscaling.runtime.sharding import abstract_batch, spread
-from downscaling.settings import BASELINES, between
+from downscaling.settings import RESERVED_NAMES, between
+from downscaling.training.updates import State, updated_average, warmup_factor
 
 type Build = Callable[[Any], nn.Module]  # It makes the network from the `model` settings.
 type Loss = Callable[[jax.Array, jax.Array], jax.Array]
@@ -70,7 +71,7 @@ def network_family(
     """
     if not isinstance(network, nn.Module):
         raise InputError(f"network is {network!r}. Give an instance of a flax.linen.Module, such as MyNetwork().")
-    if not re.fullmatch(r"[^\W_](\w*[^\W_])?", name) or name in (*BASELINES, "observed", "ablation"):
+    if not re.fullmatch(r"[^\W_](\w*[^\W_])?", name) or name in (*RESERVED_NAMES, "ablation"):
         raise InputError(f"The name {name!r} is taken or not allowed. Choose another, in letters, digits and _.")
     values = {field.name: getattr(network, field.name) for field in dataclasses.fields(network) if field.name != "name"}
     values = {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
@@ -184,14 +185,6 @@ def _streams(key: jax.Array) -> dict[str, jax.Array]:
     return dict(zip(("noise", "dropout"), jax.random.split(key), strict=True))
 
 
-class _State(NamedTuple):
-    step: jax.Array
-    key: jax.Array  # It is never advanced: each step folds in its own number.
-    params: Any
-    optimizer: Any
-    average: Any
-
-
 @dataclasses.dataclass(frozen=True)
 class _Trainer:
     build: Build
@@ -205,27 +198,25 @@ class _Trainer:
     microbatches: int = 1
     batches_per_step = 1
 
-    def initialize(self, key: jax.Array) -> _State:
+    def initialize(self, key: jax.Array) -> State:
         params_key, key = jax.random.split(key)
         params = _initial_weights(self.build(self.model), self.layout, params_key)
-        return _State(jnp.zeros((), jnp.int32), key, params, self._adamw.init(params), params)
+        return State(jnp.zeros((), jnp.int32), key, params, self._adamw.init(params), params)
 
-    def weights(self, state: _State) -> Any:
+    def weights(self, state: State) -> Any:
         return state.average
 
-    def with_weights(self, state: _State, weights: Any) -> _State:
+    def with_weights(self, state: State, weights: Any) -> State:
         return state._replace(params=weights, average=weights)
 
-    def step(self, state: _State, batches: Batch) -> tuple[_State, dict[str, jax.Array]]:
+    def step(self, state: State, batches: Batch) -> tuple[State, dict[str, jax.Array]]:
         batch, key = jax.tree.map(lambda a: a[0], batches), jax.random.fold_in(state.key, state.step)
         loss, gradients = jax.value_and_grad(self._mean_loss)(state.params, batch, key)
         updates, optimizer = self._adamw.update(gradients, state.optimizer, state.params)
         params = optax.apply_updates(state.params, updates)
-        # Early on the mean is over the last tenth of the steps, so that it forgets the random start.
-        memory = jnp.minimum(self.optimizer.average_steps, state.step // 10)
-        average = optax.incremental_update(params, state.average, 1 / (1 + memory))
+        average = updated_average(state.average, params, state.step, self.optimizer.average_steps)
         metrics = {"loss": loss, "gradient_norm": optax.tree.norm(gradients)}
-        return _State(state.step + 1, state.key, params, optimizer, average), metrics
+        return State(state.step + 1, state.key, params, optimizer, average), metrics
 
     def _mean_loss(self, params: Any, batch: Batch, key: jax.Array) -> jax.Array:
         def generate(params: Any, rows: tuple[jax.Array, ...]) -> jax.Array:
@@ -251,7 +242,7 @@ class _Trainer:
         settings = self.optimizer
 
         def learning_rate(step: jax.Array) -> jax.Array:
-            return settings.learning_rate * jnp.minimum(1, (step + 1) / (settings.warmup_steps + 1))
+            return settings.learning_rate * warmup_factor(step, settings.warmup_steps)
 
         adamw = optax.adamw(learning_rate, b2=0.99, weight_decay=settings.weight_decay)
         return optax.chain(optax.clip_by_global_norm(settings.clip_norm), adamw)
